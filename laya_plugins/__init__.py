@@ -1,0 +1,57 @@
+"""Decisions from classifiers in milliseconds: rules, cache and fallbacks, on any platform."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from shared_core.errors import (
+    BundleError,
+    DeadlineExceeded,
+    InvalidInput,
+    LayaError,
+    Overloaded,
+    RuleConflict,
+    Unauthorized,
+    Unavailable,
+    UnknownModel,
+)
+
+if TYPE_CHECKING:
+    from laya_plugins.client import AsyncClient, Client
+    from shared_core.decision import Decision, Decisions
+    from shared_core.runtime import Runtime
+
+__all__ = [
+    "AsyncClient",
+    "BundleError",
+    "Client",
+    "DeadlineExceeded",
+    "Decision",
+    "Decisions",
+    "InvalidInput",
+    "LayaError",
+    "Overloaded",
+    "RuleConflict",
+    "Runtime",
+    "Unauthorized",
+    "Unavailable",
+    "UnknownModel",
+]
+
+# Loaded on first use: a caller with only `Client` never pays for Numba or ONNX Runtime.
+_HOMES = {
+    "AsyncClient": "laya_plugins.client",
+    "Client": "laya_plugins.client",
+    "Decision": "shared_core.decision",
+    "Decisions": "shared_core.decision",
+    "Runtime": "shared_core.runtime",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

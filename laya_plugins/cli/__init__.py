@@ -1,0 +1,38 @@
+"""The `laya-plugins` command. Verbs import what they need as they run, so `--help` is quick."""
+
+import logging
+import os
+import signal
+import sys
+
+import typer
+
+from laya_plugins.cli import decide, demo, serve
+from laya_plugins.launch.plan import LaunchError
+from shared_core.errors import LayaError
+from shared_core.extras import MissingExtraError
+
+app = typer.Typer(
+    help="Serve classifiers with rules, a cache and fallbacks.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(demo.demo)
+app.command()(decide.decide)
+app.command()(serve.serve)
+
+
+def main() -> None:
+    logging.basicConfig(format="%(levelname)s: %(message)s", level=logging.WARNING)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that both unwind and clean up
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
+    try:
+        app()
+    except (LayaError, LaunchError, MissingExtraError) as error:
+        sys.exit(str(error))
+    except BrokenPipeError:  # the reader has had enough, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)

@@ -1,0 +1,41 @@
+"""`laya-plugins serve`."""
+
+import contextlib
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from laya_plugins.cli.options import On, OnOption, progress
+
+
+def serve(
+    bundles: Annotated[list[Path], typer.Argument(metavar="BUNDLE...", help="Bundles' folders.")],
+    on: OnOption = On.RAY,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    http_port: Annotated[int, typer.Option(min=1, max=65535)] = 8000,
+    grpc_port: Annotated[int, typer.Option(min=1, max=65535)] = 8001,
+    replicas: Annotated[int, typer.Option(min=1, help="Processes that decide.")] = 1,
+) -> None:
+    """Serve bundles on a real platform, until SIGINT or SIGTERM.
+
+    Settings come from LAYA_PLUGINS_<NAME> in the environment.
+    """
+    from laya_plugins.launch.plan import Plan
+    from laya_plugins.launch.server import launch
+    from shared_core.serving.service import Service
+    from shared_core.settings import Settings
+
+    with contextlib.suppress(KeyboardInterrupt):
+        # A bundle's mistakes are plain here, and buried in a platform's log.
+        names = ", ".join(Service.load(bundles, Settings.resolve()).names)
+        plan = Plan([bundle.resolve() for bundle in bundles], host, http_port, grpc_port, replicas)
+        progress(f"Starting {on} ...")
+        with launch(on.platform(), plan, quiet=False) as server:
+            if server.warning:
+                progress(f"WARNING: {server.warning}")
+            progress(f"Serving {names}: gRPC at {server.address}, HTTP at {server.url}")
+            while True:
+                server.check()
+                time.sleep(0.5)

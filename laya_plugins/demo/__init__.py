@@ -1,0 +1,1 @@
+"""The demo: a bundle built from real data, served, and called."""

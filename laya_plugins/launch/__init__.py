@@ -1,0 +1,1 @@
+"""Starting a real serving platform on this machine, and stopping all of it again."""

@@ -1,0 +1,149 @@
+"""A platform's processes: started, watched until they answer, and ended to the last one."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import grpc
+import psutil
+from tritonclient.grpc import service_pb2
+
+from laya_plugins.launch.plan import Command, LaunchError, Plan
+from shared_core.wire import protocol
+
+START_SECONDS = 300
+STOP_SECONDS = 30
+
+Platform = Callable[[Plan, Path], Command]
+"""Gives the command for a plan. It may keep files in the folder, which goes with the server."""
+
+
+class Server:
+    """A running platform."""
+
+    def __init__(self, plan: Plan, command: Command, log: IO[bytes] | None) -> None:
+        self.plan = plan
+        self.address = plan.address(plan.grpc_port)
+        self.url = f"http://{plan.address(plan.http_port)}"
+        self.warning = command.warning
+        self._log = log
+        self._started = command.started
+        # Where this exists, the platform also ends if we are killed outright.
+        tether = ["setpriv", "--pdeathsig", "TERM"] if _has_setpriv() else []
+        self._process = subprocess.Popen(
+            [*tether, *command.arguments],
+            env={**os.environ, **command.environment, **plan.environment},
+            stdin=subprocess.DEVNULL,
+            stdout=log or sys.stderr,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,  # Ctrl-C reaches us alone, and we stop it in order
+        )
+        self._family = {psutil.Process(self._process.pid)}
+
+    def processes(self) -> list[psutil.Process]:
+        """Those still running, of all that the platform has been seen to start."""
+        for process in list(self._family):
+            with contextlib.suppress(psutil.Error):
+                self._family.update(process.children())
+        self._family = {process for process in self._family if _is_alive(process)}
+        return list(self._family)
+
+    def check(self) -> None:
+        """Raise if the platform has ended."""
+        self.processes()
+        if (status := self._process.poll()) is not None:
+            raise self._failure(f"the server ended with status {status}")
+
+    def wait_until_ready(self) -> None:
+        deadline = time.monotonic() + START_SECONDS
+        while not self._is_ready():
+            self.check()
+            if time.monotonic() > deadline:
+                raise self._failure(f"the server was not ready after {START_SECONDS} s")
+            time.sleep(0.2)
+
+    def stop(self) -> None:
+        self.processes()
+        self._process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(STOP_SECONDS)
+        for patience in (3, 5):
+            deadline = time.monotonic() + patience
+            while self.processes() and time.monotonic() < deadline:
+                time.sleep(0.05)
+            for process in self.processes():
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+        self._process.wait()
+
+    def _is_ready(self) -> bool:
+        if self._started and not self._started.exists():
+            return False
+        with grpc.insecure_channel(self.address, [("grpc.enable_http_proxy", 0)]) as channel:
+            ask: Any = channel.unary_unary(f"/{protocol.SERVICE}/ServerReady")
+            try:
+                answer = ask(b"", timeout=2)
+            except grpc.RpcError:
+                return False
+        return bool(service_pb2.ServerReadyResponse.FromString(answer).ready)
+
+    def _failure(self, what: str) -> LaunchError:
+        if self._log is None:
+            return LaunchError(f"{what}; its output is above")
+        self._log.seek(0)
+        return LaunchError(
+            f"{what}. It last said:\n{self._log.read()[-4000:].decode(errors='replace')}"
+        )
+
+
+@contextlib.contextmanager
+def launch(platform: Platform, plan: Plan, *, quiet: bool = True) -> Iterator[Server]:
+    """A server that is ready. If `quiet`, its output is shown only when it fails."""
+    _check_ports(plan)
+    with contextlib.ExitStack() as stack:
+        # Not TMPDIR, which can be too long a path for the Unix sockets that platforms put there.
+        scratch = tempfile.TemporaryDirectory(
+            prefix="laya-", dir="/tmp", ignore_cleanup_errors=True
+        )
+        folder = Path(stack.enter_context(scratch))
+        command = platform(plan, folder)
+        log = stack.enter_context((folder / "server.log").open("ab+")) if quiet else None
+        server = Server(plan, command, log)
+        stack.callback(server.stop)
+        server.wait_until_ready()
+        yield server
+
+
+def _check_ports(plan: Plan) -> None:
+    if plan.http_port == plan.grpc_port:
+        raise LaunchError("HTTP and gRPC need a port each; change --http-port or --grpc-port")
+    family = socket.AF_INET6 if ":" in plan.host else socket.AF_INET
+    for flag, port in (("--http-port", plan.http_port), ("--grpc-port", plan.grpc_port)):
+        try:
+            socket.create_server((plan.host, port), family=family).close()
+        except OSError as error:
+            reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such host"
+            raise LaunchError(
+                f"cannot listen on {plan.host}:{port} ({reason}); change {flag} or --host"
+            ) from None
+
+
+def _has_setpriv() -> bool:
+    try:
+        return b"--pdeathsig" in subprocess.run(["setpriv", "--help"], capture_output=True).stdout
+    except OSError:
+        return False
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False

@@ -1,0 +1,10 @@
+"""Bundles on Ray Serve. `docs/ray.md` shows each way to use these."""
+
+from shared_core.extras import require as _require
+
+_require("ray", "ray")
+
+from ray_deployment.deployment import LayaDeployment, build_app  # noqa: E402
+from ray_deployment.ingress import GrpcIngress, add_grpc_service  # noqa: E402
+
+__all__ = ["GrpcIngress", "LayaDeployment", "add_grpc_service", "build_app"]

@@ -1,0 +1,83 @@
+"""The gRPC protocol, as methods of a Serve deployment."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple
+
+from ray.serve.handle import DeploymentHandle
+
+from shared_core.errors import LayaError
+from shared_core.runtime import Runtime
+from shared_core.serving.guard import Guard
+from shared_core.serving.service import Service
+from shared_core.settings import Settings
+from shared_core.wire import handlers, rewriting
+from shared_core.wire.endpoint import Endpoint
+
+
+def add_grpc_service(servicer: Any, server: Any) -> None:
+    """For Serve's `grpc_servicer_functions`. Serve replaces each handler with its own routing."""
+    handlers.register(server, lambda method: getattr(servicer, method))
+
+
+class Serialized(NamedTuple):
+    """A response that is bytes already. Serve asks whatever a gRPC method returns for them."""
+
+    payload: bytes
+
+    def SerializeToString(self) -> bytes:  # noqa: N802
+        return self.payload
+
+
+def _method(name: str) -> Callable[..., Awaitable[Serialized]]:
+    async def method(self: "GrpcIngress", request: bytes, grpc_context: Any) -> Serialized:
+        key = handlers.api_key(grpc_context)
+        try:
+            if self._prepares and name == "ModelInfer":
+                request = await rewriting.rewrite(request, key, self._guard, self.prepare)
+            return Serialized(await self._answer(name, request, key))
+        except LayaError as error:  # if it were raised, Serve would send its traceback
+            handlers.refuse(grpc_context, error)
+            return Serialized(b"")
+
+    method.__name__ = name
+    return method
+
+
+class GrpcIngress:
+    """A base class that gives your own ingress the gRPC methods that `Client` calls."""
+
+    def __init__(self, laya: DeploymentHandle[Any] | Runtime) -> None:
+        """`laya` is a handle to a `LayaDeployment`, or a `Runtime` to decide in this replica."""
+        if isinstance(laya, Runtime):
+            self._serve(Endpoint(Service([laya])))
+        else:
+            self._handle = laya
+            self._guard = Guard(Settings.resolve())
+            self._answer = self._forward
+
+    async def prepare(self, records: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Override this to change a request's records before they are decided: one for each."""
+        return records
+
+    @property
+    def _prepares(self) -> bool:
+        return type(self).prepare is not GrpcIngress.prepare
+
+    def _serve(self, endpoint: Endpoint) -> None:
+        self._guard = endpoint.service
+        self._answer = endpoint.grpc
+
+    async def _forward(self, method: str, payload: bytes, api_key: str | None) -> bytes:
+        if method == "ModelInfer":
+            self._guard.authorize(api_key)
+        answer: bytes | LayaError = await self._handle.relay.remote(method, payload, api_key)
+        if isinstance(answer, LayaError):
+            raise answer
+        return answer
+
+    ServerLive = _method("ServerLive")
+    ServerReady = _method("ServerReady")
+    ServerMetadata = _method("ServerMetadata")
+    ModelReady = _method("ModelReady")
+    ModelMetadata = _method("ModelMetadata")
+    ModelInfer = _method("ModelInfer")

@@ -1,0 +1,152 @@
+"""Reading a decided batch as `Decision`s, which are built only when they are asked for."""
+
+import itertools
+import os
+import secrets
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shared_core import batch as states
+from shared_core.batch import Batch
+from shared_core.bundle.manifest import Manifest
+from shared_core.decision import Decision, Decisions, Source
+from shared_core.errors import LayaError, RuleConflict, Unavailable
+from shared_core.rules.policy import Policy
+from shared_core.rules.tree import Rule
+from shared_core.settings import RUNGS
+
+_NAMED: dict[int, Source] = {
+    states.MODEL: "model",
+    states.EXACT: "exact",
+    states.RULE: "rule",
+    states.FALLBACK: "fallback",
+}
+_SOURCES = [_NAMED.get(state) for state in range(states.UNAVAILABLE + 1)]
+
+
+class _BatchIds:
+    """Ids that are unique across processes, for the price of a counter."""
+
+    def __init__(self) -> None:
+        self._restart()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._restart)
+
+    def _restart(self) -> None:
+        self.process, self.counter = secrets.token_hex(8), itertools.count()
+
+
+_ids = _BatchIds()
+
+
+def _matches(bits: NDArray[np.uint64], row: int, rules: Sequence[Rule]) -> list[Rule]:
+    found = []
+    rest = int.from_bytes(bits[row], "little") & ((1 << len(rules)) - 1)
+    while rest:
+        lowest = rest & -rest
+        found.append(rules[lowest.bit_length() - 1])
+        rest ^= lowest
+    return found
+
+
+class Reporter:
+    """Knows the names behind a batch's numbers."""
+
+    def __init__(self, manifest: Manifest, policy: Policy, digest: str) -> None:
+        self.actions = [*manifest.all_actions, None]  # NO_ACTION is -1
+        self._classes = manifest.model.classes
+        self._version = manifest.version
+        self._digest = digest
+        self._rules, self._gates = policy.rules, policy.gates
+
+    def decision(self, batch: Batch, row: int, batch_id: str, number: int) -> Decision:
+        """`number` is the row as its caller counts it, for the error."""
+        state, rung, gated, choice, confidence = batch.outcome.item(row)
+        action = self.actions[choice]
+        names: list[str] = []
+        flags: list[str] = []
+        if state != states.INVALID:
+            for rule in _matches(batch.matched, row, self._rules):
+                if rule.name:
+                    names.append(rule.name)
+                flags += rule.flags
+                if rule.force is not None and rule.force != action:
+                    flags.append(f"overruled:{rule.name}")
+            for gate in _matches(batch.gates, row, self._gates) if self._gates else ():
+                flags += gate.flags
+        scored = rung != states.NO_RUNG
+        return Decision(
+            f"{batch_id}-{row}",
+            action,
+            None,
+            None,
+            confidence if scored else None,
+            dict(zip(self._classes, batch.scores[row].tolist())) if scored else None,  # noqa: B905
+            _SOURCES[state],
+            RUNGS[rung] if scored or action else None,  # NO_RUNG is -1, and the last is `rules`
+            gated,
+            tuple(names),
+            tuple(dict.fromkeys(flags)) if flags else (),
+            self._version,
+            self._digest,
+            None if action else str(self.error(batch, row, number)),
+        )
+
+    def error(self, batch: Batch, row: int, number: int) -> LayaError:
+        """Why a row has no answer."""
+        state = batch.outcome["state"][row]
+        if state == states.INVALID:
+            return batch.problems[row].at(number)
+        if state == states.UNAVAILABLE:
+            return Unavailable(
+                f"row {number}: no rung of the model answered, and none of "
+                "fallback_actions could be given; the server's log has the cause"
+            )
+        masking = [r.name for r in _matches(batch.matched, row, self._rules) if r.forbid or r.only]
+        left = [name for name, ok in zip(self.actions, batch.allowed[row], strict=False) if ok]
+        what = f"only {left}, which no class, gate or fallback gives" if left else "no action"
+        return RuleConflict(f"row {number}: the rules {masking} leave {what}")
+
+
+def next_batch_id() -> str:
+    return f"{_ids.process}-{next(_ids.counter):x}"
+
+
+class Report(Decisions):
+    """One caller's rows of a decided batch. `numbers` counts them as that caller does."""
+
+    def __init__(
+        self, reporter: Reporter, batch: Batch, batch_id: str, rows: slice, numbers: Sequence[int]
+    ) -> None:
+        self._reporter = reporter
+        self._batch = batch
+        self._id = batch_id
+        self._rows = rows
+        self._numbers = numbers
+        self._probabilities = batch.scores[rows]
+
+    @property
+    def actions(self) -> list[str | None]:
+        choices = self._batch.outcome["action"][self._rows].tolist()
+        return list(map(self._reporter.actions.__getitem__, choices))
+
+    @property
+    def sources(self) -> list[Source | None]:
+        return list(map(_SOURCES.__getitem__, self._batch.outcome["state"][self._rows].tolist()))
+
+    def _confidences(self) -> NDArray[np.float32]:
+        return self._batch.outcome["confidence"][self._rows]
+
+    def _decision(self, row: int) -> Decision:
+        at = self._rows.start + row
+        return self._reporter.decision(self._batch, at, self._id, self._numbers[row])
+
+    def first_failure(self) -> tuple[int, LayaError] | None:
+        """The number of the first row without an answer, and why it has none."""
+        if self._batch.failures and None in (actions := self.actions):
+            row = actions.index(None)
+            number = self._numbers[row]
+            return number, self._reporter.error(self._batch, self._rows.start + row, number)
+        return None

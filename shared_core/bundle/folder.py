@@ -1,0 +1,47 @@
+"""Reading a bundle's files, none of which may lie outside its folder."""
+
+import codecs
+import os
+from pathlib import Path
+
+from shared_core.errors import BundleError
+
+MANIFEST = "laya.toml"
+
+BundlePath = str | os.PathLike[str]
+
+
+class Folder:
+    """The folder of a bundle."""
+
+    def __init__(self, path: BundlePath) -> None:
+        given = Path(path).expanduser()
+        self.root = (given.parent if given.name == MANIFEST else given).resolve()
+        if not (self.root / MANIFEST).is_file():
+            raise BundleError(f"{given} is not a bundle: give a folder that holds {MANIFEST}")
+
+    def has(self, name: str) -> bool:
+        return os.path.isfile(self.root / name)  # noqa: PTH113 (is_file raises on a long name)
+
+    def path(self, name: str, named_by: str = MANIFEST) -> Path:
+        """A file of the bundle. `named_by` is the place that refers to it, for messages."""
+        if "\0" in name or not (path := (self.root / name).resolve()).is_relative_to(self.root):
+            raise BundleError(f"{named_by}: {name!r} is outside the bundle; copy the file into it")
+        if not self.has(name):
+            raise BundleError(
+                f"{named_by}: the bundle has no file {name!r}; add it or fix the path"
+            )
+        return path
+
+    def text(self, name: str, named_by: str = MANIFEST) -> str:
+        """A text file, however an editor saved it: with or without a BOM, any line ending."""
+        try:
+            raw = self.path(name, named_by).read_bytes()
+            wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            text = raw.decode("utf-16" if wide else "utf-8-sig")
+        except OSError as error:
+            raise BundleError(f"{name} cannot be read: {error.strerror}") from None
+        except UnicodeDecodeError as error:
+            line = raw.count(b"\n", 0, error.start) + 1
+            raise BundleError(f"{name}:{line}: not UTF-8; save the file as UTF-8") from None
+        return text.replace("\r\n", "\n").replace("\r", "\n")

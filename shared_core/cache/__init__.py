@@ -1,0 +1,1 @@
+"""Scores that the model has given before. Never decisions: rules and gates run on every record."""

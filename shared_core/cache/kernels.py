@@ -1,0 +1,158 @@
+"""The exact cache: a chained hash table in preallocated arrays, evicting by the CLOCK rule.
+
+`entries` has an `ENTRY` for each place, and `scores`, `[places, classes]`, has that place's scores.
+`buckets` has the first place of each chain, and its length is a power of two. Links count from 1
+and end with 0, so that all three start as zeros, which cost no memory until they are used.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shared_core.batch import EXACT, MODEL, Rows, Scores, Table
+from shared_core.jit import inline, kernel
+
+ENTRY = np.dtype(
+    [
+        ("high", np.uint64),  # the key: 128 bits of hash
+        ("low", np.uint64),
+        ("next", np.int32),
+        ("rung", np.int8),
+        ("filled", np.bool_),
+        ("used", np.bool_),  # since the hand last passed
+    ],
+    align=True,
+)
+
+MISS = np.dtype(
+    [
+        ("high", np.uint64),
+        ("low", np.uint64),
+        ("row", np.int64),
+        ("twin", np.int64),  # the first row of the batch that has this key, perhaps this one
+    ]
+)
+
+
+@inline
+def _mix(x: np.uint64) -> np.uint64:
+    """SplitMix64's finaliser."""
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
+
+
+@inline
+def _bucket(table: NDArray[np.int32], low: np.uint64) -> int:
+    return np.int64(low & np.uint64(len(table) - 1))  # type: ignore[return-value]
+
+
+@inline
+def _find(entries: Table, buckets: NDArray[np.int32], high: np.uint64, low: np.uint64) -> int:
+    """The place that holds a key, or -1."""
+    place: int = buckets[_bucket(buckets, low)] - 1
+    while place >= 0 and (entries[place].high != high or entries[place].low != low):
+        place = entries[place].next - 1
+    return place
+
+
+@kernel
+def look_up(
+    entries: Table,
+    buckets: NDArray[np.int32],
+    scores: Scores,
+    seed: NDArray[np.uint64],
+    slots: NDArray[np.int64],
+    values: NDArray[np.float64],
+    rows: Rows,
+    batch_scores: Scores,
+    outcome: Table,
+    misses: Table,
+) -> tuple[Rows, int]:
+    """Answer those of `rows` whose `values`, at `slots`, are cached.
+
+    Writes a `MISS` for each of the others. Returns the distinct ones among them, which the model
+    must score, and the number of misses.
+    """
+    size = 2
+    while size < 2 * len(rows):
+        size *= 2
+    seen = np.zeros(size, np.int32)  # an open-addressed table of this batch's misses
+    distinct = np.empty(len(rows), np.int64)
+    missed = count = 0
+    for row in rows:
+        high, low = seed[0], seed[1]
+        for slot in slots:
+            word = np.float64(values[row, slot]).view(np.uint64)
+            high, low = _mix(high ^ word) + low, _mix(low + word) ^ high
+
+        place = _find(entries, buckets, high, low)
+        if place >= 0:
+            entries[place].used = True
+            outcome[row].state = EXACT
+            outcome[row].rung = entries[place].rung
+            for column in range(scores.shape[1]):
+                batch_scores[row, column] = scores[place, column]
+            continue
+
+        at = _bucket(seen, low)
+        while seen[at] and (misses[seen[at] - 1].high != high or misses[seen[at] - 1].low != low):
+            at = (at + 1) & (size - 1)
+        miss = misses[missed]
+        miss.high, miss.low, miss.row = high, low, row
+        missed += 1
+        if not seen[at]:
+            seen[at] = missed
+            distinct[count] = row
+            count += 1
+        miss.twin = misses[seen[at] - 1].row
+    return distinct[:count], missed
+
+
+@inline
+def _evict(entries: Table, buckets: NDArray[np.int32], hand: int) -> int:
+    """Free the first place from `hand` on that has not been used since the hand last passed."""
+    while entries[hand].used:
+        entries[hand].used = False
+        hand = (hand + 1) % len(entries)
+    if entries[hand].filled:
+        bucket = _bucket(buckets, entries[hand].low)
+        before = buckets[bucket] - 1
+        if before == hand:
+            buckets[bucket] = entries[hand].next
+        else:
+            while entries[before].next - 1 != hand:
+                before = entries[before].next - 1
+            entries[before].next = entries[hand].next
+    return hand
+
+
+@kernel
+def store(
+    entries: Table,
+    buckets: NDArray[np.int32],
+    scores: Scores,
+    hand: int,
+    misses: Table,
+    batch_scores: Scores,
+    outcome: Table,
+) -> int:
+    """Keep what the model said of `misses`, and hand it to their twins. Returns the new `hand`."""
+    for miss in misses:
+        if outcome[miss.twin].state != MODEL:
+            continue
+        if miss.row != miss.twin:
+            outcome[miss.row].state = EXACT
+            outcome[miss.row].rung = outcome[miss.twin].rung
+            for column in range(scores.shape[1]):
+                batch_scores[miss.row, column] = batch_scores[miss.twin, column]
+        elif _find(entries, buckets, miss.high, miss.low) < 0:  # or another thread was first
+            place = _evict(entries, buckets, hand)
+            entry, bucket = entries[place], _bucket(buckets, miss.low)
+            entry.high, entry.low, entry.filled = miss.high, miss.low, True
+            entry.rung = outcome[miss.row].rung
+            entry.next = buckets[bucket]
+            buckets[bucket] = place + 1
+            for column in range(scores.shape[1]):
+                scores[place, column] = batch_scores[miss.row, column]
+            hand = (place + 1) % len(entries)
+    return hand

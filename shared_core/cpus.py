@@ -1,0 +1,19 @@
+"""How many threads this process can really run."""
+
+import os
+from pathlib import Path
+
+CGROUP = Path("/sys/fs/cgroup")
+
+
+def usable_cpus(cgroup: Path = CGROUP) -> int:
+    """The lesser of CPU affinity and the container's quota, which ONNX Runtime would ignore."""
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # v2, then v1
+        try:
+            quota, period = map(int, " ".join((cgroup / f).read_text() for f in files).split())
+        except (OSError, ValueError):  # not this version, or "max"
+            continue
+        if quota > 0:
+            return max(1, min(cpus, quota // period))
+    return cpus

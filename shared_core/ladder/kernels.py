@@ -1,0 +1,22 @@
+"""Taking a rung's answers into the batch."""
+
+import math
+
+from shared_core.batch import MODEL, Rows, Scores, Table
+from shared_core.jit import kernel
+
+
+@kernel
+def accept(scores: Scores, rows: Rows, rung: int, batch_scores: Scores, outcome: Table) -> int:
+    """Answer the `rows` whose `scores`, `[len(rows), classes]`, are finite, and count them."""
+    count = 0
+    for at, row in enumerate(rows):
+        finite = True
+        for column in range(scores.shape[1]):
+            batch_scores[row, column] = scores[at, column]
+            finite &= math.isfinite(scores[at, column])
+        if finite:
+            outcome[row].state = MODEL
+            outcome[row].rung = rung
+            count += 1
+    return count

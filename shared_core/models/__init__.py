@@ -1,0 +1,1 @@
+"""Models. Each kind meets the pipeline at `seam.Model`, and nowhere else."""

@@ -1,0 +1,41 @@
+"""Ways to hand rows to a scorer, so that a row's scores never depend on the others."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from shared_core.batch import Batch, Rows, Scores
+from shared_core.models.seam import Scorer
+
+ROWS_WORTH_A_THREAD = 64
+
+
+def row_by_row(score: Scorer, copies: int = 1) -> Scorer:
+    """One call for each row. `copies` fills a graph that takes a fixed number of them."""
+
+    def score_each(batch: Batch, rows: Rows) -> Scores:
+        return np.concatenate([score(batch, row.repeat(copies))[:1] for row in rows[:, None]])
+
+    return score_each
+
+
+def across_threads(score: Scorer, threads: int) -> Scorer:
+    """A share of the rows for each thread, where there are enough to repay the hand-over."""
+    pool = ThreadPoolExecutor(threads - 1, "laya-score")
+
+    def score_shares(batch: Batch, rows: Rows) -> Scores:
+        if len(rows) < 2 * ROWS_WORTH_A_THREAD:
+            return score(batch, rows)
+        own, *others = np.array_split(rows, min(threads, len(rows) // ROWS_WORTH_A_THREAD))
+        futures = [pool.submit(score, batch, share) for share in others]
+        return np.concatenate([score(batch, own), *(future.result() for future in futures)])
+
+    return score_shares
+
+
+def rows_are_independent(score: Scorer, batch: Batch, rows: Rows, alone: Scores) -> bool:
+    """Whether `rows` get together the scores that they got `alone`."""
+    try:
+        return bool(np.allclose(score(batch, rows), alone, rtol=0, atol=1e-5))
+    except Exception:  # a batch of one, built into the graph
+        return False

@@ -1,0 +1,121 @@
+"""Reading an ONNX classifier as its exporter left it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from shared_core.bundle.folder import MANIFEST
+from shared_core.bundle.manifest import ModelSection
+from shared_core.errors import BundleError, suggest
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int | None, ...] | None
+    """`None` where the graph does not say."""
+
+
+class Graph:
+    """A model's graph, cut down to the one output that holds its scores."""
+
+    def __init__(self, path: Path, section: ModelSection) -> None:
+        self.file = section.path
+        try:  # this also reads weights kept in other files, which must be beside the model
+            model = onnx.load(path, format="protobuf")
+        except Exception as error:
+            raise self.error(f"cannot be read as ONNX ({error}); export it again") from None
+        graph = model.graph
+        self._check_class_order(graph, section.classes)
+        renamed = _drop_zipmaps(graph)
+        self.output = self._scores(graph, section, renamed)
+        kept = next(output for output in graph.output if output.name == self.output)
+        kept.type.tensor_type.ClearField("shape")  # exporters often get it wrong
+        for output in [output for output in graph.output if output.name != self.output]:
+            graph.output.remove(output)
+        _drop_unused_nodes(graph)
+
+        weights = {initializer.name for initializer in graph.initializer}
+        self.inputs = [self._tensor(info) for info in graph.input if info.name not in weights]
+        self.operators = {node.op_type for node in _nodes(graph)}
+        self.serialized: bytes = model.SerializeToString(deterministic=True)
+
+    def error(self, what: str) -> BundleError:
+        return BundleError(f"{self.file}: {what}")
+
+    def _tensor(self, info: onnx.ValueInfoProto) -> Tensor:
+        kind = info.type.tensor_type
+        if not kind.elem_type:
+            raise self.error(f"input {info.name!r} is not a tensor; export it with tensor inputs")
+        shape = tuple(dim.dim_value if dim.dim_value > 0 else None for dim in kind.shape.dim)
+        dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type))
+        return Tensor(info.name, dtype, shape or None)
+
+    def _scores(
+        self, graph: onnx.GraphProto, section: ModelSection, renamed: dict[str, str]
+    ) -> str:
+        kinds = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE, onnx.TensorProto.FLOAT16)
+        floats = [o for o in graph.output if o.type.tensor_type.elem_type in kinds]
+        names = [output.name for output in floats]
+        if section.output is not None:
+            if renamed.get(section.output, section.output) not in names:
+                remedy = suggest(section.output, names)
+                raise self.error(f"has no output of scores named {section.output!r}; {remedy}")
+            return renamed.get(section.output, section.output)
+        if len(names) > 1:
+            widths = {
+                o.name: [d.dim_value for d in o.type.tensor_type.shape.dim[1:]] for o in floats
+            }
+            names = [name for name in names if widths[name] == [len(section.classes)]] or names
+        if len(names) > 1 and section.scores in names:
+            return section.scores
+        if not names:
+            raise self.error("has no output of scores; export it with its probabilities")
+        if len(names) > 1:
+            raise self.error(f"has the outputs {names}; name one as model.output in {MANIFEST}")
+        return str(names[0])
+
+    def _check_class_order(self, graph: onnx.GraphProto, classes: Sequence[str]) -> None:
+        for attribute in (a for node in graph.node for a in node.attribute):
+            if attribute.name == "classlabels_strings":
+                labels = [label.decode(errors="replace") for label in attribute.strings]
+                if sorted(labels) == sorted(classes) and labels != list(classes):
+                    raise self.error(f"gives {labels}; list model.classes in that order")
+
+
+def _drop_zipmaps(graph: onnx.GraphProto) -> dict[str, str]:
+    """Give out the tensor behind each "sequence of maps". Returns the outputs' new names."""
+    renamed = {n.output[0]: n.input[0] for n in graph.node if n.op_type == "ZipMap"}
+    for node in graph.node:
+        if node.op_type == "Identity" and node.input[0] in renamed:
+            renamed[node.output[0]] = renamed[node.input[0]]
+    for output in graph.output:
+        if output.name in renamed:
+            name = renamed[output.name]
+            output.CopyFrom(onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None))
+    return renamed
+
+
+def _drop_unused_nodes(graph: onnx.GraphProto) -> None:
+    needed = {output.name for output in graph.output}
+    for index, node in reversed(list(enumerate(graph.node))):
+        if needed.isdisjoint(node.output):
+            del graph.node[index]
+        else:
+            needed.update(name for inner in _with_subgraphs(node) for name in inner.input)
+
+
+def _nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    return (inner for node in graph.node for inner in _with_subgraphs(node))
+
+
+def _with_subgraphs(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
+    yield node
+    for attribute in node.attribute:
+        for graph in (attribute.g, *attribute.graphs):
+            yield from _nodes(graph)

@@ -1,0 +1,28 @@
+"""All that the cache and the ladder know of a model."""
+
+from collections.abc import Callable, Mapping
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shared_core.batch import Batch, Rows, Scores
+
+Scorer = Callable[[Batch, Rows], Scores]
+"""One way of running a model. No row's scores may depend on the other rows."""
+
+
+class RungDownError(Exception):
+    """A rung cannot run here. The text is the reason."""
+
+
+class Model(Protocol):
+    digest: str
+    """Of everything that shapes the scores."""
+    width: int
+    """The number of scores for each record."""
+    slots: NDArray[np.int64]
+    """The columns of `Batch.values` that settle the scores."""
+
+    def rungs(self) -> Mapping[str, Callable[[], Scorer]]:
+        """How to load each rung, warmed up. A loader may raise `RungDownError`."""

@@ -1,0 +1,1 @@
+"""Records in, validated columns out."""

@@ -1,0 +1,50 @@
+"""The forms in which Python callers give records, reduced to two: a list or an array."""
+
+from collections.abc import Container, Mapping
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shared_core.errors import InvalidInput, show
+
+Given = list[Any] | NDArray[Any]
+
+
+def single(record: Any) -> Given:
+    """One record, as a batch of one."""
+    if isinstance(record, np.ndarray):
+        return record[None]
+    return [record.to_dict() if hasattr(record, "to_numpy") else record]  # a pandas Series
+
+
+def rows(given: Any, columns: Container[str] | None = None) -> Given:
+    """Records, a DataFrame or an array. Of a DataFrame, only `columns` are read."""
+    if isinstance(given, np.ndarray):
+        return given if given.dtype.kind in "fiub" else _numbers(given)
+    if hasattr(given, "columns") and hasattr(given, "to_numpy"):
+        return _frame(given, columns)
+    if isinstance(given, Mapping | str | bytes) or not hasattr(given, "__iter__"):
+        raise InvalidInput(f"got {show(given)}; expected records, a DataFrame or a 2-D array")
+    items = given if isinstance(given, list) else list(given)
+    is_array = items and all(isinstance(item, list | tuple | np.ndarray) for item in items)
+    return _numbers(items) if is_array else items
+
+
+def _numbers(items: Any) -> NDArray[np.float64]:
+    try:
+        return np.array(items, np.float64)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InvalidInput(f"expected mappings, or an array of numbers: {error}") from None
+
+
+def _frame(frame: Any, columns: Container[str] | None) -> list[dict[str, Any]]:
+    labels = [label for label in frame.columns if columns is None or str(label) in columns]
+    if len(set(labels)) < len(labels):
+        twice = next(label for label in labels if labels.count(label) > 1)
+        raise InvalidInput(f"the DataFrame has two columns named {twice!r}; drop one")
+    if not labels:
+        return [{}] * len(frame)
+    values = zip(*(frame[label].to_list() for label in labels), strict=True)
+    return list(map(dict, map(zip, repeat([str(label) for label in labels]), values)))

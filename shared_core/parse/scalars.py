@@ -1,0 +1,72 @@
+"""What counts as missing, as a number, a truth value, a time or a name.
+
+Each `to_` function raises `ValueError` or `TypeError` for a value that it does not take.
+"""
+
+import datetime
+import math
+import numbers
+from decimal import Decimal
+
+import numpy as np
+
+_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+def is_missing(value: object) -> bool:
+    """`None`, `""`, NaN, and the missing values of NumPy and pandas."""
+    if isinstance(value, str):
+        return not value.strip()
+    if isinstance(value, float | np.floating):
+        return math.isnan(value)
+    if isinstance(value, np.datetime64):
+        return bool(np.isnat(value))
+    return value is None or type(value).__name__ in ("NAType", "NaTType")
+
+
+def to_number(value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, str | numbers.Real | Decimal):
+        raise TypeError
+    if isinstance(value, str) and "_" in value:  # Python alone reads "1_000"
+        raise ValueError
+    try:
+        return float(value)
+    except OverflowError:
+        raise ValueError from None
+
+
+def to_bool(value: object) -> bool:
+    if isinstance(value, bool | np.bool_):
+        return bool(value)
+    truth = _TRUTH.get(to_name(value).strip().lower())
+    if truth is None:
+        raise ValueError
+    return truth
+
+
+def to_seconds(value: object) -> float:
+    """Seconds since the Unix epoch. A time without an offset is in UTC."""
+    if isinstance(value, str):
+        try:
+            return to_number(value)
+        except ValueError:
+            value = datetime.datetime.fromisoformat(value.strip())
+    if isinstance(value, np.datetime64):
+        return float(value.astype("datetime64[us]").astype(np.int64) / 1e6)
+    if isinstance(value, datetime.datetime):
+        return (value if value.tzinfo else value.replace(tzinfo=datetime.UTC)).timestamp()
+    if isinstance(value, datetime.date):
+        return to_seconds(datetime.datetime.combine(value, datetime.time()))
+    return to_number(value)
+
+
+def to_name(value: object) -> str:
+    """A string as it is, or a number as its digits, so that 7, 7.0 and "7" are one category."""
+    if isinstance(value, str):
+        return str.__str__(value)  # of a subclass, such as an enum, the plain string
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+        return str(int(value))
+    number = to_number(value)
+    if not math.isfinite(number):
+        raise ValueError
+    return str(int(number)) if number.is_integer() else str(number)

@@ -1,0 +1,52 @@
+"""A category's values, and the numbers that stand for them."""
+
+import enum
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, Final
+
+UNLISTED: Final = -1
+
+
+def fold(text: str) -> str:
+    return text.strip().casefold()
+
+
+class Code(float, enum.Enum):
+    """A category's value, which as a float is its position in `values`.
+
+    msgspec looks an enum's members up in C, so a record's categories leave the decoder as numbers.
+    """
+
+    def __new__(cls, value: str | int, position: float) -> "Code":
+        code = float.__new__(cls, position)
+        code._value_ = value
+        return code
+
+    @property
+    def text(self) -> str:
+        return str(self._value_)
+
+    @classmethod
+    def _missing_(cls, value: Any) -> "Code":
+        """The listed value that this one folds to, or else a code that is not kept."""
+        text = str(value)
+        listed: Code | None = cls._folded.get(fold(text))  # type: ignore[attr-defined]
+        if listed is not None:
+            return listed
+        code = float.__new__(cls, UNLISTED if text.strip() else math.nan)
+        code._name_ = text
+        code._value_ = value
+        return code
+
+
+def vocabulary(values: Sequence[str | int]) -> type[Code]:
+    """An enum of `values`. Calling it with any string gives a `Code`."""
+    if not all(isinstance(value, int) for value in values):
+        values = [str(value) for value in values]  # msgspec takes enums of one type only
+    members = [(f"v{position}", (value, position)) for position, value in enumerate(values)]
+    codes: Any = Code("Category", members)  # type: ignore[arg-type]
+    spellings = Counter(fold(code.text) for code in codes)
+    codes._folded = {fold(code.text): code for code in codes if spellings[fold(code.text)] == 1}
+    return codes  # type: ignore[no-any-return]

@@ -1,0 +1,50 @@
+"""One loaded bundle: its stages, and the way of a batch through them."""
+
+import numpy as np
+
+from shared_core.arbiter.arbiter import Arbiter
+from shared_core.arbiter.report import Reporter
+from shared_core.batch import Batch
+from shared_core.bundle.digest import digest_of
+from shared_core.bundle.folder import BundlePath, Folder
+from shared_core.bundle.reading import read_manifest
+from shared_core.cache.exact import Cache, open_cache
+from shared_core.cpus import usable_cpus
+from shared_core.ladder.ladder import Ladder
+from shared_core.models.onnx_model import OnnxModel
+from shared_core.parse.fields import lay_out
+from shared_core.parse.parser import Parser
+from shared_core.rules.policy import Policy
+from shared_core.settings import Settings
+
+EXAMPLES = 16
+
+
+class Pipeline:
+    """Never changed once built, so a reload is one assignment and no batch mixes two versions."""
+
+    def __init__(self, path: BundlePath, settings: Settings, cache: Cache | None = None) -> None:
+        folder = Folder(path)
+        self.manifest = manifest = read_manifest(folder)
+        fields = lay_out(manifest.features, settings)
+        self.parser = Parser(fields, settings)
+        self.policy = Policy(folder, manifest, fields, settings)
+
+        examples = self.parser.examples(EXAMPLES)
+        threads = settings.threads or usable_cpus()
+        model = OnnxModel(folder, manifest.model, fields, examples, threads)
+        self.width = model.width
+        self.ladder = Ladder(model, examples, settings)
+        self.cache = open_cache(manifest, model, cache)
+        self.arbiter = Arbiter(manifest, self.policy, self.ladder.ends_in_rules)
+
+        self.digest = digest_of(manifest, model.digest, self.policy.digest)
+        self.reporter = Reporter(manifest, self.policy, self.digest)
+        self.decide(self.parser.records([]))  # loads every kernel, so that no caller waits for one
+
+    def decide(self, batch: Batch) -> None:
+        """Take a parsed batch through every other stage."""
+        batch.scores = np.empty((len(batch.values), self.width), np.float32)
+        open_rows = self.policy.apply(batch)
+        self.cache.fill(batch, open_rows, on_miss=self.ladder.score)
+        self.arbiter.decide(batch)

@@ -1,0 +1,124 @@
+"""Compiling a bundle's rules and gates: their checks, and the order to decide them in."""
+
+import graphlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from shared_core.errors import BundleError
+from shared_core.parse.fields import LARGEST, CategoryField, Field
+from shared_core.parse.vocabulary import UNLISTED
+from shared_core.rules import kernels
+from shared_core.rules.atoms import Atoms
+from shared_core.rules.conditions import Conditions
+from shared_core.rules.graph import Condition, Graph
+from shared_core.rules.lists import Lists
+from shared_core.rules.region import Region
+from shared_core.rules.tree import Constant, Rule, RuleError
+from shared_core.rules.values import Scope, Value, finite, type_of
+
+SIGNALS = ("confidence", "margin", "logit_margin", "entropy")
+"""What gates read of the model's answer, in the arbiter's order. Each `p.<class>` follows."""
+
+
+@contextmanager
+def blame(place: str) -> Iterator[None]:
+    """Report a mistake with the rule or gate that it is in."""
+    try:
+        yield
+    except RuleError as error:
+        raise BundleError(f"{place}: {error}") from None
+
+
+def by_precedence(rules: Sequence[Rule]) -> list[int]:
+    """The rules' indices: by priority, highest first, then in file order."""
+    return sorted(range(len(rules)), key=lambda index: -rules[index].priority)
+
+
+class Compiler:
+    """Turns rules, and then gates, into conditions over one graph."""
+
+    def __init__(self, fields: Sequence[Field], lists: Lists, max_depth: int) -> None:
+        self._graph = Graph()
+        self._scope = Scope(self._graph, fields)
+        self._conditions = Conditions(self._graph, Atoms(self._scope, lists))
+        self._max_depth = max_depth
+
+    def rules(self, rules: Sequence[Rule]) -> list[Condition]:
+        """Each rule's condition. A name is defined once all the rules that set it are compiled."""
+        self._check_depth(rules)
+        setters: dict[str, list[tuple[int, Constant]]] = defaultdict(list)
+        for index in by_precedence(rules):
+            for name, constant in rules[index].sets:
+                if name in self._scope.names:
+                    raise BundleError(f"{rules[index].place}: {name} is a feature; set a new name")
+                setters[name].append((index, constant))
+
+        compiled: dict[int, Condition] = {}
+        for step in _order(rules, setters):
+            with blame(rules[setters[step][-1][0] if isinstance(step, str) else step].place):
+                if isinstance(step, str):
+                    self._define(step, [(compiled[i], constant) for i, constant in setters[step]])
+                else:
+                    compiled[step] = self._conditions.compile(rules[step])
+        return [compiled[index] for index in range(len(rules))]
+
+    def unlisted(self, field: CategoryField) -> Condition:
+        operand = self._scope.names[field.name].operand
+        return Condition(self._graph.test(operand, Region.codes([UNLISTED])))
+
+    def gates(self, gates: Sequence[Rule], classes: Sequence[str]) -> list[Condition]:
+        self._check_depth(gates)
+        names = [*SIGNALS, *(f"p.{name}" for name in classes)]
+        clashes = self._scope.names.keys() & names
+        for index, name in enumerate(names):
+            domain = Region.between(0, LARGEST if name in ("logit_margin", "entropy") else 1)
+            operand = self._graph.operand(kernels.SIGNAL, (index,), domain)
+            self._scope.names[name] = Value("number", name, operand)
+        conditions = []
+        for gate in gates:
+            with blame(gate.place):
+                if both := clashes.intersection(gate.when.names()):
+                    raise RuleError(f"{min(both)} is both your name and the model's; rename yours")
+                conditions.append(self._conditions.compile(gate))
+        return conditions
+
+    def _define(self, name: str, choices: list[tuple[Condition, Constant]]) -> None:
+        kinds = sorted({type_of(constant) for _, constant in choices})
+        if len(kinds) > 1:
+            raise RuleError(f"{name} is set to a {kinds[0]} and to a {kinds[1]}; keep to one type")
+        strings = dict.fromkeys(c for _, c in choices if isinstance(c, str))
+        codes = {string: code for code, string in enumerate(strings)}
+        operand = self._graph.pick(
+            [(when, codes[c] if isinstance(c, str) else finite(c)) for when, c in choices]
+        )
+        self._scope.names[name] = Value(
+            kinds[0], name, operand, codes=codes or None, can_be_unset=True
+        )
+
+    def _check_depth(self, rules: Sequence[Rule]) -> None:
+        for rule in rules:
+            if rule.when.depth > self._max_depth:
+                raise BundleError(
+                    f"{rule.place}: the condition nests {rule.when.depth} deep, past the limit of "
+                    f"{self._max_depth} (max_condition_depth); split it with `set`"
+                )
+
+
+def _order(
+    rules: Sequence[Rule], setters: dict[str, list[tuple[int, Constant]]]
+) -> list[int | str]:
+    """Rules (by index) and set names, each after those that it depends on."""
+    sorter: graphlib.TopologicalSorter[int | str] = graphlib.TopologicalSorter()
+    for index, rule in enumerate(rules):
+        sorter.add(index, *(name for name in rule.when.names() if name in setters))
+    for name, choices in setters.items():
+        sorter.add(name, *(index for index, _ in choices))
+    try:
+        return list(sorter.static_order())
+    except graphlib.CycleError as error:
+        cycle = [rules[step] for step in error.args[1][1:] if isinstance(step, int)]
+        path = " -> ".join(rule.name for rule in [*cycle, cycle[0]])
+        raise BundleError(
+            f"{cycle[0].place}: it depends on its own `set` ({path}); break the cycle"
+        ) from None

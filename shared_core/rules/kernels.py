@@ -1,0 +1,166 @@
+"""Running a compiled program over a batch, and turning the matches into masks."""
+
+import math
+import sys
+from typing import Final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shared_core.batch import NO_ACTION, NO_RUNG, PENDING, RULE, Rows, Table
+from shared_core.jit import ONE, has_bit, inline, kernel, lowest_bit, set_bit
+
+# An instruction is `[op, a, b, c, d]`. Those that give a number put it in the register that has
+# the instruction's own index, and NaN stands for missing.
+FEATURE: Final = 0  # values[row, a]
+PROBE: Final = 1  # probes[row, a], unless register b or c is missing
+SIGNAL: Final = 2  # signals[row, a]
+CONSTANT: Final = 3  # numbers[a]
+ADD: Final = 4  # these five work on registers a and b
+SUBTRACT: Final = 5
+MULTIPLY: Final = 6
+DIVIDE: Final = 7
+COMPARE: Final = 8  # -1, 0 or 1
+PICK: Final = 9  # numbers[c + i] for the first i < b whose condition, links[a + i], matched
+# These three decide a block of terms at once, with a bit for each.
+BEGIN: Final = 10  # start with a terms, all true
+TEST: Final = 11  # find register a among the c edges at numbers[b]; AND that row of bitsets[d:]
+FINISH: Final = 12  # each term i that is still true matches its condition, links[a + i]
+
+BLOCK_TERMS: Final = 2048
+LARGEST: Final = sys.float_info.max
+
+
+@inline
+def _calculate(op: int, x: float, y: float) -> float:
+    if math.isnan(x) or math.isnan(y) or (op == DIVIDE and y == 0):
+        return math.nan
+    if op == COMPARE:
+        return 1.0 if x > y else -1.0 if x < y else 0.0
+    result = x + y if op == ADD else x - y if op == SUBTRACT else x * y if op == MULTIPLY else x / y
+    # With no infinity, no overflow can make an unknown that the rule did not provide for.
+    return min(max(result, -LARGEST), LARGEST)
+
+
+@inline
+def _bitset_row(numbers: NDArray[np.float64], start: int, count: int, value: float) -> int:
+    """0 for a missing value, else 1 + how many of the sorted edges are at or below it."""
+    if math.isnan(value):
+        return 0
+    base = start
+    while count > 1:  # written so that it compiles without a branch on the data
+        half = count >> 1
+        base += half * (numbers[np.uint64(base + half - 1)] <= value)
+        count -= half
+    return 1 + base - start + (numbers[np.uint64(base)] <= value)  # type: ignore[no-any-return]
+
+
+@kernel
+def match(
+    code: NDArray[np.int64],
+    numbers: NDArray[np.float64],
+    bitsets: NDArray[np.uint64],
+    links: NDArray[np.int64],
+    values: NDArray[np.float64],
+    probes: NDArray[np.float64],
+    signals: NDArray[np.float64],
+    matched: NDArray[np.uint64],
+) -> None:
+    """Run `code`, which is `[instructions, 5]`, on each row of `values`, `probes` and `signals`.
+
+    Sets a bit of `matched`, `[rows, words]` and zeroed, for each condition that holds. `numbers`,
+    `bitsets` and `links` are flat pools that instructions point into.
+    """
+    registers = np.empty(len(code))
+    terms = np.empty(BLOCK_TERMS // 64, np.uint64)
+    words = 0
+    for row in range(len(values)):
+        for at in range(len(code)):
+            op, a, b, c = code[at, 0], code[at, 1], code[at, 2], code[at, 3]
+            if op == TEST:
+                start = code[at, 4] + words * _bitset_row(numbers, b, c, registers[a])
+                for word in range(words):
+                    terms[word] &= bitsets[np.uint64(start + word)]
+            elif op == FEATURE:
+                registers[at] = values[row, a]
+            elif op == BEGIN:
+                words = (a + 63) >> 6
+                for word in range(words):
+                    terms[word] = ~np.uint64(0)
+                terms[words - 1] >>= np.uint64(-a & 63)
+            elif op == FINISH:
+                for word in range(words):
+                    bits = terms[word]
+                    while bits:
+                        set_bit(matched, row, links[a + word * 64 + lowest_bit(bits)])
+                        bits &= bits - ONE
+            elif op == PROBE:
+                absent = math.isnan(registers[b]) or math.isnan(registers[c])
+                registers[at] = math.nan if absent else probes[row, a]
+            elif op == SIGNAL:
+                registers[at] = signals[row, a]
+            elif op == CONSTANT:
+                registers[at] = numbers[a]
+            elif op == PICK:
+                registers[at] = math.nan
+                for choice in range(b):
+                    if has_bit(matched, row, links[a + choice]):
+                        registers[at] = numbers[c + choice]
+                        break
+            else:
+                registers[at] = _calculate(op, registers[a], registers[b])
+
+
+@kernel
+def constrain(
+    permits: NDArray[np.bool_],
+    forces: NDArray[np.int64],
+    matched: NDArray[np.uint64],
+    allowed: NDArray[np.bool_],
+    outcome: Table,
+) -> Rows:
+    """Fill the masks, answer the rows that rules settle alone, and return those left for the model.
+
+    `permits` is `[conditions, actions]`: what each allows when it matches. `forces` is
+    `[conditions, 2]`: the forced action or `NO_ACTION`, and its rank, lowest first. `matched` is
+    `[rows, words]`, and `allowed`, `[rows, actions]`, is written.
+    """
+    pending = np.empty(len(outcome), np.int64)
+    count = 0
+    actions = allowed.shape[1]
+    for row in range(len(outcome)):
+        outcome[row].action = NO_ACTION
+        outcome[row].rung = NO_RUNG
+        if outcome[row].state != PENDING:
+            continue
+        for action in range(actions):
+            allowed[row, action] = True
+        for word in range(matched.shape[1]):
+            bits = matched[row, word]
+            while bits:
+                rule = word * 64 + lowest_bit(bits)
+                bits &= bits - ONE
+                for action in range(actions):
+                    allowed[row, action] &= permits[rule, action]
+
+        answer, best_rank = NO_ACTION, len(forces)
+        for word in range(matched.shape[1]):
+            bits = matched[row, word]
+            while bits:
+                rule = word * 64 + lowest_bit(bits)
+                bits &= bits - ONE
+                action, rank = forces[rule, 0], forces[rule, 1]
+                if action != NO_ACTION and rank < best_rank and allowed[row, action]:
+                    answer, best_rank = action, rank
+
+        left, last = 0, NO_ACTION
+        for action in range(actions):
+            if allowed[row, action]:
+                left, last = left + 1, action
+        if answer != NO_ACTION or left == 1:
+            outcome[row].state = RULE
+            outcome[row].action = answer if answer != NO_ACTION else last
+        elif left:
+            pending[count] = row
+            count += 1
+    return pending[:count]

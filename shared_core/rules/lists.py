@@ -1,0 +1,42 @@
+"""List files, which rules read as `@name`."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+from shared_core.bundle.folder import Folder
+from shared_core.errors import show
+from shared_core.rules.tree import RuleError
+
+Item = TypeVar("Item")
+
+
+class Lists:
+    """The lists that a bundle's rules have read."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._sets: dict[Hashable, frozenset[Any]] = {}
+        self.texts: dict[str, str] = {}
+
+    def read(self, name: str, convert: Callable[[str], Item]) -> frozenset[Item]:
+        """Each entry of a list, converted. Rules that read it in the same way share the result."""
+        if (name, convert) not in self._sets:
+            file = self._find(name)
+            self.texts[name] = self._folder.text(file, f"@{name}")
+            items = set()
+            for number, line in enumerate(self.texts[name].split("\n"), start=1):
+                entry = line.strip()
+                if entry and not f"{entry} ".startswith("# "):
+                    try:
+                        items.add(convert(entry))
+                    except ValueError:
+                        found = f"{file}:{number} has {show(entry)}"
+                        raise RuleError(f"{found}; expected one number on each line") from None
+            self._sets[name, convert] = frozenset(items)
+        return self._sets[name, convert]
+
+    def _find(self, name: str) -> str:
+        for file in (f"lists/{name}.txt", f"{name}.txt"):
+            if self._folder.has(file):
+                return file
+        raise RuleError(f"@{name} has no file; add lists/{name}.txt, with one entry on each line")

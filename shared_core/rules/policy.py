@@ -1,0 +1,101 @@
+"""The rules stage: a bundle's rules and gates, compiled, and the masks that they give a batch."""
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+
+from shared_core.batch import NO_ACTION, Batch, Rows
+from shared_core.bundle.digest import digest_of
+from shared_core.bundle.folder import MANIFEST, Folder
+from shared_core.bundle.manifest import Gate, Manifest
+from shared_core.errors import BundleError, suggest
+from shared_core.parse.fields import CategoryField, Field
+from shared_core.rules import kernels
+from shared_core.rules.compiler import Compiler, blame, by_precedence
+from shared_core.rules.lists import Lists
+from shared_core.rules.program import Program
+from shared_core.rules.syntax import parse_condition, parse_rules
+from shared_core.rules.tree import Node, Rule
+from shared_core.settings import Settings
+
+log = logging.getLogger("laya_plugins")
+
+
+class Policy:
+    """All that a bundle says about actions, apart from its model."""
+
+    def __init__(
+        self, folder: Folder, manifest: Manifest, fields: Sequence[Field], settings: Settings
+    ) -> None:
+        self._actions = manifest.all_actions
+        text = folder.text(manifest.rules.path) if manifest.rules else ""
+        rules = parse_rules(text, manifest.rules.path) if manifest.rules else []
+        _check_names(rules, settings.max_rules)
+        self.gates = [_as_rule(gate, index) for index, gate in enumerate(manifest.gate)]
+
+        lists = Lists(folder)
+        compiler = Compiler(fields, lists, settings.max_condition_depth)
+        conditions = compiler.rules(rules)
+        gate_conditions = compiler.gates(self.gates, manifest.model.classes)
+        checked = zip([*rules, *self.gates], [*conditions, *gate_conditions], strict=True)
+        self.never_match = [rule for rule, condition in checked if not condition.terms]
+        for rule in self.never_match:
+            log.warning("%s: %s can never match, and is left out", manifest.name, rule.place)
+
+        # An unlisted category is flagged by a rule like any other, but for its having no name.
+        for field in fields:
+            if isinstance(field, CategoryField):
+                rules.append(Rule("", "", Node("constant"), flags=(f"unlisted:{field.name}",)))
+                conditions.append(compiler.unlisted(field))
+
+        self.rules = rules
+        self.digest = digest_of(text, lists.texts)
+        self.gate_program = Program(gate_conditions)
+        self._program = Program(conditions)
+        self._permits = np.ones((self._program.size, len(self._actions)), np.bool_)
+        self._forces = np.full((self._program.size, 2), NO_ACTION, np.int64)
+        for rank, index in enumerate(by_precedence(rules)):
+            self._add_effects(index, rank)
+
+    def apply(self, batch: Batch) -> Rows:
+        """Match the rules, mask the actions, and return the rows that still need the model."""
+        batch.matched = matched = self._program.run(batch)
+        batch.allowed = allowed = np.zeros((len(matched), len(self._actions)), np.bool_)
+        return kernels.constrain(self._permits, self._forces, matched, allowed, batch.outcome)
+
+    def _add_effects(self, index: int, rank: int) -> None:
+        rule = self.rules[index]
+
+        def action(name: str) -> int:
+            if name not in self._actions:
+                remedy = suggest(name, self._actions)
+                raise BundleError(f"{rule.place}: {name!r} is not an action; {remedy}")
+            return self._actions.index(name)
+
+        for name in rule.forbid:
+            self._permits[index, action(name)] = False
+        for names in rule.only:
+            self._permits[index] &= np.isin(range(len(self._actions)), list(map(action, names)))
+        if rule.force is not None:
+            self._forces[index] = action(rule.force), rank
+
+
+def _as_rule(gate: Gate, index: int) -> Rule:
+    place = f"{MANIFEST}: gate[{index}]"
+    with blame(place):
+        when = parse_condition(gate.when)
+    flags = (gate.flag,) if gate.flag else ()
+    return Rule("", place, when, gate.if_missing, force=gate.action, flags=flags)
+
+
+def _check_names(rules: Sequence[Rule], limit: int) -> None:
+    if len(rules) > limit:
+        raise BundleError(
+            f"{rules[limit].place}: more than {limit:,} rules; "
+            "move values to a list file, or raise max_rules"
+        )
+    first: dict[str, Rule] = {}
+    for rule in rules:
+        if not rule.name or first.setdefault(rule.name, rule) is not rule:
+            raise BundleError(f"{rule.place}: its name is empty or taken; give it one of its own")

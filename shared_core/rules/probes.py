@@ -1,0 +1,116 @@
+"""Tests on strings, which kernels cannot read. Each turns a batch's strings into numbers."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import repeat
+
+import ahocorasick
+import numpy as np
+from numpy.typing import NDArray
+
+from shared_core.batch import Batch
+from shared_core.parse.fields import Field
+
+# Unicode noncharacters mark a text's two ends, so that one search also finds prefixes and suffixes.
+START, END = "\ufdd0", "\ufdd1"
+
+
+def _keys(batch: Batch, source: Field) -> Iterable[str]:
+    return map(source.key, batch.strings(source))
+
+
+@dataclass(frozen=True, eq=False)
+class Codes:
+    """Which of the strings written in rules a field equals, or -1: one look-up for them all."""
+
+    source: Field
+    codes: dict[str, int] = field(default_factory=dict)
+
+    def code(self, text: str) -> int:
+        return self.codes.setdefault(self.source.key(text), len(self.codes))
+
+    def read(self, batch: Batch) -> Iterable[float]:
+        return map(self.codes.get, _keys(batch, self.source), repeat(-1))
+
+
+@dataclass(frozen=True)
+class Member:
+    """Whether a field is in a list file."""
+
+    source: Field
+    keys: frozenset[str]
+
+    def read(self, batch: Batch) -> Iterable[float]:
+        return map(self.keys.__contains__, _keys(batch, self.source))
+
+
+@dataclass(frozen=True)
+class Same:
+    """Whether two fields are equal: without regard to case, if either is a category."""
+
+    source: Field
+    other: Field
+
+    def read(self, batch: Batch) -> Iterable[float]:
+        sides: list[Iterable[str]] = [batch.strings(self.source), batch.strings(self.other)]
+        if "category" in (self.source.type, self.other.type):
+            sides = [map(str.casefold, map(str.strip, side)) for side in sides]
+        return map(operator.eq, *sides)
+
+
+@dataclass(frozen=True)
+class Search:
+    """Whether a field contains any of some strings."""
+
+    source: Field
+    needles: frozenset[str]
+
+
+Probe = Codes | Member | Same | Search
+
+
+class _Scanner:
+    """Every search in one field, as one pass of an Aho-Corasick automaton."""
+
+    def __init__(self, searches: dict[int, Search]) -> None:
+        columns = defaultdict(list)
+        for column, search in searches.items():
+            for needle in search.needles:
+                columns[needle].append(column)
+        self._automaton = ahocorasick.Automaton()
+        for needle, found_by in columns.items():
+            self._automaton.add_word(needle, tuple(found_by))
+        self._automaton.make_automaton()
+
+    def mark(self, texts: list[str], results: NDArray[np.float64]) -> None:
+        for row, text in enumerate(texts):
+            marked = START + text.replace(START, "\ufffd").replace(END, "\ufffd") + END
+            for columns in set(map(operator.itemgetter(1), self._automaton.iter(marked))):
+                results[row, columns] = 1.0
+
+
+class Probes:
+    """The string tests of one program."""
+
+    def __init__(self, probes: Sequence[Probe]) -> None:
+        self._count = len(probes)
+        self._none = np.zeros((0, 0))
+        self._lookups = {i: p for i, p in enumerate(probes) if not isinstance(p, Search)}
+        searches: dict[Field, dict[int, Search]] = defaultdict(dict)
+        for column, probe in enumerate(probes):
+            if isinstance(probe, Search):
+                searches[probe.source][column] = probe
+        self._scanners = {source: _Scanner(found) for source, found in searches.items()}
+
+    def read(self, batch: Batch) -> NDArray[np.float64]:
+        """`[rows, probes]`. The value for a missing field means nothing."""
+        if not self._count:
+            return self._none
+        results = np.zeros((len(batch), self._count))
+        for column, probe in self._lookups.items():
+            results[:, column] = list(probe.read(batch))
+        for source, scanner in self._scanners.items():
+            scanner.mark(batch.strings(source), results)
+        return results

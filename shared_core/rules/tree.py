@@ -1,0 +1,48 @@
+"""Rules as they were written, before any name is looked up."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from shared_core.bundle.manifest import IfMissing
+
+Constant = bool | float | str
+
+
+class RuleError(Exception):
+    """A mistake in one rule or gate. Whoever catches it adds which."""
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    """Part of a condition.
+
+    `op` is an operator such as "&&" or a function such as "missing()", with operands in `args`.
+    Or it is a leaf, with its content in `value`: "constant", "name", "list" or "@" (a list file).
+    """
+
+    op: str
+    args: tuple["Node", ...] = ()
+    value: Any = None
+    depth: int = 1
+
+    def names(self) -> Iterator[str]:
+        if self.op == "name":
+            yield self.value
+        for arg in self.args:
+            yield from arg.names()
+
+
+@dataclass(frozen=True, slots=True)
+class Rule:
+    name: str
+    place: str
+    """Where it was written, for messages."""
+    when: Node
+    if_missing: IfMissing | None = None
+    priority: float = 0
+    forbid: tuple[str, ...] = ()
+    only: tuple[tuple[str, ...], ...] = ()
+    force: str | None = None
+    sets: tuple[tuple[str, Constant], ...] = ()
+    flags: tuple[str, ...] = ()

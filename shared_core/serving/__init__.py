@@ -1,0 +1,1 @@
+"""What every platform needs around a runtime: limits, routing, and many requests as one batch."""

@@ -1,0 +1,85 @@
+"""Dynamic batching for the platforms that run on asyncio.
+
+Nothing ever waits for a batch to fill. A batch is whatever came while the last one ran, so a lone
+request goes at once, and batches grow with the load.
+"""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable
+
+from shared_core.decision import Decisions
+from shared_core.errors import LayaError, Overloaded
+from shared_core.serving import jobs
+from shared_core.serving.jobs import Job
+from shared_core.settings import Settings
+
+SECONDS_ON_THE_LOOP = 0.005
+"""A batch likely to take longer goes to a thread. For a shorter one, the hand-over is the cost."""
+
+Waiting = tuple[Job, "asyncio.Future[Decisions | LayaError]"]
+
+
+class Batcher:
+    def __init__(self, settings: Settings, clock: Callable[[], float] = time.perf_counter) -> None:
+        self._settings = settings
+        self._clock = clock
+        self._queue: deque[Waiting] = deque()
+        self._queued_rows = 0
+        self._worker: asyncio.Task[None] | None = None
+        self._last_rows, self._last_seconds = 1, SECONDS_ON_THE_LOOP
+
+    async def submit(self, job: Job) -> Decisions:
+        limit = self._settings.max_queue_rows
+        if self._queue and self._queued_rows + job.rows > limit:
+            raise Overloaded(f"over {limit:,} records are waiting (max_queue_rows); try again")
+        loop = asyncio.get_running_loop()
+        future: asyncio.Future[Decisions | LayaError] = loop.create_future()
+        self._queue.append((job, future))
+        self._queued_rows += job.rows
+        if self._worker is None:
+            self._worker = loop.create_task(self._work())
+        answer = await future
+        if isinstance(answer, LayaError):
+            raise answer
+        return answer
+
+    async def _work(self) -> None:
+        try:
+            while self._queue:
+                if taken := self._take():
+                    answers = await self._run([job for job, _ in taken])
+                    for (_, future), answer in zip(taken, answers, strict=True):
+                        if not future.done():
+                            future.set_result(answer)
+        finally:
+            self._worker = None
+
+    def _take(self) -> list[Waiting]:
+        """The next batch, less the requests whose callers have gone."""
+        taken: list[Waiting] = []
+        rows = 0
+        while self._queue:
+            job, future = self._queue[0]
+            if taken and rows + job.rows > self._settings.max_records:
+                break
+            self._queue.popleft()
+            self._queued_rows -= job.rows
+            if not future.done():
+                taken.append((job, future))
+                rows += job.rows
+        return taken
+
+    async def _run(self, batch: list[Job]) -> list[Decisions | LayaError]:
+        rows = sum(job.rows for job in batch)
+
+        def timed() -> list[Decisions | LayaError]:
+            start = self._clock()
+            answers = jobs.run(batch)
+            self._last_rows, self._last_seconds = max(rows, 1), self._clock() - start
+            return answers
+
+        if self._last_seconds * max(1, rows / self._last_rows) < SECONDS_ON_THE_LOOP:
+            return timed()
+        return await asyncio.to_thread(timed)

@@ -1,0 +1,109 @@
+"""The bundles that one server holds, and the checks that a request passes before it is queued."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from shared_core.bundle.folder import BundlePath
+from shared_core.errors import (
+    BundleError,
+    InvalidInput,
+    LayaError,
+    UnknownModel,
+    show,
+    suggest,
+)
+from shared_core.parse import documents, forms
+from shared_core.pipeline import Pipeline
+from shared_core.runtime import Runtime
+from shared_core.serving.guard import Guard
+from shared_core.serving.jobs import Job, Part, Tensors
+from shared_core.settings import Settings
+
+
+class Service(Guard):
+    def __init__(self, runtimes: Sequence[Runtime]) -> None:
+        super().__init__(runtimes[0]._settings)
+        self._runtimes = {runtime.name: runtime for runtime in runtimes}
+        if len(self._runtimes) < len(runtimes):
+            names = [runtime.name for runtime in runtimes]
+            raise BundleError(f"two bundles share a name ({', '.join(names)}); rename one")
+
+    @classmethod
+    def load(cls, bundles: Sequence[BundlePath], settings: Settings) -> Self:
+        if not bundles:
+            raise BundleError("no bundle to serve; name the folder of at least one")
+        return cls([Runtime(Pipeline(bundle, settings), settings) for bundle in bundles])
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._runtimes)
+
+    def pipeline(self, model: str | None) -> Pipeline:
+        """The bundle of that name. A server with only one needs no name."""
+        if runtime := self._runtimes.get(model or ""):
+            return runtime._current()
+        if model:
+            raise UnknownModel(f"no model {show(model)}; {suggest(model, self._runtimes)}")
+        if len(self._runtimes) > 1:
+            raise InvalidInput(f"name a model; {suggest('', self._runtimes)}")
+        return next(iter(self._runtimes.values()))._current()
+
+    def admit(
+        self, model: str | None, records: forms.Given | None, vectors: Tensors, partial: bool
+    ) -> Job:
+        """Check a request as a whole. Its records are checked later, with their batch."""
+        if records is None:
+            records = [{}] * len(next(iter(vectors.values()), ()))
+        elif self.settings.route_by and isinstance(records, list):
+            return self._route(self.settings.route_by, records, vectors, partial)
+        pipeline = self.pipeline(model)
+        if isinstance(records, np.ndarray):
+            pipeline.parser.check_array(records.shape)
+        self.check_rows(rows := len(records))
+        _check_vectors(pipeline, vectors, rows)
+        return Job(rows, partial, [Part(pipeline, range(rows), records, vectors)], {})
+
+    def _route(self, field: str, records: list[Any], vectors: Tensors, partial: bool) -> Job:
+        self.check_rows(len(records))
+        job = Job(len(records), partial, [], {})
+        numbers = defaultdict(list)
+        for row, record in enumerate(records):
+            try:
+                numbers[self.pipeline(self._named(field, record))].append(row)
+            except LayaError as error:
+                error.args = (f"row {row}: {error.message}",)
+                if not partial:
+                    raise
+                job.unrouted[row] = error
+        for pipeline, rows in numbers.items():
+            _check_vectors(pipeline, vectors, len(records))
+            own = {name: vector[rows] for name, vector in vectors.items()}
+            job.parts.append(Part(pipeline, rows, [records[row] for row in rows], own))
+        return job
+
+    def _named(self, field: str, record: Any) -> str:
+        if isinstance(record, bytes):
+            record = documents.load(record, self.settings.max_json_depth)
+        name = record.get(field) if isinstance(record, Mapping) else None
+        if name is None and (nested := documents.nested(record, field)) is not documents.ABSENT:
+            name = nested
+        if not isinstance(name, str) or not name:
+            found = "missing" if name is None else show(name)
+            raise InvalidInput(f"field {field!r} is {found}; expected the name of a model")
+        return name
+
+
+def _check_vectors(pipeline: Pipeline, vectors: Tensors, rows: int) -> None:
+    for name, vector in vectors.items():
+        field = pipeline.parser.fields.get(name)
+        if field is None or field.type != "vector":
+            known = [f.name for f in pipeline.parser.fields.values() if f.type == "vector"]
+            remedy = suggest(name, ["records", "features", *known])
+            raise InvalidInput(f"unknown input {show(name)}; {remedy}")
+        if vector.shape != (rows, field.width):
+            raise InvalidInput(
+                f"input {name!r} has shape {list(vector.shape)}; expected [{rows}, {field.width}]"
+            )

@@ -1,0 +1,66 @@
+"""What belongs to a deployment rather than to a bundle."""
+
+import logging
+import os
+from typing import Annotated, Any, Self
+
+import msgspec
+
+from shared_core.errors import BundleError, suggest
+
+log = logging.getLogger("laya_plugins")
+
+ENV_PREFIX = "LAYA_PLUGINS_"
+
+RUNGS = ("cuda", "cpu", "rules")
+"""The ladder, from the top."""
+
+Positive = Annotated[int, msgspec.Meta(gt=0)]
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    """Every deployment setting. `docs/settings.md` describes each."""
+
+    rungs: Annotated[tuple[str, ...], msgspec.Meta(min_length=1)] | None = None
+    threads: Positive | None = None
+    batch_rows: Positive = 256
+    route_by: str | None = None
+    api_key: Annotated[str, msgspec.Meta(pattern=r"^[!-~]+\Z")] | None = None
+    max_request_bytes: Positive = 16 * 1024 * 1024
+    max_records: Positive = 4096
+    max_queue_rows: Positive = 32_768
+    max_json_depth: Positive = 32
+    max_text_chars: Positive = 100_000
+    max_rules: Positive = 10_000
+    max_condition_depth: Annotated[int, msgspec.Meta(gt=0, le=200)] = 64
+
+    @classmethod
+    def resolve(cls, **given: Any) -> Self:
+        """Keywords first, then `LAYA_PLUGINS_<NAME>` in the environment, then the defaults."""
+        chosen = cls._environment() | {k: v for k, v in given.items() if v is not None}
+        if unknown := given.keys() - set(cls.__struct_fields__):
+            name = min(unknown)
+            raise BundleError(f"unknown setting {name!r}; {suggest(name, cls.__struct_fields__)}")
+        if isinstance(chosen.get("rungs"), str):
+            chosen["rungs"] = chosen["rungs"].replace(",", " ").split()
+        try:
+            settings = msgspec.convert(chosen, cls, strict=False)
+        except msgspec.ValidationError as error:
+            what, _, name = str(error).rstrip("`").partition(" - at `$.")
+            raise BundleError(f"setting {name} (or {ENV_PREFIX}{name.upper()}): {what}") from None
+        for rung in settings.rungs or ():
+            if rung not in RUNGS:
+                raise BundleError(f"setting rungs: no rung {rung!r}; {suggest(rung, RUNGS)}")
+        return settings
+
+    @classmethod
+    def _environment(cls) -> dict[str, Any]:
+        names = {ENV_PREFIX + name.upper(): name for name in cls.__struct_fields__}
+        for variable in os.environ:
+            if variable.startswith(ENV_PREFIX) and variable not in {*names, f"{ENV_PREFIX}BUNDLE"}:
+                log.warning("%s is not a setting; %s", variable, suggest(variable, names))
+        return {name: value for key, name in names.items() if (value := os.environ.get(key))}
+
+    def __repr__(self) -> str:
+        shown = msgspec.structs.asdict(self) | {"api_key": self.api_key and "..."}
+        return f"Settings({shown})"

@@ -1,0 +1,93 @@
+"""The caller's side of the gRPC protocol: requests to send, and what comes back."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import grpc
+import msgspec
+import numpy as np
+from tritonclient.grpc import service_pb2
+
+from shared_core import errors
+from shared_core.decision import Decision, Decisions
+from shared_core.parse import forms, scalars
+from shared_core.wire import protocol
+
+
+def _plain(value: Any) -> Any:
+    """What JSON should hold for NumPy's and pandas's values, and other mappings."""
+    if scalars.is_missing(value):
+        return None
+    if isinstance(value, np.datetime64):
+        return scalars.to_seconds(value)
+    for method in ("tolist", "isoformat"):
+        if hasattr(value, method):
+            return getattr(value, method)()
+    return dict(value) if isinstance(value, Mapping) else msgspec.to_builtins(value)
+
+
+_encode = msgspec.json.Encoder(enc_hook=_plain).encode
+_decode = msgspec.json.Decoder(Decision).decode
+
+
+def to_json(record: Any, row: int) -> bytes:
+    try:
+        text = _encode(record)
+        # msgspec writes infinity as null, which the server would take for missing, not invalid.
+        return json.dumps(record, default=_plain).encode() if b"null" in text else text
+    except (TypeError, ValueError, RecursionError) as error:
+        raise errors.InvalidInput(f"row {row}: cannot be sent as JSON: {error}") from None
+
+
+def request(model: str, rows: forms.Given, outputs: Sequence[str], partial: bool) -> bytes:
+    message = service_pb2.ModelInferRequest(model_name=model)
+    if isinstance(rows, np.ndarray):
+        message.inputs.add(name="features", datatype="FP64", shape=rows.shape)
+        message.raw_input_contents.append(rows.astype("<f8", copy=False).tobytes())
+    else:
+        message.inputs.add(name="records", datatype="BYTES", shape=(len(rows), 1))
+        message.raw_input_contents.append(
+            protocol.pack_strings(map(to_json, rows, range(len(rows))))
+        )
+    for name in outputs:
+        message.outputs.add(name=name)
+    if partial:
+        message.parameters["partial"].bool_param = True
+    return message.SerializeToString()  # type: ignore[no-any-return]
+
+
+def decision(payload: bytes) -> Decision:
+    """From the response to one record, with only `details` asked for."""
+    return _decode(service_pb2.ModelInferResponse.FromString(payload).raw_output_contents[0][4:])
+
+
+def decisions(payload: bytes) -> Decisions:
+    response = service_pb2.ModelInferResponse.FromString(payload)
+    pairs = zip(response.outputs, response.raw_output_contents, strict=True)
+    outputs = {tensor.name: (tensor, raw) for tensor, raw in pairs}
+    details = protocol.read_strings(*outputs["details"])
+    tensor, raw = outputs["probabilities"]
+    probabilities = np.frombuffer(raw, "<f4").reshape(tuple(tensor.shape)).copy()
+    return Decisions(list(map(_decode, details)), probabilities)
+
+
+def error_from(failure: Any, address: str) -> errors.LayaError:
+    """The typed error for a failed call, whether our code or the platform's refused it."""
+    code, text = failure.code(), failure.details() or ""
+    if ours := errors.from_text(text):
+        return ours
+    match code:
+        case grpc.StatusCode.DEADLINE_EXCEEDED:
+            return errors.DeadlineExceeded(f"{address} did not answer within the timeout")
+        case grpc.StatusCode.RESOURCE_EXHAUSTED if "larger than max" in text:
+            return errors.too_large(f"{text}; split the request")
+        case grpc.StatusCode.RESOURCE_EXHAUSTED:
+            return errors.Overloaded(text)
+        case grpc.StatusCode.INVALID_ARGUMENT:
+            return errors.InvalidInput(text)
+        case grpc.StatusCode.NOT_FOUND:
+            return errors.UnknownModel(text)
+        case grpc.StatusCode.UNAUTHENTICATED | grpc.StatusCode.PERMISSION_DENIED:
+            return errors.Unauthorized(text)
+    return errors.Unavailable(f"{address}: {code.name}: {text}")

@@ -1,0 +1,27 @@
+"""Every way in to a service on an asyncio platform. All of them share one batcher."""
+
+from collections.abc import AsyncIterable
+from typing import Any
+
+from shared_core.decision import Decisions, keeps_errors
+from shared_core.parse import forms
+from shared_core.serving.batcher import Batcher
+from shared_core.serving.service import Service
+from shared_core.wire import http
+from shared_core.wire.inference import Inference
+
+
+class Endpoint:
+    def __init__(self, service: Service) -> None:
+        self.service = service
+        self._submit = Batcher(service.settings).submit
+        self.grpc = Inference(service, self._submit).answer
+
+    async def http(
+        self, body: AsyncIterable[bytes], authorization: str | None
+    ) -> tuple[int, bytes]:
+        return await http.decide(self.service, self._submit, body, authorization)
+
+    async def decide_many(self, records: Any, model: str | None, errors: str) -> Decisions:
+        job = self.service.admit(model, forms.rows(records), {}, keeps_errors(errors))
+        return await self._submit(job)

@@ -1,0 +1,51 @@
+"""Letting a user's code change the records of a request on its way to the model."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from shared_core.errors import InvalidInput, LayaError, Unavailable
+from shared_core.parse import documents
+from shared_core.serving.guard import Guard
+from shared_core.wire import calls, inference, protocol
+
+log = logging.getLogger("laya_plugins")
+
+Prepare = Callable[[list[dict[str, Any]]], Awaitable[list[dict[str, Any]]]]
+
+
+async def rewrite(payload: bytes, api_key: str | None, guard: Guard, prepare: Prepare) -> bytes:
+    """A `ModelInferRequest` whose records have been through `prepare`."""
+    guard.authorize(api_key)
+    guard.check_size(len(payload))
+    request = inference.parse("ModelInfer", payload)
+    texts = inference.read_inputs(request, guard.check_rows).get("records")
+    if texts is None:
+        raise InvalidInput("this ingress prepares each record, so send the input `records`")
+
+    # What is not a JSON object goes on as it is, for the model's own check to refuse.
+    records = {}
+    for row, text in enumerate(texts):
+        try:
+            record = documents.load(text, guard.settings.max_json_depth)
+        except InvalidInput:
+            continue
+        if isinstance(record, dict):
+            records[row] = record
+    try:
+        for row, record in zip(records, await prepare(list(records.values())), strict=True):
+            texts[row] = calls.to_json(record, row)
+    except LayaError:
+        raise
+    except Exception:
+        log.exception("prepare() failed, or did not give one record for each")
+        raise Unavailable(
+            "the records could not be prepared; the server's log has the cause"
+        ) from None
+
+    at = [tensor.name for tensor in request.inputs].index("records")
+    if request.raw_input_contents:
+        request.raw_input_contents[at] = protocol.pack_strings(texts)
+    else:
+        request.inputs[at].contents.bytes_contents[:] = texts
+    return request.SerializeToString()  # type: ignore[no-any-return]
