@@ -18,7 +18,9 @@ def compare(folder: Path, records: list[dict], threads: int) -> None:
     rounds = {
         "glue": rate(glue.decide_many, many, 256),
         "decide_many, actions": rate(lambda b: runtime.decide_many(b).actions, many, 256),
-        "decide_many, every Decision built": rate(lambda b: list(runtime.decide_many(b)), many, 256),
+        "decide_many, every Decision built": rate(
+            lambda b: list(runtime.decide_many(b)), many, 256
+        ),
     }
     report(f"256 dicts, {threads} thread(s)", take_turns(rounds))
 

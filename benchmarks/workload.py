@@ -44,7 +44,9 @@ def build(frame: pd.DataFrame, folder: Path, rules: int = 50, cache: str = "off"
     features = pd.get_dummies(table[[*numbers, *categories]]).to_numpy(np.float32)
     model = XGBClassifier(n_estimators=200, max_depth=6, learning_rate=0.1)
     model.fit(features[training], frame["label"][training])
-    graph = convert_xgboost(model, initial_types=[("x", FloatTensorType([None, features.shape[1]]))])
+    graph = convert_xgboost(
+        model, initial_types=[("x", FloatTensorType([None, features.shape[1]]))]
+    )
 
     workload = Workload(numbers, categories, make_rules(table, rules, random))
     folder.mkdir(parents=True, exist_ok=True)

@@ -1,23 +1,14 @@
 """A batch on its way through the stages: the parsed columns, and what each stage adds."""
 
-from typing import TYPE_CHECKING, Any, Final, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, Final, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from shared_core.arrays import Bits, Floats, Ints, Mask, Matrix, Records, Rows, Scores, Words
 from shared_core.errors import InvalidInput, too_large
 
 if TYPE_CHECKING:
     from shared_core.parse.fields import Field
-
-Rows = NDArray[np.int64]
-"""Row numbers of a batch, ascending."""
-
-Scores = NDArray[np.float32]
-"""`[rows, classes]`."""
-
-Table = NDArray[Any]
-"""An array of records, whose fields a `dtype` beside its kernel names."""
 
 # A row's state. Those from MODEL to FALLBACK have an answer, and are named after its source.
 PENDING: Final = 0
@@ -42,6 +33,10 @@ OUTCOME = np.dtype(
     ],
     align=True,
 )
+Outcomes = Annotated[Records, OUTCOME, 1]
+
+BLOCK_TERMS: Final = 2048
+"""How many terms of the rules are decided at once."""
 
 
 class Problem(NamedTuple):
@@ -54,39 +49,52 @@ class Problem(NamedTuple):
         return (too_large if self.past_limit else InvalidInput)(f"row {row}: {self.text}")
 
 
+class Shape(NamedTuple):
+    """The widths of one bundle's batches."""
+
+    slots: int
+    actions: int
+    classes: int
+    rule_words: int
+    gate_words: int
+    signals: int
+    registers: int
+
+
 class Batch:
-    """Records as columns. `parse` makes it, and each later stage fills in its own part."""
+    """Records as columns, with room for what each stage adds.
 
-    __slots__ = (
-        "allowed",
-        "cells",
-        "failures",
-        "gates",
-        "matched",
-        "outcome",
-        "problems",
-        "scores",
-        "values",
-    )
+    A stage writes all of its part, so a batch can be used again.
+    """
 
-    matched: NDArray[np.uint64]
-    """From `rules`: a bit for each rule that matched, `[rows, words]`."""
-    allowed: NDArray[np.bool_]
-    """From `rules`: the mask, `[rows, actions]`."""
-    scores: Scores
-    """From `cache` and `ladder`. The arbiter puts NaN where they gave none."""
-    gates: NDArray[np.uint64]
-    """From `arbiter`: a bit for each gate that matched."""
-    failures: int
-    """From `arbiter`: how many rows have no answer."""
+    def __init__(self, rows: int, shape: Shape) -> None:
+        self.outcome: Outcomes = np.empty(rows, OUTCOME)
 
-    def __init__(self, values: NDArray[np.float64], cells: list[tuple[Any, ...]]) -> None:
-        self.values = values
-        """`[rows, slots]`: each feature in manifest order, unscaled, with NaN for missing."""
-        self.cells = cells
+        # From `parse`.
+        self.values: Matrix = np.empty((rows, shape.slots))
+        """Each feature in manifest order, unscaled, with NaN for missing."""
+        self.cells: list[tuple[Any, ...]] = []
         """Each record's values as they were read, for what a number cannot hold: strings."""
         self.problems: dict[int, Problem] = {}
-        self.outcome: Table = np.zeros(len(values), OUTCOME)
+
+        # From `rules`.
+        self.matched: Bits = np.empty((rows, shape.rule_words), np.uint64)
+        self.allowed: Mask = np.empty((rows, shape.actions), np.bool_)
+        self.open_rows: Rows = np.empty(rows, np.int64)
+
+        # From `cache` and `ladder`. The arbiter puts NaN where they gave none.
+        self.scores: Scores = np.empty((rows, shape.classes), np.float32)
+
+        # From `arbiter`.
+        self.signals: Matrix = np.empty((rows, shape.signals))
+        self.gates: Bits = np.empty((rows, shape.gate_words), np.uint64)
+        self.failures = 0
+        """How many rows have no answer."""
+
+        # Kernels' working space.
+        self.faults: Ints = np.empty(rows, np.int64)
+        self.registers: Floats = np.empty(shape.registers)
+        self.terms: Words = np.empty(BLOCK_TERMS // 64, np.uint64)
 
     def __len__(self) -> int:
         return len(self.values)

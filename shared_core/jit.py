@@ -1,39 +1,66 @@
 """How kernels are compiled, and the bit operations that they share."""
 
 import contextlib
+import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar, cast, get_args
 
 import numba
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
-from numpy.typing import NDArray
+
+from shared_core.arrays import Bits
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 ONE = np.uint64(1)
 
+_SCALARS = {int: numba.int64, float: numba.float64, bool: numba.boolean}
+
 
 def kernel(function: Function) -> Function:
-    """Compile on first use, release the GIL, and keep the machine code on disk."""
-    compiled = numba.njit(nogil=True, error_model="numpy")(function)
-    with contextlib.suppress(RuntimeError):  # no writable folder anywhere: compile at each start
-        compiled.enable_caching()
-    return cast(Function, compiled)
+    """Compile for the annotated types, without the GIL, and keep the machine code on disk.
+
+    For one record, calling a kernel costs more than running it, so two checks are left out. Arrays
+    are not reference-counted, which means that a kernel cannot allocate. And arguments are taken to
+    be as annotated, unless NUMBA_BOUNDSCHECK=1 asks for every check.
+    """
+    if numba.config.DISABLE_JIT:
+        return function
+    parameters = inspect.signature(function).parameters.values()
+    signature = tuple(_numba_type(parameter.annotation) for parameter in parameters)
+    checked = numba.njit(nogil=True, error_model="numpy", _nrt=False)(function)
+    if not numba.config.BOUNDSCHECK:  # Numba's cache cannot tell the two builds apart
+        with contextlib.suppress(RuntimeError):  # no writable folder: compile at each start
+            checked.enable_caching()
+    entry_point = checked.compile(signature)
+    checked.disable_compile()
+    _COMPILED.append(checked)
+    return cast(Function, checked if numba.config.BOUNDSCHECK else entry_point)
+
+
+_COMPILED: list[object] = []  # an entry point does not keep its own machine code alive
+
+
+def _numba_type(annotation: Any) -> Any:
+    if annotation in _SCALARS:
+        return _SCALARS[annotation]
+    _, dtype, rank = get_args(annotation)
+    return numba.types.Array(numba.from_dtype(np.dtype(dtype)), rank, "C")
 
 
 def inline(function: Function) -> Function:
-    """A helper of kernels, merged into each so that its arrays cost no reference counting."""
-    return cast(Function, numba.njit(inline="always", error_model="numpy")(function))
+    """A helper of kernels, merged into each that calls it."""
+    return cast(Function, numba.njit(inline="always", error_model="numpy", _nrt=False)(function))
 
 
 @inline
-def has_bit(bits: NDArray[np.uint64], row: int, index: int) -> bool:
+def has_bit(bits: Bits, row: int, index: int) -> bool:
     return bool(bits[row, index >> 6] >> np.uint64(index & 63) & ONE)
 
 
 @inline
-def set_bit(bits: NDArray[np.uint64], row: int, index: int) -> None:
+def set_bit(bits: Bits, row: int, index: int) -> None:
     bits[row, index >> 6] |= ONE << np.uint64(index & 63)
 
 

@@ -1,10 +1,8 @@
 """One loaded bundle: its stages, and the way of a batch through them."""
 
-import numpy as np
-
 from shared_core.arbiter.arbiter import Arbiter
 from shared_core.arbiter.report import Reporter
-from shared_core.batch import Batch
+from shared_core.batch import Batch, Shape
 from shared_core.bundle.digest import digest_of
 from shared_core.bundle.folder import BundlePath, Folder
 from shared_core.bundle.reading import read_manifest
@@ -14,6 +12,7 @@ from shared_core.ladder.ladder import Ladder
 from shared_core.models.onnx_model import OnnxModel
 from shared_core.parse.fields import lay_out
 from shared_core.parse.parser import Parser
+from shared_core.rules.compiler import SIGNALS
 from shared_core.rules.policy import Policy
 from shared_core.settings import Settings
 
@@ -27,24 +26,33 @@ class Pipeline:
         folder = Folder(path)
         self.manifest = manifest = read_manifest(folder)
         fields = lay_out(manifest.features, settings)
-        self.parser = Parser(fields, settings)
-        self.policy = Policy(folder, manifest, fields, settings)
+        self.policy = policy = Policy(folder, manifest, fields, settings)
+        self.width = len(manifest.model.classes)
+        self.shape = Shape(
+            slots=sum(field.width for field in fields),
+            actions=len(manifest.all_actions),
+            classes=self.width,
+            rule_words=policy.program.words,
+            gate_words=policy.gate_program.words,
+            signals=len(SIGNALS) + self.width if policy.gates else 0,
+            registers=max(policy.program.registers, policy.gate_program.registers),
+        )
+        self.parser = Parser(fields, self.shape, settings)
 
         examples = self.parser.examples(EXAMPLES)
         threads = settings.threads or usable_cpus()
         model = OnnxModel(folder, manifest.model, fields, examples, threads)
-        self.width = model.width
         self.ladder = Ladder(model, examples, settings)
         self.cache = open_cache(manifest, model, cache)
         self.arbiter = Arbiter(manifest, self.policy, self.ladder.ends_in_rules)
 
         self.digest = digest_of(manifest, model.digest, self.policy.digest)
         self.reporter = Reporter(manifest, self.policy, self.digest)
-        self.decide(self.parser.records([]))  # loads every kernel, so that no caller waits for one
+        self.spares: list[Batch] = []
+        """Batches of one row that no call is using: making one costs as much as deciding it."""
 
     def decide(self, batch: Batch) -> None:
         """Take a parsed batch through every other stage."""
-        batch.scores = np.empty((len(batch.values), self.width), np.float32)
         open_rows = self.policy.apply(batch)
-        self.cache.fill(batch, open_rows, on_miss=self.ladder.score)
+        self.cache.fill(batch, open_rows, self.ladder.score)
         self.arbiter.decide(batch)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 from shared_core.arbiter.report import Report, next_batch_id
+from shared_core.batch import Batch
 from shared_core.bundle.folder import BundlePath
 from shared_core.decision import Decision, Decisions, keeps_errors
 from shared_core.errors import Unavailable
@@ -48,11 +49,17 @@ class Runtime:
     def decide(self, record: Mapping[str, Any] | Any) -> Decision:
         """Decide one record: a mapping, or a 1-D array where every feature is numeric."""
         pipeline = self._current()
-        batch = pipeline.parser.one(record)
+        try:
+            spare = pipeline.spares.pop()
+        except IndexError:
+            spare = Batch(1, pipeline.shape)
+        batch = pipeline.parser.one(record, spare)
         pipeline.decide(batch)
         if batch.failures:
             raise pipeline.reporter.error(batch, 0, 0)
-        return pipeline.reporter.decision(batch, 0, next_batch_id(), 0)
+        decision = pipeline.reporter.decision(batch, 0, next_batch_id(), 0)
+        pipeline.spares.append(spare)
+        return decision
 
     def decide_many(self, records: Any, errors: Literal["raise", "keep"] = "raise") -> Decisions:
         """Decide mappings, a DataFrame or a 2-D array.

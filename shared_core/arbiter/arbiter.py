@@ -1,6 +1,7 @@
 """The arbiter stage: the mask, the gates and the fallbacks have the last word."""
 
 from collections.abc import Iterable
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,18 +18,12 @@ class Arbiter:
             actions = manifest.all_actions
             return np.array([actions.index(n) if n else NO_ACTION for n in names], np.int64)
 
-        self._class_actions = indices(manifest.model.classes)
-        self._gate_actions = indices(gate.force for gate in policy.gates)
-        self._fallbacks = indices(manifest.fallback_actions)
-        self._rules_rung = rules_rung
+        gates, fallbacks = [gate.force for gate in policy.gates], manifest.fallback_actions
+        self._weigh = partial(kernels.weigh, indices(manifest.model.classes))
         self._gates = policy.gate_program
-        self._signals = kernels.SUMMARIES + len(self._class_actions) if policy.gates else 0
+        self._choose = partial(kernels.choose, indices(gates), indices(fallbacks), rules_rung)
 
     def decide(self, batch: Batch) -> None:
-        allowed, outcome = batch.allowed, batch.outcome
-        signals = np.zeros((len(outcome), self._signals))
-        kernels.weigh(self._class_actions, batch.scores, allowed, outcome, signals)
-        batch.gates = gates = self._gates.run(batch, signals)
-        batch.failures = kernels.choose(
-            self._gate_actions, self._fallbacks, self._rules_rung, gates, allowed, outcome
-        )
+        self._weigh(batch.scores, batch.allowed, batch.outcome, batch.signals)
+        self._gates.run(batch, batch.gates)
+        batch.failures = self._choose(batch.gates, batch.allowed, batch.outcome)

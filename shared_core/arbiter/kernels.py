@@ -4,9 +4,7 @@ import math
 import sys
 from typing import Final
 
-import numpy as np
-from numpy.typing import NDArray
-
+from shared_core.arrays import Bits, Ints, Mask, Matrix, Scores
 from shared_core.batch import (
     CONFLICT,
     EXACT,
@@ -15,8 +13,7 @@ from shared_core.batch import (
     NO_ACTION,
     PENDING,
     UNAVAILABLE,
-    Scores,
-    Table,
+    Outcomes,
 )
 from shared_core.jit import has_bit, kernel
 
@@ -26,11 +23,11 @@ LARGEST: Final = sys.float_info.max
 
 @kernel
 def weigh(
-    class_actions: NDArray[np.int64],
+    class_actions: Ints,
     scores: Scores,
-    allowed: NDArray[np.bool_],
-    outcome: Table,
-    signals: NDArray[np.float64],
+    allowed: Mask,
+    outcome: Outcomes,
+    signals: Matrix,
 ) -> None:
     """Give each scored row its best allowed class, and blank the `scores` of the other rows.
 
@@ -68,12 +65,12 @@ def weigh(
 
 @kernel
 def choose(
-    gate_actions: NDArray[np.int64],
-    fallbacks: NDArray[np.int64],
+    gate_actions: Ints,
+    fallbacks: Ints,
     rules_rung: bool,
-    gates: NDArray[np.uint64],
-    allowed: NDArray[np.bool_],
-    outcome: Table,
+    gates: Bits,
+    allowed: Mask,
+    outcome: Outcomes,
 ) -> int:
     """Let gates, then fallbacks, have their say. Returns how many rows are left without an answer.
 
@@ -90,9 +87,13 @@ def choose(
                     result.action, result.gated = action, True
                     break
         else:
-            gates[row] = 0
+            for word in range(gates.shape[1]):
+                gates[row, word] = 0
         if result.action == NO_ACTION and (scored or result.state == PENDING):
-            result.state = CONFLICT if scored or not allowed[row].any() else UNAVAILABLE
+            result.state = CONFLICT
+            for action in range(allowed.shape[1]):
+                if allowed[row, action] and not scored:
+                    result.state = UNAVAILABLE
             for action in fallbacks:
                 if allowed[row, action] and (scored or rules_rung):
                     result.state, result.action = FALLBACK, action

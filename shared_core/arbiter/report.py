@@ -4,6 +4,7 @@ import itertools
 import os
 import secrets
 from collections.abc import Sequence
+from functools import lru_cache, partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,14 +42,24 @@ class _BatchIds:
 _ids = _BatchIds()
 
 
-def _matches(bits: NDArray[np.uint64], row: int, rules: Sequence[Rule]) -> list[Rule]:
+def _matches(bits: bytes, rules: Sequence[Rule]) -> list[Rule]:
     found = []
-    rest = int.from_bytes(bits[row], "little") & ((1 << len(rules)) - 1)
+    rest = int.from_bytes(bits, "little") & ((1 << len(rules)) - 1)
     while rest:
         lowest = rest & -rest
         found.append(rules[lowest.bit_length() - 1])
         rest ^= lowest
     return found
+
+
+def _reasons(
+    policy: Policy, rule_bits: bytes, gate_bits: bytes, action: str | None
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The names of the rules that matched, and the flags."""
+    rules = _matches(rule_bits, policy.rules)
+    flags = [flag for rule in rules + _matches(gate_bits, policy.gates) for flag in rule.flags]
+    flags += [f"overruled:{rule.name}" for rule in rules if rule.force not in (None, action)]
+    return tuple(rule.name for rule in rules if rule.name), tuple(dict.fromkeys(flags))
 
 
 class Reporter:
@@ -59,23 +70,18 @@ class Reporter:
         self._classes = manifest.model.classes
         self._version = manifest.version
         self._digest = digest
-        self._rules, self._gates = policy.rules, policy.gates
+        self._rules = policy.rules
+        self._reasons = lru_cache(4096)(partial(_reasons, policy))
 
     def decision(self, batch: Batch, row: int, batch_id: str, number: int) -> Decision:
         """`number` is the row as its caller counts it, for the error."""
         state, rung, gated, choice, confidence = batch.outcome.item(row)
         action = self.actions[choice]
-        names: list[str] = []
-        flags: list[str] = []
-        if state != states.INVALID:
-            for rule in _matches(batch.matched, row, self._rules):
-                if rule.name:
-                    names.append(rule.name)
-                flags += rule.flags
-                if rule.force is not None and rule.force != action:
-                    flags.append(f"overruled:{rule.name}")
-            for gate in _matches(batch.gates, row, self._gates) if self._gates else ():
-                flags += gate.flags
+        rules, flags = (
+            self._reasons(batch.matched[row].tobytes(), batch.gates[row].tobytes(), action)
+            if state != states.INVALID
+            else ((), ())
+        )
         scored = rung != states.NO_RUNG
         return Decision(
             f"{batch_id}-{row}",
@@ -87,8 +93,8 @@ class Reporter:
             _SOURCES[state],
             RUNGS[rung] if scored or action else None,  # NO_RUNG is -1, and the last is `rules`
             gated,
-            tuple(names),
-            tuple(dict.fromkeys(flags)) if flags else (),
+            rules,
+            flags,
             self._version,
             self._digest,
             None if action else str(self.error(batch, row, number)),
@@ -104,7 +110,8 @@ class Reporter:
                 f"row {number}: no rung of the model answered, and none of "
                 "fallback_actions could be given; the server's log has the cause"
             )
-        masking = [r.name for r in _matches(batch.matched, row, self._rules) if r.forbid or r.only]
+        matched = _matches(batch.matched[row].tobytes(), self._rules)
+        masking = [rule.name for rule in matched if rule.forbid or rule.only]
         left = [name for name, ok in zip(self.actions, batch.allowed[row], strict=False) if ok]
         what = f"only {left}, which no class, gate or fallback gives" if left else "no action"
         return RuleConflict(f"row {number}: the rules {masking} leave {what}")

@@ -2,11 +2,13 @@
 
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Protocol
 
 import numpy as np
 
-from shared_core.batch import Batch, Rows
+from shared_core.arrays import Rows
+from shared_core.batch import Batch
 from shared_core.bundle.digest import digest_of
 from shared_core.bundle.manifest import Manifest
 from shared_core.cache import kernels
@@ -35,30 +37,28 @@ class ExactCache:
 
     def __init__(self, size: int, version: str, model: Model) -> None:
         key = digest_of(version, model.digest)
-        self._seed = np.frombuffer(bytes.fromhex(key), np.uint64, 2).copy()
-        self._slots = model.slots
         self.identity: object = (key, size)
-        self._store = (
+        seed = np.frombuffer(bytes.fromhex(key), np.uint64, 2).copy()
+        table = (
             np.zeros(size, kernels.ENTRY),
             np.zeros(1 << size.bit_length(), np.int32),
             np.zeros((size, model.width), np.float32),
         )
+        self._look_up = partial(kernels.look_up, *table, seed, model.slots)
+        self._store = partial(kernels.store, *table)
         self._hand = 0
         self._lock = threading.Lock()
 
     def fill(self, batch: Batch, rows: Rows, on_miss: Score) -> None:
         scores, outcome = batch.scores, batch.outcome
         misses = np.empty(len(rows), kernels.MISS)
+        seen = np.zeros(2 << len(rows).bit_length(), np.int32)
         with self._lock:
-            distinct, count = kernels.look_up(
-                *self._store, self._seed, self._slots, batch.values, rows, scores, outcome, misses
-            )
-        if count or not len(rows):  # an empty batch warms every kernel up
-            on_miss(batch, distinct)
+            distinct, missed = self._look_up(batch.values, rows, scores, outcome, misses, seen)
+        if missed:
+            on_miss(batch, rows[:distinct])
             with self._lock:
-                self._hand = kernels.store(
-                    *self._store, self._hand, misses[:count], scores, outcome
-                )
+                self._hand = self._store(self._hand, misses[:missed], scores, outcome)
 
 
 def open_cache(manifest: Manifest, model: Model, previous: Cache | None) -> Cache:

@@ -5,10 +5,12 @@
 and end with 0, so that all three start as zeros, which cost no memory until they are used.
 """
 
-import numpy as np
-from numpy.typing import NDArray
+from typing import Annotated
 
-from shared_core.batch import EXACT, MODEL, Rows, Scores, Table
+import numpy as np
+
+from shared_core.arrays import Ints, Links, Matrix, Records, Rows, Scores, Words
+from shared_core.batch import EXACT, MODEL, Outcomes
 from shared_core.jit import inline, kernel
 
 ENTRY = np.dtype(
@@ -32,6 +34,9 @@ MISS = np.dtype(
     ]
 )
 
+Entries = Annotated[Records, ENTRY, 1]
+Misses = Annotated[Records, MISS, 1]
+
 
 @inline
 def _mix(x: np.uint64) -> np.uint64:
@@ -42,12 +47,12 @@ def _mix(x: np.uint64) -> np.uint64:
 
 
 @inline
-def _bucket(table: NDArray[np.int32], low: np.uint64) -> int:
+def _bucket(table: Links, low: np.uint64) -> int:
     return np.int64(low & np.uint64(len(table) - 1))  # type: ignore[return-value]
 
 
 @inline
-def _find(entries: Table, buckets: NDArray[np.int32], high: np.uint64, low: np.uint64) -> int:
+def _find(entries: Entries, buckets: Links, high: np.uint64, low: np.uint64) -> int:
     """The place that holds a key, or -1."""
     place: int = buckets[_bucket(buckets, low)] - 1
     while place >= 0 and (entries[place].high != high or entries[place].low != low):
@@ -57,27 +62,24 @@ def _find(entries: Table, buckets: NDArray[np.int32], high: np.uint64, low: np.u
 
 @kernel
 def look_up(
-    entries: Table,
-    buckets: NDArray[np.int32],
+    entries: Entries,
+    buckets: Links,
     scores: Scores,
-    seed: NDArray[np.uint64],
-    slots: NDArray[np.int64],
-    values: NDArray[np.float64],
+    seed: Words,
+    slots: Ints,
+    values: Matrix,
     rows: Rows,
     batch_scores: Scores,
-    outcome: Table,
-    misses: Table,
-) -> tuple[Rows, int]:
+    outcome: Outcomes,
+    misses: Misses,
+    seen: Links,
+) -> tuple[int, int]:
     """Answer those of `rows` whose `values`, at `slots`, are cached.
 
-    Writes a `MISS` for each of the others. Returns the distinct ones among them, which the model
-    must score, and the number of misses.
+    Writes a `MISS` for each of the others, and moves the distinct ones among them, which the model
+    must score, to the front of `rows`. Returns how many are distinct, and how many missed. `seen`
+    is zeros, for an open-addressed table of the misses: a power of two, and longer than `rows`.
     """
-    size = 2
-    while size < 2 * len(rows):
-        size *= 2
-    seen = np.zeros(size, np.int32)  # an open-addressed table of this batch's misses
-    distinct = np.empty(len(rows), np.int64)
     missed = count = 0
     for row in rows:
         high, low = seed[0], seed[1]
@@ -96,20 +98,20 @@ def look_up(
 
         at = _bucket(seen, low)
         while seen[at] and (misses[seen[at] - 1].high != high or misses[seen[at] - 1].low != low):
-            at = (at + 1) & (size - 1)
+            at = (at + 1) & (len(seen) - 1)
         miss = misses[missed]
         miss.high, miss.low, miss.row = high, low, row
         missed += 1
         if not seen[at]:
             seen[at] = missed
-            distinct[count] = row
+            rows[count] = row
             count += 1
         miss.twin = misses[seen[at] - 1].row
-    return distinct[:count], missed
+    return count, missed
 
 
 @inline
-def _evict(entries: Table, buckets: NDArray[np.int32], hand: int) -> int:
+def _evict(entries: Entries, buckets: Links, hand: int) -> int:
     """Free the first place from `hand` on that has not been used since the hand last passed."""
     while entries[hand].used:
         entries[hand].used = False
@@ -128,13 +130,13 @@ def _evict(entries: Table, buckets: NDArray[np.int32], hand: int) -> int:
 
 @kernel
 def store(
-    entries: Table,
-    buckets: NDArray[np.int32],
+    entries: Entries,
+    buckets: Links,
     scores: Scores,
     hand: int,
-    misses: Table,
+    misses: Misses,
     batch_scores: Scores,
-    outcome: Table,
+    outcome: Outcomes,
 ) -> int:
     """Keep what the model said of `misses`, and hand it to their twins. Returns the new `hand`."""
     for miss in misses:

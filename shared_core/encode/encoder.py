@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from shared_core.batch import Batch, Rows
+from shared_core.arrays import Rows
+from shared_core.batch import Batch
 from shared_core.bundle import manifest
 from shared_core.encode import kernels
 from shared_core.parse.fields import Field
@@ -25,10 +26,11 @@ class NumberEncoder:
         self.width: int = sum(self.widths.values())
         self._dtype = np.dtype(dtype)
         self._written_as = np.dtype(np.float32 if self._dtype == np.float32 else np.float64)
+        self._encode: Any = kernels.encode32 if self._dtype == np.float32 else kernels.encode64
 
     def __call__(self, batch: Batch, rows: Rows) -> NDArray[Any]:
         out = np.empty((len(rows), self.width), self._written_as)
-        kernels.encode(self._steps, batch.values, rows, out)
+        self._encode(self._steps, batch.values, rows, out)
         if self._dtype is self._written_as:
             return out
         with np.errstate(invalid="ignore", over="ignore"):

@@ -1,13 +1,12 @@
 """Scaling and one-hot encoding, for chosen rows of a batch."""
 
 import math
-from typing import Any, Final
+from typing import Annotated, Any, Final
 
 import numpy as np
-from numpy.typing import NDArray
 
-from shared_core.batch import Rows, Table
-from shared_core.jit import kernel
+from shared_core.arrays import Matrix, Matrix32, Records, Rows
+from shared_core.jit import inline, kernel
 
 COPY: Final = 0
 SCALE: Final = 1
@@ -23,27 +22,40 @@ STEP = np.dtype(
     ]
 )
 
+Steps = Annotated[Records, STEP, 1]
 
-@kernel
-def encode(steps: Table, values: NDArray[np.float64], rows: Rows, out: NDArray[Any]) -> None:
+
+@inline
+def _encode(steps: Steps, values: Matrix, rows: Rows, out: Any) -> None:
     """Write `values[rows]`, encoded, to `out`: `[len(rows), total width of the steps]`.
 
     Each `STEP` fills the columns after those of the one before. A missing value fills its own with
     NaN, and an unlisted category, -1, is hot in none.
     """
     for at in range(len(rows)):
-        row, column = rows[at], 0
+        source, target, column = values[rows[at]], out[at], 0
         for step in steps:
-            value = values[row, step.slot]
+            value, part = source[step.slot], target[column : column + step.width]
             if step.op == SCALE:
-                out[at, column] = (value - step.mean) / step.std
+                part[0] = (value - step.mean) / step.std
             elif step.op == COPY:
-                for offset in range(step.width):
-                    out[at, column + offset] = values[row, step.slot + offset]
+                copied = source[step.slot :]
+                for offset in range(len(part)):
+                    part[offset] = copied[offset]
             else:
                 cold = math.nan if math.isnan(value) else 0.0
-                for offset in range(step.width):
-                    out[at, column + offset] = cold
+                for offset in range(len(part)):
+                    part[offset] = cold
                 if value >= 0:
-                    out[at, column + int(value)] = 1.0
+                    part[int(value)] = 1.0
             column += step.width
+
+
+@kernel
+def encode32(steps: Steps, values: Matrix, rows: Rows, out: Matrix32) -> None:
+    _encode(steps, values, rows, out)
+
+
+@kernel
+def encode64(steps: Steps, values: Matrix, rows: Rows, out: Matrix) -> None:
+    _encode(steps, values, rows, out)

@@ -2,13 +2,16 @@
 
 import math
 
-from shared_core.batch import MODEL, Rows, Scores, Table
+from shared_core.arrays import Rows, Scores
+from shared_core.batch import MODEL, Outcomes
 from shared_core.jit import kernel
 
 
 @kernel
-def accept(scores: Scores, rows: Rows, rung: int, batch_scores: Scores, outcome: Table) -> int:
+def accept(scores: Scores, rows: Rows, rung: int, batch_scores: Scores, outcome: Outcomes) -> int:
     """Answer the `rows` whose `scores`, `[len(rows), classes]`, are finite, and count them."""
+    if scores.shape != (len(rows), batch_scores.shape[1]):
+        return 0
     count = 0
     for at, row in enumerate(rows):
         finite = True

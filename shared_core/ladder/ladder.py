@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shared_core.batch import PENDING, Batch, Rows
+from shared_core.arrays import Rows
+from shared_core.batch import PENDING, Batch
 from shared_core.errors import BundleError
 from shared_core.ladder.kernels import accept
 from shared_core.models.seam import Model, RungDownError, Scorer
@@ -61,16 +62,16 @@ class Ladder:
             raise BundleError(f"no rung can run the model: {reasons}")
         if self.ends_in_rules:
             self.status["rules"] = "up"
-        nothing = np.empty((0, model.width), np.float32)
-        accept(nothing, np.empty(0, np.int64), 0, nothing, examples.outcome)  # loads the kernel
 
     def score(self, batch: Batch, rows: Rows) -> None:
         """Score `rows` on the highest rung that answers each."""
         step = self._batch_rows
         for rung in self._rungs:
-            answered = 0
-            for start in range(0, len(rows), step):
-                answered += self._ask(rung, batch, rows[start : start + step])
+            if 0 < len(rows) <= step:
+                answered = self._ask(rung, batch, rows)
+            else:
+                starts = range(0, len(rows), step)
+                answered = sum(self._ask(rung, batch, rows[at : at + step]) for at in starts)
             if answered == len(rows):
                 return
             rows = rows[batch.outcome["state"][rows] == PENDING]

@@ -4,7 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from shared_core.batch import Batch, Rows, Scores
+from shared_core.arrays import Rows, Scores
+from shared_core.batch import Batch
 from shared_core.models.seam import Scorer
 
 ROWS_WORTH_A_THREAD = 64

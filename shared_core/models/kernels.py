@@ -2,7 +2,7 @@
 
 import math
 
-from shared_core.batch import Scores
+from shared_core.arrays import Scores
 from shared_core.jit import kernel
 
 
@@ -15,7 +15,9 @@ def to_probabilities(raw: Scores, are_logits: bool, out: Scores) -> None:
             out[row, 0] = 1 / (1 + math.exp(value)) if are_logits else 1 - value
             out[row, 1] = 1 / (1 + math.exp(-value)) if are_logits else value
             continue
-        top, total = float(raw[row].max()), 0.0
+        top, total = -math.inf, 0.0
+        for column in range(raw.shape[1]):
+            top = max(top, raw[row, column])
         for column in range(raw.shape[1]):
             total += math.exp(raw[row, column] - top)
         for column in range(raw.shape[1]):

@@ -7,7 +7,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from shared_core.batch import Batch, Rows
+from shared_core.arrays import Rows
+from shared_core.batch import Batch
 from shared_core.bundle.folder import MANIFEST
 from shared_core.encode.encoder import NumberEncoder, StringEncoder
 from shared_core.errors import BundleError, suggest

@@ -7,7 +7,8 @@ from functools import partial
 
 import numpy as np
 
-from shared_core.batch import Batch, Rows, Scores
+from shared_core.arrays import Rows, Scores
+from shared_core.batch import Batch
 from shared_core.bundle.digest import digest_of
 from shared_core.bundle.folder import MANIFEST, Folder
 from shared_core.bundle.manifest import ModelSection
@@ -21,6 +22,7 @@ from shared_core.parse.fields import Field
 
 log = logging.getLogger("laya_plugins")
 
+FLOAT32 = np.dtype(np.float32)
 PROVIDERS = {"cuda": onnx_session.CUDA, "cpu": onnx_session.CPU}
 
 
@@ -78,13 +80,14 @@ class OnnxModel:
         return score
 
     def _scorer(self, provider: str, threads: int) -> Scorer:
-        run = onnx_session.open_session(self._graph.serialized, provider, threads).run
+        session = onnx_session.open_session(self._graph.serialized, provider, threads)
+        run = getattr(session, "_sess", session).run  # the wrapper's checks cost a fifth of a call
         outputs, inputs, width = [self._graph.output], self._feeds.items(), self.width
         are_logits, error = self._are_logits, self._graph.error
 
         def score(batch: Batch, rows: Rows) -> Scores:
-            raw: Scores = run(outputs, {name: feed(batch, rows) for name, feed in inputs})[0]
-            if raw.shape == (len(rows), width) and raw.dtype == np.float32 and not are_logits:
+            raw: Scores = run(outputs, {name: feed(batch, rows) for name, feed in inputs}, None)[0]
+            if raw.shape == (len(rows), width) and raw.dtype is FLOAT32 and not are_logits:
                 return raw
             raw = np.ascontiguousarray(raw, np.float32).reshape(len(rows), -1)
             if raw.shape[1] != width and (raw.shape[1], width) != (1, 2):

@@ -6,10 +6,12 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from shared_core.batch import Batch, Rows, Scores
+from shared_core.arrays import Rows, Scores
+from shared_core.batch import Batch
 
 Scorer = Callable[[Batch, Rows], Scores]
-"""One way of running a model. No row's scores may depend on the other rows."""
+"""One way of running a model. It gives FP32 and C-contiguous, as kernels take it on trust, and no
+row's scores may depend on the other rows."""
 
 
 class RungDownError(Exception):

@@ -1,11 +1,12 @@
 """Defaults and bounds, applied to a whole batch."""
 
 import math
+from typing import Annotated
 
 import numpy as np
-from numpy.typing import NDArray
 
-from shared_core.batch import INVALID, Table
+from shared_core.arrays import Ints, Matrix, Records
+from shared_core.batch import INVALID, PENDING, Outcomes
 from shared_core.jit import kernel
 
 SLOT = np.dtype(
@@ -22,14 +23,17 @@ SLOT = np.dtype(
 
 
 @kernel
-def settle(values: NDArray[np.float64], slots: Table, outcome: Table) -> list[tuple[int, int]]:
-    """Fill in defaults, in place, and mark the rows that are out of bounds as `INVALID`.
+def settle(
+    slots: Annotated[Records, SLOT, 1], values: Matrix, outcome: Outcomes, faults: Ints
+) -> int:
+    """Fill in defaults, in place, and give each row its first state: `PENDING` or `INVALID`.
 
-    `values` is `[rows, slots]` and `slots` has a `SLOT` for each column. Returns the row and the
-    first faulty column of each such row.
+    `values` is `[rows, slots]`. `faults` gets each row's first faulty column, or -1. Returns how
+    many rows have one.
     """
-    faults = []
+    count = 0
     for row in range(values.shape[0]):
+        outcome[row].state, faults[row] = PENDING, -1
         for column in range(values.shape[1]):
             slot = slots[column]
             value = values[row, column]
@@ -39,8 +43,8 @@ def settle(values: NDArray[np.float64], slots: Table, outcome: Table) -> list[tu
             else:
                 valid = slot.low <= value <= slot.high and not (slot.binary and 0 < value < 1)
             if not valid:
-                outcome[row].state = INVALID
-                faults.append((row, column))
+                outcome[row].state, faults[row] = INVALID, column
+                count += 1
                 break
             values[row, column] = np.float32(value) if slot.single else value
-    return faults
+    return count

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shared_core.batch import Batch, Problem
+from shared_core.arrays import Matrix
+from shared_core.batch import Batch, Problem, Shape
 from shared_core.errors import InvalidInput
 from shared_core.parse import forms
 from shared_core.parse.fields import Field
@@ -24,7 +25,8 @@ Vectors = Mapping[str, NDArray[Any]]
 class Parser:
     """Reads and validates input against one schema."""
 
-    def __init__(self, fields: Sequence[Field], settings: Settings) -> None:
+    def __init__(self, fields: Sequence[Field], shape: Shape, settings: Settings) -> None:
+        self._shape = shape
         self.fields = {field.name: field for field in fields}
         self._owners = [field for field in fields for _ in range(field.width)]
         self.width = len(self._owners)
@@ -32,7 +34,7 @@ class Parser:
         self._columns = {*self.fields, *(name.split(".")[0] for name in self.fields)}
         self._reader = RecordReader(fields, settings.max_json_depth)
         self._indirect = [field for field in fields if not field.direct]
-        self._pack = struct.Struct(f"{len(fields)}d").pack
+        self._row = struct.Struct(f"{len(fields)}d")
         self._slots = np.array(
             [
                 (f.low, f.high, f.default, f.may_be_missing, f.type == "bool", f.type == "vector")
@@ -41,8 +43,18 @@ class Parser:
             SLOT,
         )
 
-    def one(self, record: Any) -> Batch:
-        return self.records([record]) if type(record) is dict else self.many(forms.single(record))
+    def one(self, record: Any, spare: Batch) -> Batch:
+        """A batch of one record. For the common kinds of record this is `spare`, filled anew."""
+        if type(record) is np.ndarray and record.dtype.kind == "f":
+            self.check_array((1, *record.shape))
+            spare.values[0] = record
+            return self._settle(spare)
+        if (cells := self._reader.read_typed_one(record)) is not None:
+            spare.cells = [cells]
+            self._fill(spare.values, spare.cells)
+            return self._settle(spare)
+        rows = forms.rows(forms.single(record))
+        return self.array(rows) if isinstance(rows, np.ndarray) else self.records(rows)
 
     def many(self, given: Any) -> Batch:
         """Records, a DataFrame or a 2-D array. An invalid record is marked, and raises nothing."""
@@ -51,20 +63,23 @@ class Parser:
 
     def records(self, records: Sequence[Any], vectors: Vectors | None = None) -> Batch:
         """Mappings, or JSON objects as bytes."""
-        cells, problems = self._reader.read(records)
-        batch = Batch(self._values(cells), cells)
-        if vectors:
-            for name, vector in vectors.items():
-                batch.values[:, self.fields[name].slots] = vector
+        batch = Batch(len(records), self._shape)
+        batch.cells, problems = self._reader.read(records)
+        self._fill(batch.values, batch.cells)
+        for name, vector in vectors.items() if vectors else ():
+            batch.values[:, self.fields[name].slots] = vector
+        self._settle(batch)
         for row, problem in problems.items():
             batch.problems[row] = problem
             batch.withdraw(row)
-        return self._settle(batch)
+        return batch
 
     def array(self, array: NDArray[Any]) -> Batch:
         """`[rows, slots]`: every feature, unscaled, in manifest order."""
         self.check_array(array.shape)
-        return self._settle(Batch(np.array(array, np.float64, order="C"), []))
+        batch = Batch(len(array), self._shape)
+        batch.values[:] = array
+        return self._settle(batch)
 
     def check_array(self, shape: tuple[int, ...]) -> None:
         if not self.takes_arrays:
@@ -84,23 +99,27 @@ class Parser:
         fields = self.fields.values()
         return self.records([{f.name: f.example(random) for f in fields} for _ in range(count)])
 
-    def _values(self, cells: list[Cells]) -> NDArray[np.float64]:
-        shape = (len(cells), self.width)
-        if not self._indirect:
-            try:  # several times faster than NumPy's own conversion, but it takes no None
-                return np.ndarray(shape, np.float64, bytearray().join(starmap(self._pack, cells)))
-            except struct.error:
-                return np.array(cells, np.float64)
-        values = np.empty(shape)
-        for field, column in zip(self.fields.values(), zip(*cells, strict=True), strict=False):
-            values.T[field.slots] = field.numbers(column)
-        return values
+    def _fill(self, values: Matrix, cells: list[Cells]) -> None:
+        if self._indirect:
+            for field, column in zip(self.fields.values(), zip(*cells, strict=True), strict=False):
+                values.T[field.slots] = field.numbers(column)
+            return
+        try:  # several times faster than NumPy's own conversion, but it takes no None
+            if len(cells) == 1:
+                self._row.pack_into(values, 0, *cells[0])  # type: ignore[arg-type, unused-ignore]
+            else:
+                values.ravel()[:] = np.frombuffer(b"".join(starmap(self._row.pack, cells)))
+        except struct.error:
+            values[:] = cells
 
     def _settle(self, batch: Batch) -> Batch:
-        for row, slot in settle(batch.values, self._slots, batch.outcome):
-            field, value = self._owners[slot], batch.values[row, slot]
-            found = "missing" if math.isnan(value) else f"{value:.15g}"
-            place = f" at position {slot - field.slot}" if field.width > 1 else ""
-            text = f"field {field.name!r} is {found}{place}; expected {field.expected}"
-            batch.problems.setdefault(row, Problem(text))
+        if settle(self._slots, batch.values, batch.outcome, batch.faults):
+            for row in np.flatnonzero(batch.faults >= 0).tolist():
+                batch.problems[row] = self._problem(batch.values[row], batch.faults[row])
         return batch
+
+    def _problem(self, values: NDArray[np.float64], slot: int) -> Problem:
+        field, value = self._owners[slot], values[slot]
+        found = "missing" if math.isnan(value) else f"{value:.15g}"
+        place = f" at position {slot - field.slot}" if field.width > 1 else ""
+        return Problem(f"field {field.name!r} is {found}{place}; expected {field.expected}")

@@ -99,6 +99,15 @@ class RecordReader:
                 problems[row] = Problem(error.message, past_limit=error.http_status == 413)
         return rows, problems
 
+    def read_typed_one(self, record: Any) -> Cells | None:
+        """A mapping's cells, if it fits the schema's types as it is."""
+        for shape in self._shapes:
+            try:
+                return shape.cells(msgspec.convert(record, shape.struct))
+            except _DOES_NOT_FIT:
+                continue
+        return None
+
     def _read_typed(self, records: Sequence[Any]) -> list[Cells] | None:
         as_json = bool(records) and type(records[0]) is bytes
         for shape in self._shapes:

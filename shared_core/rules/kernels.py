@@ -5,9 +5,9 @@ import sys
 from typing import Final
 
 import numpy as np
-from numpy.typing import NDArray
 
-from shared_core.batch import NO_ACTION, NO_RUNG, PENDING, RULE, Rows, Table
+from shared_core.arrays import Bits, Floats, IntMatrix, Ints, Mask, Matrix, Rows, Words
+from shared_core.batch import NO_ACTION, NO_RUNG, PENDING, RULE, Outcomes
 from shared_core.jit import ONE, has_bit, inline, kernel, lowest_bit, set_bit
 
 # An instruction is `[op, a, b, c, d]`. Those that give a number put it in the register that has
@@ -27,7 +27,6 @@ BEGIN: Final = 10  # start with a terms, all true
 TEST: Final = 11  # find register a among the c edges at numbers[b]; AND that row of bitsets[d:]
 FINISH: Final = 12  # each term i that is still true matches its condition, links[a + i]
 
-BLOCK_TERMS: Final = 2048
 LARGEST: Final = sys.float_info.max
 
 
@@ -43,7 +42,7 @@ def _calculate(op: int, x: float, y: float) -> float:
 
 
 @inline
-def _bitset_row(numbers: NDArray[np.float64], start: int, count: int, value: float) -> int:
+def _bitset_row(numbers: Floats, start: int, count: int, value: float) -> int:
     """0 for a missing value, else 1 + how many of the sorted edges are at or below it."""
     if math.isnan(value):
         return 0
@@ -57,24 +56,26 @@ def _bitset_row(numbers: NDArray[np.float64], start: int, count: int, value: flo
 
 @kernel
 def match(
-    code: NDArray[np.int64],
-    numbers: NDArray[np.float64],
-    bitsets: NDArray[np.uint64],
-    links: NDArray[np.int64],
-    values: NDArray[np.float64],
-    probes: NDArray[np.float64],
-    signals: NDArray[np.float64],
-    matched: NDArray[np.uint64],
+    code: IntMatrix,
+    numbers: Floats,
+    bitsets: Words,
+    links: Ints,
+    values: Matrix,
+    probes: Matrix,
+    signals: Matrix,
+    registers: Floats,
+    terms: Words,
+    matched: Bits,
 ) -> None:
     """Run `code`, which is `[instructions, 5]`, on each row of `values`, `probes` and `signals`.
 
-    Sets a bit of `matched`, `[rows, words]` and zeroed, for each condition that holds. `numbers`,
-    `bitsets` and `links` are flat pools that instructions point into.
+    `matched`, `[rows, words]`, gets a bit for each condition that holds. `numbers`, `bitsets` and
+    `links` are flat pools that instructions point into, and `registers` and `terms` are scratch.
     """
-    registers = np.empty(len(code))
-    terms = np.empty(BLOCK_TERMS // 64, np.uint64)
     words = 0
     for row in range(len(values)):
+        for word in range(matched.shape[1]):
+            matched[row, word] = 0
         for at in range(len(code)):
             op, a, b, c = code[at, 0], code[at, 1], code[at, 2], code[at, 3]
             if op == TEST:
@@ -113,24 +114,18 @@ def match(
 
 @kernel
 def constrain(
-    permits: NDArray[np.bool_],
-    forces: NDArray[np.int64],
-    matched: NDArray[np.uint64],
-    allowed: NDArray[np.bool_],
-    outcome: Table,
-) -> Rows:
-    """Fill the masks, answer the rows that rules settle alone, and return those left for the model.
+    permits: Mask, forces: IntMatrix, matched: Bits, allowed: Mask, outcome: Outcomes, pending: Rows
+) -> int:
+    """Fill the masks, answer the rows that rules settle alone, and list those left for the model.
 
     `permits` is `[conditions, actions]`: what each allows when it matches. `forces` is
     `[conditions, 2]`: the forced action or `NO_ACTION`, and its rank, lowest first. `matched` is
-    `[rows, words]`, and `allowed`, `[rows, actions]`, is written.
+    `[rows, words]`. Writes `allowed`, `[rows, actions]`, and `pending`, and returns its length.
     """
-    pending = np.empty(len(outcome), np.int64)
     count = 0
     actions = allowed.shape[1]
     for row in range(len(outcome)):
-        outcome[row].action = NO_ACTION
-        outcome[row].rung = NO_RUNG
+        outcome[row].action, outcome[row].rung, outcome[row].gated = NO_ACTION, NO_RUNG, False
         if outcome[row].state != PENDING:
             continue
         for action in range(actions):
@@ -141,7 +136,8 @@ def constrain(
                 rule = word * 64 + lowest_bit(bits)
                 bits &= bits - ONE
                 for action in range(actions):
-                    allowed[row, action] &= permits[rule, action]
+                    if not permits[np.uint64(rule), action]:
+                        allowed[row, action] = False
 
         answer, best_rank = NO_ACTION, len(forces)
         for word in range(matched.shape[1]):
@@ -163,4 +159,4 @@ def constrain(
         elif left:
             pending[count] = row
             count += 1
-    return pending[:count]
+    return count

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shared_core.batch import NO_ACTION, Batch, Rows
+from shared_core.arrays import Rows
+from shared_core.batch import NO_ACTION, Batch
 from shared_core.bundle.digest import digest_of
 from shared_core.bundle.folder import MANIFEST, Folder
 from shared_core.bundle.manifest import Gate, Manifest
@@ -52,17 +53,20 @@ class Policy:
         self.rules = rules
         self.digest = digest_of(text, lists.texts)
         self.gate_program = Program(gate_conditions)
-        self._program = Program(conditions)
-        self._permits = np.ones((self._program.size, len(self._actions)), np.bool_)
-        self._forces = np.full((self._program.size, 2), NO_ACTION, np.int64)
+        self.program = Program(conditions)
+        self._permits = np.ones((self.program.size, len(self._actions)), np.bool_)
+        self._forces = np.full((self.program.size, 2), NO_ACTION, np.int64)
         for rank, index in enumerate(by_precedence(rules)):
             self._add_effects(index, rank)
 
     def apply(self, batch: Batch) -> Rows:
         """Match the rules, mask the actions, and return the rows that still need the model."""
-        batch.matched = matched = self._program.run(batch)
-        batch.allowed = allowed = np.zeros((len(matched), len(self._actions)), np.bool_)
-        return kernels.constrain(self._permits, self._forces, matched, allowed, batch.outcome)
+        self.program.run(batch, batch.matched)
+        rows = batch.open_rows
+        count = kernels.constrain(
+            self._permits, self._forces, batch.matched, batch.allowed, batch.outcome, rows
+        )
+        return rows if count == len(rows) else rows[:count]
 
     def _add_effects(self, index: int, rank: int) -> None:
         rule = self.rules[index]

@@ -96,7 +96,6 @@ class Probes:
 
     def __init__(self, probes: Sequence[Probe]) -> None:
         self._count = len(probes)
-        self._none = np.zeros((0, 0))
         self._lookups = {i: p for i, p in enumerate(probes) if not isinstance(p, Search)}
         searches: dict[Field, dict[int, Search]] = defaultdict(dict)
         for column, probe in enumerate(probes):
@@ -106,8 +105,6 @@ class Probes:
 
     def read(self, batch: Batch) -> NDArray[np.float64]:
         """`[rows, probes]`. The value for a missing field means nothing."""
-        if not self._count:
-            return self._none
         results = np.zeros((len(batch), self._count))
         for column, probe in self._lookups.items():
             results[:, column] = list(probe.read(batch))

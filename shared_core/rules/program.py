@@ -7,12 +7,14 @@ A record costs one binary search and one AND for each operand, whatever the numb
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import groupby
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shared_core.batch import Batch
+from shared_core.arrays import Bits
+from shared_core.batch import BLOCK_TERMS, Batch
 from shared_core.rules import kernels
 from shared_core.rules.graph import Condition, Operand, Term
 from shared_core.rules.probes import Probe, Probes
@@ -21,7 +23,7 @@ from shared_core.rules.region import INF, Region
 BLOCK_EDGES = 16_384
 """A table is edges by terms. Bounding both keeps memory linear in the number of rules."""
 
-NO_SIGNALS = np.zeros((0, 0))
+NO_PROBES = np.zeros((0, 0))
 
 Block = list[tuple[int, Term]]
 
@@ -33,21 +35,20 @@ class Program:
         writer = _Writer(_with_dependencies(conditions))
         self.size = len(writer.bits)
         """The number of bits: the conditions asked for, then those that they depend on."""
-        self._words = (self.size + 63) // 64
-        self._probes = Probes(writer.probes)
-        self._arrays = (
+        self.words = (self.size + 63) // 64
+        self.registers = len(writer.code)
+        self._probes = Probes(writer.probes) if writer.probes else None
+        self._match = partial(
+            kernels.match,
             np.array(writer.code, np.int64).reshape(-1, 5),
             np.array(writer.numbers, np.float64),
             np.concatenate([np.empty(0, np.uint64), *writer.bitsets]),
             np.array(writer.links, np.int64),
         )
 
-    def run(self, batch: Batch, signals: NDArray[np.float64] = NO_SIGNALS) -> NDArray[np.uint64]:
-        values = batch.values
-        matched = np.zeros((len(values), self._words), np.uint64)
-        if self.size:
-            kernels.match(*self._arrays, values, self._probes.read(batch), signals, matched)
-        return matched
+    def run(self, batch: Batch, matched: Bits) -> None:
+        probes = self._probes.read(batch) if self._probes else NO_PROBES
+        self._match(batch.values, probes, batch.signals, batch.registers, batch.terms, matched)
 
 
 def _with_dependencies(conditions: Sequence[Condition]) -> dict[Condition, int]:
@@ -70,7 +71,7 @@ def _blocks(terms: Iterable[tuple[int, Term]]) -> Iterator[Block]:
     edges = 0
     for bit, term in terms:
         added = sum(len(region.edges) for region in term.values())
-        if block and (len(block) == kernels.BLOCK_TERMS or edges + added > BLOCK_EDGES):
+        if block and (len(block) == BLOCK_TERMS or edges + added > BLOCK_EDGES):
             yield block
             block, edges = [], 0
         block.append((bit, term))

@@ -1,0 +1,26 @@
+"""The kinds of array that kernels take. All are C-contiguous; each names its dtype and its rank."""
+
+from typing import Annotated, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = Annotated[NDArray[np.float64], np.float64, 1]
+Ints = Annotated[NDArray[np.int64], np.int64, 1]
+Links = Annotated[NDArray[np.int32], np.int32, 1]
+Words = Annotated[NDArray[np.uint64], np.uint64, 1]
+
+Matrix = Annotated[NDArray[np.float64], np.float64, 2]
+Matrix32 = Annotated[NDArray[np.float32], np.float32, 2]
+IntMatrix = Annotated[NDArray[np.int64], np.int64, 2]
+Mask = Annotated[NDArray[np.bool_], np.bool_, 2]
+Bits = Annotated[NDArray[np.uint64], np.uint64, 2]
+
+Rows = Ints
+"""Row numbers of a batch, ascending."""
+
+Scores = Matrix32
+"""`[rows, classes]`."""
+
+Records = NDArray[Any]
+"""An array with named fields. A kernel takes one as `Annotated[Records, ITS_DTYPE, 1]`."""

@@ -1,0 +1,36 @@
+import itertools
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # some tests load ONNX Runtime before the product does
+for name in [name for name in os.environ if name.startswith("LAYA_PLUGINS_")]:
+    del os.environ[name]
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=int(os.environ.get("HYPOTHESIS_EXAMPLES", "60")),
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def bundle(tmp_path):
+    """Writes a bundle in a new folder: see `tests.bundles.write`."""
+    from tests.bundles import write
+
+    numbers = itertools.count()
+    return lambda **parts: write(tmp_path / f"bundle{next(numbers)}", **parts)
+
+
+@pytest.fixture
+def load(bundle):
+    """Writes a bundle and loads it."""
+    from laya_plugins import Runtime
+
+    return lambda settings=None, **parts: Runtime.load(bundle(**parts), **(settings or {}))

@@ -1,0 +1,141 @@
+import math
+import pickle
+
+import numpy as np
+import pytest
+
+from laya_plugins import BundleError, InvalidInput, RuleConflict, Unavailable
+from tests.bundles import constant, graph
+
+ONE = {"amount": 1}
+UNSURE = {"when": "confidence < 0.6", "action": "review"}
+
+
+def always(*effects):
+    return "".join(f"rule r{i} {{ when: amount > 0 then: {e} }}\n" for i, e in enumerate(effects))
+
+
+def test_case_21_probabilities_are_not_renormalised(load):
+    decision = load(onnx=constant(0.99, 0.01), rules=always("forbid allow"), gate=[UNSURE]).decide(
+        ONE
+    )
+    assert (decision.action, decision.gated, decision.source) == ("review", True, "model")
+    assert decision.confidence == pytest.approx(0.01)
+    assert decision.probabilities == pytest.approx({"allow": 0.99, "block": 0.01})
+
+
+@pytest.mark.parametrize(
+    ("effects", "action", "source", "flags"),
+    [
+        (["force review", "force block"], "review", "rule", ("overruled:r1",)),
+        (["force review", "force block priority: 1"], "block", "rule", ("overruled:r0",)),
+        (["force block", "forbid block"], "allow", "model", ("overruled:r0",)),
+        (["force block", "force review", "forbid block"], "review", "rule", ("overruled:r0",)),
+        (["forbid [allow, block]"], "review", "rule", ()),
+        (["only [block, review]", "only [allow, block]"], "block", "rule", ()),
+        (["forbid allow, add flag a", "add flag a, add flag b"], "block", "model", ("a", "b")),
+    ],
+)
+def test_precedence(load, effects, action, source, flags):
+    decision = load(onnx=constant(0.9, 0.1), rules=always(*effects)).decide(ONE)
+    assert (decision.action, decision.source, decision.flags) == (action, source, flags)
+    assert decision.rung == ("rules" if source == "rule" else "cpu")
+    assert (decision.probabilities is None) == (decision.confidence is None) == (source == "rule")
+
+
+def test_the_first_gate_that_the_mask_allows_wins_and_all_add_flags(load):
+    gates = [
+        {"when": "p.allow > 0.5", "action": a, "flag": a} for a in ("review", "block", "allow")
+    ]
+    decision = load(onnx=constant(0.9, 0.1), rules=always("forbid review"), gate=gates).decide(ONE)
+    assert (decision.action, decision.flags) == ("block", ("review", "block", "allow"))
+
+
+def test_gates_do_not_run_without_the_model(load):
+    gates = [{"when": "confidence < 0.6", "flag": "x"}]
+    assert load(rules=always("force allow"), gate=gates).decide(ONE).flags == ()
+
+
+@pytest.mark.parametrize(
+    ("signal", "value"),
+    [
+        ("confidence", 0.7),
+        ("margin", 0.5),
+        ("logit_margin", math.log(3.5)),
+        ("entropy", -sum(p * math.log(p) for p in (0.2, 0.7, 0.1))),
+        ("p.review", 0.1),
+        ("score + amount", 3),
+    ],
+)
+def test_what_gates_read(load, signal, value):
+    when = f"{signal} > {value - 1e-4} && {signal} < {value + 1e-4}"
+    runtime = load(
+        onnx=constant(0.2, 0.7, 0.1),
+        model={"classes": ["allow", "block", "review"]},
+        rules=always("set score = 2"),
+        gate=[{"when": when, "flag": "hit", "if_missing": "skip"}],
+    )
+    assert runtime.decide(ONE).flags == ("hit",)
+
+
+CERTAIN = graph("""certain (float[N, 1] x) => (float[N, 2] p)
+    <float[1, 2] w = {0, 0}, float[2] b = {1, 0}> { p = Gemm(x, w, b) }""")
+
+
+def test_a_class_of_probability_zero_is_never_chosen(load):
+    parts = {"onnx": CERTAIN, "rules": always("forbid allow")}
+    decision = load(**parts, fallback_actions=["allow", "review"]).decide(ONE)
+    assert (decision.action, decision.source, decision.rung) == ("review", "fallback", "cpu")
+    with pytest.raises(RuleConflict, match=r"\['r0'\] leave only \['block', 'review'\]"):
+        load(**parts).decide(ONE)
+
+
+def test_a_conflict_names_its_rules(load):
+    runtime = load(
+        rules=always("only allow", "add flag x", "forbid allow"), fallback_actions=["review"]
+    )
+    with pytest.raises(RuleConflict, match=r"^\[RuleConflict\] row 1: the rules \['r0', 'r2'\]"):
+        runtime.decide_many([{"amount": 0}, ONE])
+
+
+def test_errors_can_be_kept(load):
+    runtime = load(rules="rule no { when: amount == 5 then: forbid [allow, block, review] }")
+    records = [ONE, {"amount": "x"}, {"amount": 5}, {"amount": 500}]
+    with pytest.raises(InvalidInput, match="row 1"):
+        runtime.decide_many(records)
+    decisions = runtime.decide_many(records, errors="keep")
+    assert decisions.actions == ["allow", None, None, "block"]
+    assert decisions.sources == ["model", None, None, "model"]
+    assert [d.error and d.error[:21] for d in decisions[1:]] == [
+        "[InvalidInput] row 1:",
+        "[RuleConflict] row 2:",
+        None,
+    ]
+    assert np.isnan(decisions.probabilities).all(axis=1).tolist() == [False, True, True, False]
+    with pytest.raises(ValueError, match="raise"):
+        runtime.decide_many(records, errors="ignore")
+
+
+def test_decisions_are_a_sequence(load):
+    decisions = load().decide_many([ONE, {"amount": 500}])
+    assert (len(decisions), decisions[-1].action, decisions[::-1].actions) == (
+        2,
+        "block",
+        ["block", "allow"],
+    )
+    assert list(pickle.loads(pickle.dumps(decisions))) == list(decisions)
+    assert load().decide_many([]).probabilities.shape == (0, 2)
+    with pytest.raises(IndexError):
+        decisions[2]
+
+
+def test_a_closed_runtime_says_so(load):
+    with load() as runtime:
+        pass
+    with pytest.raises(Unavailable, match="closed"):
+        runtime.decide(ONE)
+
+
+def test_a_bad_gate_is_named(load):
+    with pytest.raises(BundleError, match=r"laya.toml: gate\[1\]: .* did you mean 'p.block'"):
+        load(gate=[UNSURE, {"when": "p.blok > 0", "flag": "x"}])

@@ -1,0 +1,110 @@
+import numpy as np
+import onnxruntime
+import pytest
+
+from laya_plugins import BundleError, Unavailable
+from shared_core.cpus import usable_cpus
+from shared_core.models import onnx_model, onnx_session
+from tests.bundles import fragile, rung, spy
+
+HAS_CUDA = onnx_session.CUDA in onnxruntime.get_available_providers()
+without_cuda = pytest.mark.skipif(HAS_CUDA, reason="CUDA works here")
+
+
+def amounts(*values):
+    return [{"amount": value} for value in values]
+
+
+@without_cuda
+def test_case_15_a_rung_that_cannot_load(load, caplog):
+    runtime = load({"rungs": ["cuda", "cpu"]})
+    assert runtime.rungs["cuda"] == "down: this build of ONNX Runtime has no CUDAExecutionProvider"
+    assert "rung cuda is down" in caplog.text
+    assert runtime.decide({"amount": 1}).rung == "cpu"
+    with pytest.raises(BundleError, match="no rung can run the model: cuda is down"):
+        load({"rungs": ["cuda"]})
+
+
+@without_cuda
+def test_case_15_a_provider_that_loads_but_leaves_the_work_on_the_cpu(load, monkeypatch):
+    # The CPU build has this provider, which takes none of the standard operators.
+    monkeypatch.setitem(onnx_model.PROVIDERS, "cuda", "AzureExecutionProvider")
+    runtime = load()
+    assert "would leave Gemm, Softmax on the CPU" in runtime.rungs["cuda"]
+    assert runtime.decide({"amount": 1}).rung == "cpu"
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not HAS_CUDA, reason="needs ONNX Runtime with CUDA")
+def test_cuda_agrees_with_the_cpu(load):
+    rows = np.random.default_rng(0).uniform(0, 200, (500, 1))
+    cuda, cpu = (load({"rungs": [name]}).decide_many(rows) for name in ("cuda", "cpu"))
+    assert cuda[0].rung == "cuda"
+    assert np.allclose(cuda.probabilities, cpu.probabilities, atol=1e-5)
+
+
+def test_a_batch_that_fails_on_one_rung_is_answered_by_the_next(load, monkeypatch, caplog):
+    monkeypatch.setitem(onnx_model.PROVIDERS, "cuda", onnx_session.CPU)
+    runtime = load()
+    assert runtime.decide({"amount": 5}).rung == "cuda"
+    calls = []
+
+    def out_of_memory(batch, rows):
+        calls.append(len(rows))
+        raise MemoryError
+
+    rung(runtime).score = out_of_memory
+    decisions = runtime.decide_many(amounts(*range(10, 74)))
+    assert {(d.source, d.rung, d.action) for d in decisions} == {("model", "cpu", "allow")}
+    assert calls == [64, 1], "a rung that also fails its probe is not asked again row by row"
+    assert "rung cuda failed" in caplog.text
+
+
+def test_only_the_failing_rows_fall(load):
+    runtime = load(
+        onnx=fragile(),
+        fallback_actions=["review", "block"],
+        rules="rule r { when: amount == 7000 then: forbid review }",
+    )
+    decisions = runtime.decide_many(amounts(1, 5000, 200, -1, 7000, 2))
+    assert decisions.actions == ["allow", "review", "block", "review", "block", "allow"]
+    assert [d.rung for d in decisions] == ["cpu", "rules", "cpu", "rules", "rules", "cpu"]
+    assert (decisions[1].source, decisions[1].confidence) == ("fallback", None)
+
+
+@pytest.mark.parametrize(
+    "parts", [{}, {"fallback_actions": ["review"], "settings": {"rungs": ["cpu"]}}]
+)
+def test_no_answer_without_the_rules_rung(load, parts):
+    with pytest.raises(Unavailable, match="row 1: no rung"):
+        load(onnx=fragile(), **parts).decide_many(amounts(1, 5000))
+
+
+def test_the_rules_rung_alone(load):
+    decision = load({"rungs": ["rules"]}, fallback_actions=["review"]).decide({"amount": 1})
+    assert (decision.action, decision.source, decision.rung) == ("review", "fallback", "rules")
+
+
+def test_case_18_the_model_sees_at_most_batch_rows(load):
+    runtime = load({"batch_rows": 64})
+    calls = spy(runtime)
+    assert None not in runtime.decide_many(amounts(*range(4096))).actions
+    assert calls == [64] * 64
+
+
+@pytest.mark.parametrize(
+    ("files", "cpus"),
+    [
+        ({"cpu.max": "200000 100000\n"}, 2),
+        ({"cpu.max": "50000 100000\n"}, 1),
+        ({"cpu.max": "max 100000\n"}, 64),
+        ({"cpu/cpu.cfs_quota_us": "300000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 3),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 64),
+    ],
+)
+def test_threads_follow_the_quota(tmp_path, monkeypatch, files, cpus):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert usable_cpus(tmp_path) == cpus
