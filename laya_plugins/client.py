@@ -28,15 +28,18 @@ class _Connection:
         timeout: float | None = 10.0,
         api_key: str | None = None,
         tls: bool | grpc.ChannelCredentials = False,
+        metadata: Mapping[str, str] | None = None,
     ) -> None:
         """Connect, when first used, to the bundle named `model` at "host:port".
 
         `timeout` is each call's deadline in seconds. `api_key` defaults to `LAYA_PLUGINS_API_KEY`.
         `tls` is `True` to trust the system's authorities, or a `grpc.ssl_channel_credentials(...)`.
+        `metadata` goes with each call: `{"application": name}` picks a Ray Serve application.
         """
         self._address, self._model, self._timeout = address, model, timeout
         key = api_key or os.environ.get(f"{ENV_PREFIX}API_KEY")
-        self._metadata = ((protocol.API_KEY_HEADER, key),) if key else None
+        headers = {**(metadata or {}), **({protocol.API_KEY_HEADER: key} if key else {})}
+        self._metadata = tuple(headers.items()) or None
         self._credentials = grpc.ssl_channel_credentials() if tls is True else tls
         self._channel: Any = None
         self._infer: Any = None

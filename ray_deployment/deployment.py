@@ -1,7 +1,6 @@
 """The deployment that holds the bundles. It is also the ready ingress, so there is no extra hop."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Literal
 
 from ray import serve
@@ -18,12 +17,22 @@ from shared_core.settings import Settings
 from shared_core.wire import http
 from shared_core.wire.endpoint import Endpoint
 
+MAX_ONGOING_REQUESTS = 1024  # Serve's default of 5 would also be the largest batch
+
+
+def refuse_tls(settings: Settings) -> Settings:
+    if settings.grpc_tls_cert:
+        raise BundleError(
+            "Ray Serve cannot terminate TLS for gRPC; unset grpc_tls_cert and use a proxy"
+        )
+    return settings
+
 
 class Laya(GrpcIngress):
     """Decides records with one or more bundles. Calls of every kind share one batcher."""
 
     def __init__(self, *bundles: BundlePath, **settings: Any) -> None:
-        self._endpoint = Endpoint(Service.load(bundles, Settings.resolve(**settings)))
+        self._endpoint = Endpoint(Service.load(bundles, refuse_tls(Settings.resolve(**settings))))
         self._serve(self._endpoint)
 
     async def decide(
@@ -59,21 +68,6 @@ class Laya(GrpcIngress):
 LayaDeployment = serve.deployment(
     Laya,
     name="LayaDeployment",
-    max_ongoing_requests=1024,  # Serve's default of 5 would also be the largest batch
+    max_ongoing_requests=MAX_ONGOING_REQUESTS,
     logging_config={"enable_access_log": False},  # a line costs more than a decision
 )
-
-
-def build_app(args: Mapping[str, Any]) -> serve.Application:
-    """For `serve run` and config files: `bundle` (a folder, several with commas between, or a list)
-    and any settings.
-    """
-    settings = dict(args)
-    named = settings.pop("bundle", None)
-    if not named:
-        raise BundleError("name the bundle, as in: serve run ray_deployment:build_app bundle=DIR")
-    bundles = named.split(",") if isinstance(named, str) else named
-    Settings.resolve(**settings)  # a mistake shows here, and not as a replica that keeps failing
-    # A replica starts in another folder. A path that is not here is left for its own machine.
-    paths = [str(Path(b).resolve()) if Path(b).exists() else b for b in bundles]
-    return LayaDeployment.bind(*paths, **settings)

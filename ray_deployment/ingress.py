@@ -14,6 +14,10 @@ from shared_core.wire import handlers, rewriting
 from shared_core.wire.endpoint import Endpoint
 
 
+def grpc_options(port: int) -> dict[str, Any]:
+    return {"port": port, "grpc_servicer_functions": ["ray_deployment.add_grpc_service"]}
+
+
 def add_grpc_service(servicer: Any, server: Any) -> None:
     """For Serve's `grpc_servicer_functions`. Serve replaces each handler with its own routing."""
     handlers.register(server, lambda method: getattr(servicer, method))
@@ -30,14 +34,7 @@ class Serialized(NamedTuple):
 
 def _method(name: str) -> Callable[..., Awaitable[Serialized]]:
     async def method(self: "GrpcIngress", request: bytes, grpc_context: Any) -> Serialized:
-        key = handlers.api_key(grpc_context)
-        try:
-            if self._prepares and name == "ModelInfer":
-                request = await rewriting.rewrite(request, key, self._guard, self.prepare)
-            return Serialized(await self._answer(name, request, key))
-        except LayaError as error:  # if it were raised, Serve would send its traceback
-            handlers.refuse(grpc_context, error)
-            return Serialized(b"")
+        return Serialized(await handlers.unary(self._answer, name)(request, grpc_context))
 
     method.__name__ = name
     return method
@@ -53,19 +50,19 @@ class GrpcIngress:
         else:
             self._handle = laya
             self._guard = Guard(Settings.resolve())
-            self._answer = self._forward
+            self._decide: handlers.Answer = self._forward
 
     async def prepare(self, records: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """Override this to change a request's records before they are decided: one for each."""
         return records
 
-    @property
-    def _prepares(self) -> bool:
-        return type(self).prepare is not GrpcIngress.prepare
-
     def _serve(self, endpoint: Endpoint) -> None:
-        self._guard = endpoint.service
-        self._answer = endpoint.grpc
+        self._guard, self._decide = endpoint.service, endpoint.grpc
+
+    async def _answer(self, method: str, payload: bytes, api_key: str | None) -> bytes:
+        if method == "ModelInfer" and type(self).prepare is not GrpcIngress.prepare:
+            payload = await rewriting.rewrite(payload, api_key, self._guard, self.prepare)
+        return await self._decide(method, payload, api_key)
 
     async def _forward(self, method: str, payload: bytes, api_key: str | None) -> bytes:
         if method == "ModelInfer":

@@ -1,6 +1,6 @@
 """The program behind `laya-plugins serve --on ray`: a Ray of one node, until it is told to stop.
 
-Usage: python -m ray_deployment.local HOST HTTP_PORT GRPC_PORT REPLICAS FOLDER BUNDLE...
+Usage: python -m ray_deployment.local HOST HTTP_PORT FOLDER BUNDLE...
 Its launcher sets the environment that keeps Ray local and tunes it.
 """
 
@@ -13,10 +13,14 @@ from pathlib import Path
 import ray
 from ray import serve
 
-from ray_deployment.deployment import LayaDeployment
+from ray_deployment.deployment import MAX_ONGOING_REQUESTS, LayaDeployment
+from ray_deployment.ingress import grpc_options
+from shared_core.settings import Settings
+
+QUIET = {"log_level": "WARNING", "enable_access_log": False}
 
 
-def start_ray(host: str, http_port: int, grpc_port: int, folder: str) -> None:
+def start_ray(folder: str) -> None:
     ray.init(
         address="local",
         _node_ip_address="127.0.0.1",
@@ -25,13 +29,13 @@ def start_ray(host: str, http_port: int, grpc_port: int, folder: str) -> None:
         object_store_memory=256 * 1024 * 1024,
         logging_level=logging.WARNING,
     )
+
+
+def start_serve(host: str, http_port: int, grpc_port: int) -> None:
     serve.start(
         http_options={"host": host, "port": http_port},
-        grpc_options={
-            "port": grpc_port,
-            "grpc_servicer_functions": ["ray_deployment.add_grpc_service"],
-        },
-        logging_config={"log_level": "WARNING", "enable_access_log": False},
+        grpc_options=grpc_options(grpc_port),
+        logging_config=QUIET,
     )
 
 
@@ -49,17 +53,21 @@ def run_until_stopped(apps: dict[str, serve.Application], folder: str) -> None:
         ray.shutdown()
 
 
-def main(
-    host: str, http_port: str, grpc_port: str, replicas: str, folder: str, *bundles: str
-) -> None:
-    start_ray(host, int(http_port), int(grpc_port), folder)
-    deployment = LayaDeployment.options(
-        num_replicas=int(replicas),
+def tuned(deployment: serve.Deployment, replicas: int = 1) -> serve.Deployment:
+    return deployment.options(
+        num_replicas=replicas,
+        max_ongoing_requests=MAX_ONGOING_REQUESTS,
         ray_actor_options={"num_cpus": 0},  # this Ray runs nothing else, so nothing is reserved
         graceful_shutdown_wait_loop_s=0.1,
-        logging_config={"log_level": "WARNING", "enable_access_log": False},
+        logging_config=QUIET,
     )
-    run_until_stopped({"laya": deployment.bind(*bundles)}, folder)
+
+
+def main(host: str, http_port: str, folder: str, *bundles: str) -> None:
+    settings = Settings.resolve()
+    start_ray(folder)
+    start_serve(host, int(http_port), settings.grpc_port)
+    run_until_stopped({"laya": tuned(LayaDeployment, settings.replicas).bind(*bundles)}, folder)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,14 @@
 import os
 from pathlib import Path
 
+from shared_core.settings import Settings
+
 CGROUP = Path("/sys/fs/cgroup")
+
+
+def threads_for(settings: Settings, cgroup: Path = CGROUP) -> int:
+    """One replica's share of the machine, unless the setting `threads` says otherwise."""
+    return settings.threads or max(1, usable_cpus(cgroup) // settings.replicas)
 
 
 def usable_cpus(cgroup: Path = CGROUP) -> int:

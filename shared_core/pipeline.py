@@ -7,7 +7,6 @@ from shared_core.bundle.digest import digest_of
 from shared_core.bundle.folder import BundlePath, Folder
 from shared_core.bundle.reading import read_manifest
 from shared_core.cache.exact import Cache, open_cache
-from shared_core.cpus import usable_cpus
 from shared_core.ladder.ladder import Ladder
 from shared_core.models.onnx_model import OnnxModel
 from shared_core.parse.fields import lay_out
@@ -40,8 +39,7 @@ class Pipeline:
         self.parser = Parser(fields, self.shape, settings)
 
         examples = self.parser.examples(EXAMPLES)
-        threads = settings.threads or usable_cpus()
-        model = OnnxModel(folder, manifest.model, fields, examples, threads)
+        model = OnnxModel(folder, manifest.model, fields, examples, settings)
         self.ladder = Ladder(model, examples, settings)
         self.cache = open_cache(manifest, model, cache)
         self.arbiter = Arbiter(manifest, self.policy, self.ladder.ends_in_rules)

@@ -23,9 +23,15 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     rungs: Annotated[tuple[str, ...], msgspec.Meta(min_length=1)] | None = None
     threads: Positive | None = None
+    replicas: Positive = 1
+    device: Annotated[int, msgspec.Meta(ge=0)] = 0
     batch_rows: Positive = 256
     route_by: str | None = None
     api_key: Annotated[str, msgspec.Meta(pattern=r"^[!-~]+\Z")] | None = None
+    grpc_host: str = "127.0.0.1"
+    grpc_port: Annotated[int, msgspec.Meta(gt=0, le=65535)] = 8001
+    grpc_tls_cert: str | None = None
+    grpc_tls_key: str | None = None
     max_request_bytes: Positive = 16 * 1024 * 1024
     max_records: Positive = 4096
     max_queue_rows: Positive = 32_768
@@ -51,6 +57,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         for rung in settings.rungs or ():
             if rung not in RUNGS:
                 raise BundleError(f"setting rungs: no rung {rung!r}; {suggest(rung, RUNGS)}")
+        if bool(settings.grpc_tls_cert) != bool(settings.grpc_tls_key):
+            raise BundleError("settings grpc_tls_cert and grpc_tls_key go together; give both")
         return settings
 
     @classmethod
@@ -60,6 +68,14 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             if variable.startswith(ENV_PREFIX) and variable not in {*names, f"{ENV_PREFIX}BUNDLE"}:
                 log.warning("%s is not a setting; %s", variable, suggest(variable, names))
         return {name: value for key, name in names.items() if (value := os.environ.get(key))}
+
+    def as_environment(self) -> dict[str, str]:
+        """The variables from which another process resolves these same settings."""
+        return {
+            ENV_PREFIX + name.upper(): ",".join(value) if isinstance(value, tuple) else str(value)
+            for name, value in msgspec.structs.asdict(self).items()
+            if value is not None
+        }
 
     def __repr__(self) -> str:
         shown = msgspec.structs.asdict(self) | {"api_key": self.api_key and "..."}

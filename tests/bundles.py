@@ -29,7 +29,8 @@ def linear(weights, bias):
     width, classes = np.shape(weights)
     return graph(f"""
         linear (float[N, {width}] x) => (float[N, {classes}] p)
-        <float[{width}, {classes}] w = {{{_floats(weights)}}}, float[{classes}] b = {{{_floats(bias)}}}>
+        <float[{width}, {classes}] w = {{{_floats(weights)}}},
+         float[{classes}] b = {{{_floats(bias)}}}>
         {{ z = Gemm(x, w, b)  p = Softmax(z) }}""")
 
 

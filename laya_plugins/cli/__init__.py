@@ -7,8 +7,8 @@ import sys
 
 import typer
 
-from laya_plugins.cli import decide, demo, serve
-from laya_plugins.launch.plan import LaunchError
+from laya_plugins.cli import decide, demo, export, serve
+from laya_plugins.errors import UsageError
 from shared_core.errors import LayaError
 from shared_core.extras import MissingExtraError
 
@@ -22,6 +22,7 @@ app = typer.Typer(
 app.command()(demo.demo)
 app.command()(decide.decide)
 app.command()(serve.serve)
+app.add_typer(export.app, name="export")
 
 
 def main() -> None:
@@ -31,8 +32,8 @@ def main() -> None:
         signal.signal(signal.SIGHUP, signal.default_int_handler)
     try:
         app()
-    except (LayaError, LaunchError, MissingExtraError) as error:
-        sys.exit(str(error))
     except BrokenPipeError:  # the reader has had enough, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
+    except (LayaError, UsageError, MissingExtraError, OSError) as error:
+        sys.exit(str(error))

@@ -36,7 +36,7 @@ def demo(
         progress(f"Starting {on} (the first start also compiles the kernels) ...")
         decisions, seconds = [], []
         with (
-            launch(on.platform(), Plan([bundle])) as server,
+            launch(on.platform(), Plan.private(bundle)) as server,
             Client(server.address, "phishing") as client,
         ):
             if server.warning:

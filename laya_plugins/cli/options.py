@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 class On(enum.StrEnum):
     RAY = "ray"
+    BENTO = "bento"
+    TRITON = "triton"
 
     def platform(self) -> "Platform":
         return importlib.import_module(f"laya_plugins.launch.{self}").command  # type: ignore[no-any-return]

@@ -15,8 +15,10 @@ def serve(
     on: OnOption = On.RAY,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     http_port: Annotated[int, typer.Option(min=1, max=65535)] = 8000,
-    grpc_port: Annotated[int, typer.Option(min=1, max=65535)] = 8001,
-    replicas: Annotated[int, typer.Option(min=1, help="Processes that decide.")] = 1,
+    grpc_port: Annotated[int | None, typer.Option(min=1, max=65535, help="[default: 8001]")] = None,
+    replicas: Annotated[
+        int | None, typer.Option(min=1, help="Processes that decide.  [default: 1]")
+    ] = None,
 ) -> None:
     """Serve bundles on a real platform, until SIGINT or SIGTERM.
 
@@ -28,9 +30,10 @@ def serve(
     from shared_core.settings import Settings
 
     with contextlib.suppress(KeyboardInterrupt):
+        settings = Settings.resolve(grpc_host=host, grpc_port=grpc_port, replicas=replicas)
         # A bundle's mistakes are plain here, and buried in a platform's log.
-        names = ", ".join(Service.load(bundles, Settings.resolve()).names)
-        plan = Plan([bundle.resolve() for bundle in bundles], host, http_port, grpc_port, replicas)
+        names = ", ".join(Service.load(bundles, settings).names)
+        plan = Plan([bundle.resolve() for bundle in bundles], settings, http_port)
         progress(f"Starting {on} ...")
         with launch(on.platform(), plan, quiet=False) as server:
             if server.warning:

@@ -5,6 +5,7 @@ import site
 import sys
 from pathlib import Path
 
+from laya_plugins.errors import LaunchError
 from laya_plugins.launch.plan import Command, Plan, free_port
 from shared_core.extras import require
 
@@ -16,10 +17,12 @@ WARNING = (
 
 def command(plan: Plan, folder: Path) -> Command:
     require("ray", "ray")
-    options = (plan.host, plan.http_port, plan.grpc_port, plan.replicas, folder, *plan.bundles)
+    if plan.settings.grpc_tls_cert:
+        raise LaunchError("Ray Serve cannot terminate TLS for gRPC; unset it and use a proxy")
+    options = (plan.host, plan.http_port, folder, *plan.bundles)
     arguments = [sys.executable, "-m", "ray_deployment.local", *map(str, options)]
     environment = local_environment(folder) | tuned_environment(folder)
-    return Command(arguments, environment, WARNING, started=folder / "started")
+    return Command(arguments, environment, (folder / "started").exists, WARNING)
 
 
 def local_environment(folder: Path) -> dict[str, str]:

@@ -9,14 +9,12 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
-import grpc
 import psutil
-from tritonclient.grpc import service_pb2
 
-from laya_plugins.launch.plan import Command, LaunchError, Plan
-from shared_core.wire import protocol
+from laya_plugins.errors import LaunchError
+from laya_plugins.launch.plan import Command, Plan
 
 START_SECONDS = 300
 STOP_SECONDS = 30
@@ -30,28 +28,29 @@ class Server:
 
     def __init__(self, plan: Plan, command: Command, log: IO[bytes] | None) -> None:
         self.plan = plan
-        self.address = plan.address(plan.grpc_port)
+        self.address = plan.address(plan.settings.grpc_port)
         self.url = f"http://{plan.address(plan.http_port)}"
         self.warning = command.warning
         self._log = log
-        self._started = command.started
+        self._command = command
+        self._vital: list[psutil.Process] = []
         # Where this exists, the platform also ends if we are killed outright.
         tether = ["setpriv", "--pdeathsig", "TERM"] if _has_setpriv() else []
         self._process = subprocess.Popen(
             [*tether, *command.arguments],
-            env={**os.environ, **command.environment, **plan.environment},
+            env={**os.environ, **command.environment, **plan.settings.as_environment()},
             stdin=subprocess.DEVNULL,
             stdout=log or sys.stderr,
             stderr=subprocess.STDOUT,
             start_new_session=True,  # Ctrl-C reaches us alone, and we stop it in order
         )
-        self._family = {psutil.Process(self._process.pid)}
+        self._root = psutil.Process(self._process.pid)
+        self._family = {self._root}
 
     def processes(self) -> list[psutil.Process]:
         """Those still running, of all that the platform has been seen to start."""
-        for process in list(self._family):
-            with contextlib.suppress(psutil.Error):
-                self._family.update(process.children())
+        with contextlib.suppress(psutil.Error):
+            self._family.update(self._root.children(recursive=True))
         self._family = {process for process in self._family if _is_alive(process)}
         return list(self._family)
 
@@ -60,14 +59,17 @@ class Server:
         self.processes()
         if (status := self._process.poll()) is not None:
             raise self._failure(f"the server ended with status {status}")
+        if not all(map(_is_alive, self._vital)):
+            raise self._failure(f"{self._command.vital} died, and the server cannot restart it")
 
     def wait_until_ready(self) -> None:
         deadline = time.monotonic() + START_SECONDS
-        while not self._is_ready():
+        while not self._command.is_ready():
             self.check()
             if time.monotonic() > deadline:
                 raise self._failure(f"the server was not ready after {START_SECONDS} s")
             time.sleep(0.2)
+        self._vital = [p for p in self.processes() if _name(p) == self._command.vital]
 
     def stop(self) -> None:
         self.processes()
@@ -82,17 +84,8 @@ class Server:
                 with contextlib.suppress(psutil.Error):
                     process.kill()
         self._process.wait()
-
-    def _is_ready(self) -> bool:
-        if self._started and not self._started.exists():
-            return False
-        with grpc.insecure_channel(self.address, [("grpc.enable_http_proxy", 0)]) as channel:
-            ask: Any = channel.unary_unary(f"/{protocol.SERVICE}/ServerReady")
-            try:
-                answer = ask(b"", timeout=2)
-            except grpc.RpcError:
-                return False
-        return bool(service_pb2.ServerReadyResponse.FromString(answer).ready)
+        for path in self._command.leftovers():
+            path.unlink(missing_ok=True)
 
     def _failure(self, what: str) -> LaunchError:
         if self._log is None:
@@ -122,10 +115,10 @@ def launch(platform: Platform, plan: Plan, *, quiet: bool = True) -> Iterator[Se
 
 
 def _check_ports(plan: Plan) -> None:
-    if plan.http_port == plan.grpc_port:
+    if plan.http_port == plan.settings.grpc_port:
         raise LaunchError("HTTP and gRPC need a port each; change --http-port or --grpc-port")
     family = socket.AF_INET6 if ":" in plan.host else socket.AF_INET
-    for flag, port in (("--http-port", plan.http_port), ("--grpc-port", plan.grpc_port)):
+    for flag, port in (("--http-port", plan.http_port), ("--grpc-port", plan.settings.grpc_port)):
         try:
             socket.create_server((plan.host, port), family=family).close()
         except OSError as error:
@@ -140,6 +133,13 @@ def _has_setpriv() -> bool:
         return b"--pdeathsig" in subprocess.run(["setpriv", "--help"], capture_output=True).stdout
     except OSError:
         return False
+
+
+def _name(process: psutil.Process) -> str:
+    try:
+        return Path(process.exe()).name
+    except psutil.Error:
+        return ""
 
 
 def _is_alive(process: psutil.Process) -> bool:

@@ -12,6 +12,7 @@ from shared_core.batch import Batch
 from shared_core.bundle.digest import digest_of
 from shared_core.bundle.folder import MANIFEST, Folder
 from shared_core.bundle.manifest import ModelSection
+from shared_core.cpus import threads_for
 from shared_core.errors import BundleError
 from shared_core.models import batching, onnx_session
 from shared_core.models.kernels import to_probabilities
@@ -19,6 +20,7 @@ from shared_core.models.onnx_graph import Graph
 from shared_core.models.onnx_inputs import feeds
 from shared_core.models.seam import RungDownError, Scorer
 from shared_core.parse.fields import Field
+from shared_core.settings import Settings
 
 log = logging.getLogger("laya_plugins")
 
@@ -35,7 +37,7 @@ class OnnxModel:
         section: ModelSection,
         fields: Sequence[Field],
         examples: Batch,
-        threads: int,
+        settings: Settings,
     ) -> None:
         inputs = [field for field in fields if field.in_model]
         if not inputs:
@@ -44,7 +46,8 @@ class OnnxModel:
         self._feeds = feeds(self._graph, inputs, section.input)
         self._are_logits = section.scores == "logits"
         self._examples = examples
-        self._threads = threads
+        self._threads = threads_for(settings)
+        self._device = settings.device
         self.width = len(section.classes)
         self.slots = np.concatenate([np.arange(f.width, dtype=np.int64) + f.slot for f in inputs])
         self.digest = digest_of(
@@ -80,7 +83,7 @@ class OnnxModel:
         return score
 
     def _scorer(self, provider: str, threads: int) -> Scorer:
-        session = onnx_session.open_session(self._graph.serialized, provider, threads)
+        session = onnx_session.open_session(self._graph.serialized, provider, threads, self._device)
         run = getattr(session, "_sess", session).run  # the wrapper's checks cost a fifth of a call
         outputs, inputs, width = [self._graph.output], self._feeds.items(), self.width
         are_logits, error = self._are_logits, self._graph.error

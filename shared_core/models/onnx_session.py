@@ -13,11 +13,10 @@ import onnxruntime
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
 
-_OPTIONS = {CUDA: {"use_tf32": "0"}}  # TF32 would take scores further than 1e-5 from the CPU's
 _MAIN_WORK = ("TreeEnsemble", "SVM", "Linear", "MatMul", "Gemm", "Conv", "Attention")
 
 
-def open_session(model: bytes, provider: str, threads: int) -> Any:
+def open_session(model: bytes, provider: str, threads: int, device: int) -> Any:
     if provider not in onnxruntime.get_available_providers():
         raise RungDownError(f"this build of ONNX Runtime has no {provider}")
     if os.environ["ORT_DISABLE_TELEMETRY"] == "1":  # in case it had been loaded before
@@ -28,9 +27,11 @@ def open_session(model: bytes, provider: str, threads: int) -> Any:
     # Idle threads that spin take the cores that the server's own work needs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    # TF32 would take scores further than 1e-5 from the CPU's.
+    cuda = {"device_id": str(device), "use_tf32": "0"}
     try:
         session = onnxruntime.InferenceSession(
-            model, options, [(provider, _OPTIONS.get(provider, {}))], enable_fallback=0
+            model, options, [(provider, cuda if provider == CUDA else {})], enable_fallback=0
         )
     except Exception as error:
         raise RungDownError(f"ONNX Runtime cannot load the model: {error}") from None

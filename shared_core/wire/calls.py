@@ -82,8 +82,12 @@ def error_from(failure: Any, address: str) -> errors.LayaError:
             return errors.DeadlineExceeded(f"{address} did not answer within the timeout")
         case grpc.StatusCode.RESOURCE_EXHAUSTED if "larger than max" in text:
             return errors.too_large(f"{text}; split the request")
-        case grpc.StatusCode.RESOURCE_EXHAUSTED:
+        case grpc.StatusCode.RESOURCE_EXHAUSTED:  # Ray's own back pressure
             return errors.Overloaded(text)
+        case grpc.StatusCode.UNAVAILABLE if "maximum queue size" in text:  # these two: Triton's
+            return errors.Overloaded(text)
+        case grpc.StatusCode.UNAVAILABLE if "protocol is restricted" in text:
+            return errors.Unauthorized("the API key is absent or wrong")
         case grpc.StatusCode.INVALID_ARGUMENT:
             return errors.InvalidInput(text)
         case grpc.StatusCode.NOT_FOUND:

@@ -1,12 +1,15 @@
 """Registering the protocol with a gRPC server."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import grpc
 
 from shared_core.errors import LayaError
 from shared_core.wire import protocol
+
+Answer = Callable[[str, bytes, str | None], Awaitable[bytes]]
+"""From a method's name, its request and the API key, to its response."""
 
 
 def register(server: Any, handler_for: Callable[[str], Any]) -> None:
@@ -19,13 +22,22 @@ def register(server: Any, handler_for: Callable[[str], Any]) -> None:
     )
 
 
-def api_key(context: Any) -> str | None:
+def unary(answer: Answer, method: str) -> Callable[[bytes, Any], Awaitable[bytes]]:
+    """A `grpc.aio` handler for one method."""
+
+    async def handle(request: bytes, context: Any) -> bytes:
+        try:
+            return await answer(method, request, _api_key(context))
+        except LayaError as error:  # if it were raised, the server would send its traceback
+            context.set_code(grpc.StatusCode[error.grpc_code])
+            context.set_details(str(error)[:800])  # percent-encoded, it must fit in 8 KB
+            return b""
+
+    return handle
+
+
+def _api_key(context: Any) -> str | None:
     for name, value in context.invocation_metadata() or ():
         if name == protocol.API_KEY_HEADER:
             return str(value)
     return None
-
-
-def refuse(context: Any, error: LayaError) -> None:
-    context.set_code(grpc.StatusCode[error.grpc_code])
-    context.set_details(str(error)[:800])  # percent-encoded, it must fit in 8 KB of trailers

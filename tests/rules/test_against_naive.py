@@ -26,7 +26,9 @@ def rules_of(level):
 
 
 RULES = (
-    st.tuples(*map(rules_of, range(3))).map(lambda levels: sum(levels, [])).flatmap(st.permutations)
+    st.tuples(*map(rules_of, range(3)))
+    .map(lambda levels: list(itertools.chain(*levels)))
+    .flatmap(st.permutations)
 )
 
 

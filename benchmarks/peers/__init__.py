@@ -1,0 +1,1 @@
+"""What the served bundle is compared with, on each platform."""

@@ -1,0 +1,19 @@
+"""The same gRPC server in the same kind of worker, answering without looking."""
+
+import bentoml
+
+from benchmarks.peers.messages import response_of
+from bento_service import LayaService
+
+RESPONSE = response_of("allow").SerializeToString()
+
+
+async def answer(method: str, payload: bytes, api_key: str | None) -> bytes:
+    return RESPONSE
+
+
+@bentoml.service(**LayaService.config)
+class NoOp(LayaService.inner):
+    def __init__(self) -> None:
+        super().__init__()
+        self._endpoint.grpc = answer

@@ -1,0 +1,102 @@
+"""Each platform, started with a bundle and its peers, and the load to put on them."""
+
+import asyncio
+import contextlib
+import dataclasses
+import shutil
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import grpc
+
+from laya_plugins.launch import bento, ray, triton
+from laya_plugins.launch.plan import Command, Plan
+from laya_plugins.launch.server import Server, launch
+from shared_core.wire import calls, protocol
+
+ROOT = Path(__file__).parents[1]
+
+
+@dataclasses.dataclass
+class Target:
+    server: Server
+    model: str
+    application: str | None = None
+
+    def requests(self, batches: list[list[dict]]) -> list[bytes]:
+        return [calls.request(self.model, batch, ["action"], False) for batch in batches]
+
+    @contextlib.asynccontextmanager
+    async def connect(self):
+        metadata = self.application and [("application", self.application)]
+        async with grpc.aio.insecure_channel(self.server.address) as channel:
+            infer = channel.unary_unary(f"/{protocol.SERVICE}/ModelInfer")
+            yield lambda request: infer(request, metadata=metadata, timeout=30)
+
+    def cpu_seconds(self) -> float:
+        return sum(sum(process.cpu_times()[:2]) for process in self.server.processes())
+
+    def closed_loop(self, requests: list[bytes], in_flight: int) -> float:
+        """Send each request once. Returns requests a second."""
+
+        async def send() -> float:
+            async with self.connect() as call:
+
+                async def caller() -> None:
+                    for request in waiting:
+                        await call(request)
+
+                await call(requests[0])
+                waiting, start = iter(requests), time.perf_counter()
+                await asyncio.gather(*(caller() for _ in range(in_flight)))
+                return len(requests) / (time.perf_counter() - start)
+
+        return asyncio.run(send())
+
+
+def _ray(mode: str):
+    def command(plan: Plan, folder: Path) -> Command:
+        environment = ray.local_environment(folder) | {"PYTHONPATH": str(ROOT)}
+        environment |= ray.tuned_environment(folder) if mode == "tuned" else {}
+        options = map(str, [mode, plan.http_port, folder, *plan.bundles])
+        arguments = [sys.executable, "-m", "benchmarks.peers.on_ray", *options]
+        return Command(arguments, environment, (folder / "started").exists)
+
+    return command
+
+
+def _bento_no_op(plan: Plan, folder: Path) -> Command:
+    (folder / "benchmarks").symlink_to(ROOT / "benchmarks")
+    return bento.command(plan, folder, "benchmarks.peers.on_bento:NoOp")
+
+
+def _triton_with_no_op(plan: Plan, folder: Path) -> Command:
+    command, models = triton.command(plan, folder), folder / "models"
+    (models / "no-op/1").mkdir(parents=True)
+    config = (models / "table/config.pbtxt").read_text().replace('"table"', '"no-op"')
+    (models / "no-op/config.pbtxt").write_text(config)
+    shutil.copy(ROOT / "benchmarks/peers/on_triton.py", models / "no-op/1/model.py")
+    return command
+
+
+@contextlib.contextmanager
+def start(platform: str, *bundles: Path) -> Iterator[dict[str, Target]]:
+    """The platform's targets by name. The first bundle is named `table`."""
+    plan = Plan.private(*bundles)
+    if platform == "ray-default":
+        with launch(_ray("default"), plan) as server:
+            yield {"tutorial": Target(server, "table")}
+    elif platform == "ray":
+        with launch(_ray("tuned"), plan) as server:
+            yield {name: Target(server, "table", name) for name in ("no-op", "laya", "tutorial")}
+    elif platform == "bento":
+        with (
+            launch(bento.command, plan) as ours,
+            launch(_bento_no_op, Plan.private(*bundles)) as peer,
+        ):
+            yield {"no-op": Target(peer, "table"), "laya": Target(ours, "table")}
+    else:
+        with launch(_triton_with_no_op, plan) as server:
+            yield {"no-op": Target(server, "no-op"), "laya": Target(server, "table")}

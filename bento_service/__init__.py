@@ -1,0 +1,10 @@
+"""Bundles on BentoML. `docs/bentoml.md` shows each way to use these."""
+
+from shared_core.extras import require as _require
+
+_require("bento", "bentoml", "grpc_health")
+
+from bento_service.runner import make_runner  # noqa: E402
+from bento_service.service import LayaService  # noqa: E402
+
+__all__ = ["LayaService", "make_runner"]

@@ -1,0 +1,51 @@
+"""The gRPC server inside each worker. `bentoml serve-grpc` cannot serve this kind of service."""
+
+from functools import partial
+from pathlib import Path
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+
+from shared_core.errors import BundleError
+from shared_core.wire import handlers, protocol
+from shared_core.wire.endpoint import Endpoint
+
+DRAIN_SECONDS = 10
+
+
+class GrpcServer:
+    """Workers share one port, and the kernel spreads connections among them."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        settings = endpoint.service.settings
+        # Twice the limit, so that a request somewhat past it gets our own error.
+        limit = min(2 * settings.max_request_bytes + 4096, 2**31 - 1)
+        options = [("grpc.so_reuseport", 1), ("grpc.max_receive_message_length", limit)]
+        self._server = grpc.aio.server(options=options)
+        self._health = health.aio.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        handlers.register(self._server, partial(handlers.unary, endpoint.grpc))
+
+        host = f"[{settings.grpc_host}]" if ":" in settings.grpc_host else settings.grpc_host
+        address = f"{host}:{settings.grpc_port}"
+        try:
+            if settings.grpc_tls_cert and settings.grpc_tls_key:
+                pair = (
+                    Path(settings.grpc_tls_key).read_bytes(),
+                    Path(settings.grpc_tls_cert).read_bytes(),
+                )
+                self._server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
+            else:
+                self._server.add_insecure_port(address)
+        except (OSError, RuntimeError) as error:
+            raise BundleError(
+                f"gRPC cannot listen on {address}; check the grpc_ settings: {error}"
+            ) from None
+
+    async def start(self) -> None:
+        await self._health.set(protocol.SERVICE, health_pb2.HealthCheckResponse.SERVING)
+        await self._server.start()
+
+    async def stop(self) -> None:
+        await self._health.enter_graceful_shutdown()
+        await self._server.stop(DRAIN_SECONDS)

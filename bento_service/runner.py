@@ -1,0 +1,51 @@
+"""A bundle as a service to put behind your own, with `bentoml.depends`."""
+
+import re
+from typing import Any
+
+import bentoml
+from bentoml._internal.marshal.dispatcher import Optimizer
+
+from bento_service.names import service_name
+from shared_core.bundle.folder import BundlePath, Folder
+from shared_core.bundle.reading import read_manifest
+from shared_core.decision import Decision
+from shared_core.serving.service import Service
+from shared_core.settings import Settings
+from shared_core.wire.endpoint import Endpoint
+
+
+def make_runner(bundle: BundlePath, **settings: Any) -> "bentoml.Service[Any]":
+    """A service with one batchable API, `decide_many`, from records to decisions as dicts."""
+    resolved = Settings.resolve(**settings)
+    folder = Folder(bundle)
+
+    class Runner:
+        def __init__(self) -> None:
+            self._endpoint = Endpoint(Service.load([folder.root], resolved))
+
+        @bentoml.on_startup
+        def never_wait_for_a_batch(self) -> None:
+            # BentoML holds each request for as long as recent ones queued, so after a burst a lone
+            # one waits for nothing, and no option turns that off. This worker runs only the runner.
+            Optimizer.wait = property(lambda _: 0.0, lambda *_: None)  # type: ignore[assignment]
+
+        @bentoml.api(batchable=True, max_batch_size=resolved.max_records)
+        async def decide_many(self, records: list[Any]) -> list[dict[str, Any]]:
+            """As `Runtime.decide_many` with `errors="keep"`: a raise would reach every caller."""
+            decisions = await self._endpoint.decide_many(records, None, "keep")
+            return list(map(_for_its_caller, decisions))
+
+    return bentoml.service(
+        name=service_name(read_manifest(folder).name) + "_runner",
+        workers=resolved.replicas,
+        logging={"access": {"enabled": False}},
+        # By default the caller's client renews its session with calls in flight, and loses them.
+        runner_connection={"max_requests": 10**12, "max_age": 1e12},
+    )(Runner)
+
+
+def _for_its_caller(decision: Decision) -> dict[str, Any]:
+    """A row's number is its place in the joined batch, which would mean nothing to its caller."""
+    error = decision.error and re.sub(r"row \d+: ", "", decision.error, count=1)
+    return decision.to_dict() | {"error": error}

@@ -1,0 +1,51 @@
+"""The ready service: `/v1/decide` and gRPC, over one runtime and one batcher in each worker."""
+
+import os
+from collections.abc import Sequence
+from typing import ClassVar
+
+import bentoml
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from bento_service.grpc_server import GrpcServer
+from shared_core.bundle.folder import BundlePath
+from shared_core.errors import BundleError
+from shared_core.serving.service import Service
+from shared_core.settings import ENV_PREFIX, Settings
+from shared_core.wire import http
+from shared_core.wire.endpoint import Endpoint
+
+
+async def _decide(request: Request) -> Response:
+    endpoint: Endpoint = bentoml.get_current_service()._endpoint
+    status, body = await endpoint.http(request.stream(), request.headers.get("authorization"))
+    return Response(body, status, media_type="application/json")
+
+
+@bentoml.service(workers=Settings.resolve().replicas, logging={"access": {"enabled": False}})
+@bentoml.asgi_app(Starlette(routes=[Route(http.PATH, _decide, methods=["POST"])]))
+class LayaService:
+    """Serves the bundles in `LAYA_PLUGINS_BUNDLE`, with commas between them."""
+
+    bundles: ClassVar[Sequence[BundlePath]] = ()
+    """A subclass of `LayaService.inner` may name its own."""
+
+    def __init__(self) -> None:
+        named = os.environ.get(f"{ENV_PREFIX}BUNDLE", "")
+        if not (self.bundles or named):
+            raise BundleError(f"no bundle to serve; set {ENV_PREFIX}BUNDLE to its folder")
+        self._endpoint = Endpoint(
+            Service.load(self.bundles or named.split(","), Settings.resolve())
+        )
+
+    @bentoml.on_startup
+    async def start_grpc(self) -> None:
+        self._grpc = GrpcServer(self._endpoint)
+        await self._grpc.start()
+
+    @bentoml.on_shutdown
+    async def stop_grpc(self) -> None:
+        await self._grpc.stop()

@@ -1,0 +1,14 @@
+# serve run serve.yaml
+http_options:
+  host: 127.0.0.1
+  port: 8000
+grpc_options: # Ray opens this port on every interface
+  port: 8001
+  grpc_servicer_functions: [ray_deployment.add_grpc_service]
+applications:
+  - name: laya
+    route_prefix: /
+    import_path: ray_deployment:build_app
+    args:
+      bundle: [phishing] # folders, as each replica's machine sees them
+      batch_rows: 128 # and any other setting

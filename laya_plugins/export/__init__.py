@@ -1,0 +1,1 @@
+"""Writing a bundle in the form that a platform deploys."""

@@ -1,0 +1,43 @@
+"""A project that `bentoml build` turns into a Bento holding the bundle."""
+
+import json
+from pathlib import Path
+
+from bento_service.names import service_name
+from laya_plugins.export.files import copy_bundle, new_folder
+from laya_plugins.export.wheel import requirements, write_wheel
+from shared_core.bundle.folder import Folder
+from shared_core.runtime import Runtime
+
+_SERVICE = """\
+from pathlib import Path
+
+import bentoml
+
+from bento_service import LayaService
+
+
+@bentoml.service(name="{name}", **LayaService.config)
+class Service(LayaService.inner):
+    bundles = (Path(__file__).parent / "bundle",)
+"""
+
+_BENTOFILE = """\
+service: "service:Service"
+include: ["service.py", "bundle/"]
+envs:
+  - {{ name: BENTOML_DO_NOT_TRACK, value: "True" }}
+python:
+  packages: {packages}
+  wheels: ["{wheel}"]  # the laya-plugins that wrote this project
+  lock_packages: false
+"""
+
+
+def export(bundle: Path, target: Path) -> None:
+    with Runtime.load(bundle) as runtime, new_folder(target) as draft:
+        copy_bundle(Folder(bundle).root, draft / "bundle")
+        (draft / "service.py").write_text(_SERVICE.format(name=service_name(runtime.name)))
+        wheel = write_wheel(draft / "dist").relative_to(draft).as_posix()
+        packages = json.dumps(requirements("bento"))
+        (draft / "bentofile.yaml").write_text(_BENTOFILE.format(packages=packages, wheel=wheel))

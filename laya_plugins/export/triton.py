@@ -1,0 +1,102 @@
+"""An entry in a Triton model repository."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import text_format
+from tritonclient.grpc.model_config_pb2 import ModelConfig
+
+from laya_plugins.errors import UsageError
+from laya_plugins.export.files import copy_bundle, new_folder
+from shared_core.bundle.folder import Folder
+from shared_core.pipeline import Pipeline
+from shared_core.settings import Settings
+from shared_core.wire.tensors import Spec, inputs_of, outputs_of
+from triton_backend.model import BUNDLE
+
+_MODEL = f'''\
+"""Written by `laya-plugins export triton`. What it serves is in {BUNDLE}/, beside this file."""
+
+from triton_backend import TritonPythonModel
+
+__all__ = ["TritonPythonModel"]
+'''
+
+_CONFIG = """\
+# Written by `laya-plugins export triton`, which never changes it again: edit it as you like.
+name: {name}
+backend: "python"
+max_batch_size: {settings.max_records}  # the most records in a request
+
+input [
+{inputs}
+]
+output [
+{outputs}
+]
+
+# No queue delay: it would be added to each lone request, and batches form under load without it.
+dynamic_batching {{ default_queue_policy {{ max_queue_size: {settings.max_queue_rows} }} }}
+instance_group [{{ kind: {kind}, count: {settings.replicas} }}]
+model_warmup [{{
+  name: "zeros"
+  batch_size: 1
+  inputs {{ key: "records", value {{ data_type: TYPE_STRING, dims: [1], zero_data: true }} }}
+}}]
+
+# Leave Triton's response cache off: it ignores `partial`, and outlives a reload.
+# A setting is a parameter, such as:
+# parameters {{ key: "laya.batch_rows", value {{ string_value: "64" }} }}
+"""
+
+
+def export(bundle: Path, repository: Path, settings: Settings, gpu: bool = False) -> Path:
+    """Add the bundle as its model's next version, and return that version's folder."""
+    pipeline = Pipeline(bundle, settings)
+    config = _CONFIG.format(
+        name=json.dumps(pipeline.manifest.name, ensure_ascii=False),
+        inputs=_tensors(inputs_of(pipeline), ", optional: true"),
+        outputs=_tensors(outputs_of(pipeline), ""),
+        kind="KIND_GPU" if gpu else "KIND_CPU",
+        settings=settings,
+    )
+    model = repository / pipeline.manifest.name
+    config_file = model / "config.pbtxt"
+    if config_file.exists():
+        _check_same_tensors(config_file, config)
+    versions = [int(path.name) for path in model.glob("*") if path.name.isdecimal()]
+    version = model / str(max(versions, default=0) + 1)
+    with new_folder(version) as draft:
+        copy_bundle(Folder(bundle).root, draft / BUNDLE)
+        (draft / "model.py").write_text(_MODEL)
+        if not config_file.exists():
+            config_file.write_text(config, encoding="utf-8")
+    return version
+
+
+def _tensors(specs: list[Spec], extra: str) -> str:
+    lines = []
+    for name, datatype, width in specs:
+        quoted, kind = json.dumps(name, ensure_ascii=False), datatype.replace("BYTES", "STRING")
+        lines.append(f"  {{ name: {quoted}, data_type: TYPE_{kind}, dims: [{width}]{extra} }}")
+    return ",\n".join(lines)
+
+
+def _check_same_tensors(existing: Path, config: str) -> None:
+    """All the versions of a model share one config.pbtxt."""
+
+    def tensors(text: str) -> set[tuple[Any, ...]]:
+        parsed = text_format.Parse(text, ModelConfig(), allow_unknown_field=True)
+        return {(t.name, t.data_type, *t.dims) for t in [*parsed.input, *parsed.output]}
+
+    try:
+        different = tensors(existing.read_text(encoding="utf-8-sig")) ^ tensors(config)
+    except (text_format.ParseError, UnicodeDecodeError) as error:
+        raise UsageError(f"{existing} cannot be read ({error}); mend it or move it away") from None
+    if different:
+        names = ", ".join(sorted({name for name, *_ in different}))
+        raise UsageError(
+            f"the bundle's tensors ({names}) are not those in {existing}, which every version "
+            "shares; give the bundle a new name, or move that model's folder away"
+        )

@@ -1,0 +1,48 @@
+"""The application builder, for `serve run` and Serve's config files."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import click
+import ray
+from ray import serve
+
+from ray_deployment.deployment import LayaDeployment
+from ray_deployment.ingress import grpc_options
+from shared_core.errors import BundleError
+from shared_core.settings import Settings
+
+log = logging.getLogger("laya_plugins")
+
+
+def build_app(args: Mapping[str, Any]) -> serve.Application:
+    """`args` has `bundle` (a folder, a list, or several with commas between) and any settings."""
+    settings = dict(args)
+    named = settings.pop("bundle", None)
+    if not named:
+        raise BundleError("name the bundle, as in: serve run ray_deployment:build_app bundle=DIR")
+    _start_grpc_for_serve_run(Settings.resolve(**settings).grpc_port)
+    # A replica starts in another folder. A path that is not here is left for its own machine.
+    bundles = named.split(",") if isinstance(named, str) else named
+    paths = [str(Path(bundle).resolve()) if Path(bundle).exists() else bundle for bundle in bundles]
+    return LayaDeployment.bind(*paths, **settings)
+
+
+def _start_grpc_for_serve_run(port: int) -> None:
+    """`serve run IMPORT_PATH` has no flag for gRPC, and keeps a Serve that it finds started."""
+    command = click.get_current_context(silent=True)
+    if command is None or "config_or_import_path" not in command.params or ray.is_initialized():
+        return
+    flags = command.params
+    if any(flags.get(name) for name in ("runtime_env", "runtime_env_json", "working_dir")):
+        log.warning("gRPC is off: with a runtime environment, turn it on in a Serve config file")
+        return
+    ray.init(
+        address=flags.get("address"),
+        namespace="serve",
+        _metrics_export_port=flags.get("metrics_export_port"),
+    )
+    serve.start(proxy_location="EveryNode", grpc_options=grpc_options(port))
+    log.warning("Ray Serve's gRPC port, %d, listens on every interface", port)

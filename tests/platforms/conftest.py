@@ -1,0 +1,39 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from laya_plugins.demo.bundle import build
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if Path(__file__).parent in item.path.parents:
+            item.add_marker(pytest.mark.platform)
+
+
+@pytest.fixture(scope="session")
+def phishing(tmp_path_factory):
+    """The demo's bundle, and its held-out records."""
+    folder = tmp_path_factory.mktemp("examples") / "phishing"
+    return folder, [record for record, _ in build(folder)]
+
+
+@pytest.fixture(scope="session")
+def table(tmp_path_factory):
+    """A bundle of 200 trees and 50 rules, with 2,000 real records.
+
+    They are from bank_marketing if DATA_SETS names a folder that has it, and else from Shuttle.
+    """
+    import pandas as pd
+    from river.datasets import Shuttle
+
+    from benchmarks import workload
+
+    if data := os.environ.get("DATA_SETS"):
+        frame = workload.bank_marketing(Path(data))
+    else:
+        frame = pd.DataFrame([record | {"label": label} for record, label in Shuttle().take(9000)])
+    folder = tmp_path_factory.mktemp("table")
+    records = workload.build(frame, folder, cache="exact")
+    return folder, records[:: len(records) // 2000][:2000]

@@ -1,0 +1,22 @@
+"""A local Ray on its default settings, to which the real `serve run` deploys. Run as a script."""
+
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import ray
+from ray import serve
+
+from ray_deployment.local import run_until_stopped, start_ray
+
+folder, *commands = sys.argv[1:]
+start_ray(folder)
+program = [Path(sys.executable).with_name("serve"), "run", "--non-blocking"]
+for command in commands:
+    address = ray.get_runtime_context().gcs_address
+    subprocess.run([*program, "--address", address, *command.split("|")], check=True)
+while states := {app.status for app in serve.status().applications.values()} - {"RUNNING"}:
+    assert "DEPLOY_FAILED" not in states, serve.status()
+    time.sleep(0.2)
+run_until_stopped({}, folder)

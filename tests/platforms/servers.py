@@ -1,0 +1,78 @@
+"""Starting each platform for real, and calling it with stock tritonclient."""
+
+import asyncio
+import contextlib
+import json
+import os
+import shutil
+import sys
+import threading
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import tritonclient.grpc as triton
+
+from bento_service.grpc_server import GrpcServer
+from laya_plugins.cli.options import On
+from laya_plugins.errors import LaunchError
+from laya_plugins.launch import triton_wheel
+from laya_plugins.launch.server import launch
+from shared_core.serving.service import Service
+from shared_core.wire.endpoint import Endpoint
+
+ROOT = Path(__file__).parents[2]
+EXAMPLES = ROOT / "examples"
+PROGRAM = str(Path(sys.executable).with_name("laya-plugins"))
+
+
+def need(platform):
+    """Skip where Triton cannot run, except in CI."""
+    if platform == "triton" and not shutil.which("tritonserver"):
+        try:
+            triton_wheel._check_machine()
+        except LaunchError as obstacle:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(str(obstacle))
+
+
+def serve(platform, plan):
+    need(platform)
+    return _in_process(plan) if platform == "in-process" else launch(On(platform).platform(), plan)
+
+
+@contextlib.contextmanager
+def _in_process(plan):
+    async def start():
+        server = GrpcServer(Endpoint(Service.load(plan.bundles, plan.settings)))
+        await server.start()
+        return server
+
+    loop = asyncio.new_event_loop()
+    thread = threading.Thread(target=loop.run_forever, daemon=True)
+    thread.start()
+    server = asyncio.run_coroutine_threadsafe(start(), loop).result()
+    try:
+        yield SimpleNamespace(address=plan.address(plan.settings.grpc_port), url=None)
+    finally:
+        asyncio.run_coroutine_threadsafe(server.stop(), loop).result()
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+
+
+def tensor(name, data):
+    """An input of stock tritonclient, from records or an array."""
+    if isinstance(data, list):
+        texts = [r if isinstance(r, bytes) else json.dumps(r).encode() for r in data]
+        data = np.array(texts, object).reshape(-1, 1)
+    made = triton.InferInput(name, data.shape, triton.np_to_triton_dtype(data.dtype))
+    return made.set_data_from_numpy(data)
+
+
+def details(result):
+    return [json.loads(text) for text in result.as_numpy("details").ravel()]
+
+
+def batch_of(decision):
+    """An id is its batch's, and then its row there."""
+    return decision.id.rpartition("-")[0]

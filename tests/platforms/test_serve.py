@@ -1,0 +1,136 @@
+"""The commands that start a platform, run as a user runs them."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import grpc
+import httpx
+import psutil
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from laya_plugins import Client, Unavailable
+from laya_plugins.launch.plan import Plan, free_port
+from laya_plugins.launch.server import launch
+from tests.platforms.certificates import self_signed
+from tests.platforms.servers import EXAMPLES, PROGRAM, need, serve
+from tests.platforms.test_ray import by_hand
+
+PLATFORMS = ["ray", "bento", "triton"]
+
+
+@contextmanager
+def serving(platform, bundle, *flags):
+    need(platform)
+    port = free_port()
+    ports = ["--http-port", str(free_port()), "--grpc-port", str(port)]
+    command = [PROGRAM, "serve", str(bundle), "--on", platform, *ports, *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            said = ""
+            while "Serving phishing" not in said:
+                line = process.stderr.readline()
+                assert line, said
+                said += line
+            yield process, f"127.0.0.1:{port}", said
+        finally:
+            process.terminate()
+            process.communicate(timeout=60)
+
+
+def alive(processes):
+    return [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+
+
+def shared_memory():
+    return set(Path("/dev/shm").glob("*"))
+
+
+def run_stock_client(address):
+    return subprocess.check_output(
+        [sys.executable, EXAMPLES / "stock_client.py", address], text=True
+    )
+
+
+@pytest.mark.parametrize("platform", PLATFORMS)
+def test_two_replicas_serve_and_sigterm_leaves_nothing(platform, phishing):
+    before = shared_memory()
+    with serving(platform, phishing[0], "--replicas", "2") as (process, address, said):
+        assert run_stock_client(address).startswith("block because of ['no_https'")
+        processes = set()
+        for _ in range(300):
+            with Client(address, "phishing") as client:  # a new connection each time
+                processes.add(client.decide(phishing[1][0]).id.split("-")[0])
+            if len(processes) == 2:
+                break
+        assert len(processes) == 2
+
+        family = psutil.Process(process.pid).children(recursive=True)
+        listening = {
+            c.laddr.ip for p in alive(family) for c in p.net_connections() if c.status == "LISTEN"
+        }
+        if platform == "ray":
+            assert "listen on every interface" in said
+        else:
+            assert listening <= {"127.0.0.1", "::ffff:127.0.0.1"}
+        process.send_signal(signal.SIGTERM)
+        process.communicate(timeout=60)
+    assert (process.returncode, alive(family), shared_memory() - before) == (0, [], set())
+
+
+def test_serve_ends_when_tritons_backend_dies(phishing):
+    before = shared_memory()
+    with serving("triton", phishing[0]) as (process, _, _):
+        family = psutil.Process(process.pid).children(recursive=True)
+        next(p for p in family if "python_backend_stub" in p.exe()).kill()
+        _, said = process.communicate(timeout=90)
+    assert "triton_python_backend_stub died" in said
+    assert (process.returncode, alive(family), shared_memory() - before) == (1, [], set())
+
+
+@pytest.mark.parametrize("platform", PLATFORMS)
+def test_the_demo(platform):
+    need(platform)
+    summary = json.loads(subprocess.check_output([PROGRAM, "demo", "--on", platform, "--json"]))
+    assert summary["sources"].keys() == {"model", "exact", "rule"}
+    assert summary["actions"].keys() == {"allow", "block", "review"}
+    assert summary["accuracy"] > 0.9
+
+
+def test_serve_run_with_an_import_path_has_http_and_grpc(phishing):
+    with socket.socket() as probe:
+        if probe.connect_ex(("127.0.0.1", 8000)) == 0 and not os.environ.get("CI"):
+            pytest.skip("`serve run` takes port 8000, which is in use")
+    folder, records = phishing
+    with launch(by_hand(f"ray_deployment:build_app|bundle={folder}"), Plan.private()) as server:
+        assert run_stock_client(server.address).startswith("block")
+        response = httpx.post(
+            "http://127.0.0.1:8000/v1/decide", json={"records": records}, trust_env=False
+        )
+    assert len(response.json()["decisions"]) == len(records)
+
+
+@pytest.mark.parametrize("platform", ["bento", "triton"])
+def test_tls(platform, phishing, tmp_path):
+    folder, records = phishing
+    certificate, key = self_signed(tmp_path)
+    trust = grpc.ssl_channel_credentials(certificate.read_bytes())
+    plan = Plan.private(folder, grpc_tls_cert=str(certificate), grpc_tls_key=str(key))
+    with serve(platform, plan) as server:
+        with Client(server.address, "phishing", tls=trust) as client:
+            assert client.decide(records[0]).action == "allow"
+        for untrusting in (False, True):
+            with (
+                Client(server.address, "phishing", tls=untrusting) as client,
+                pytest.raises(Unavailable),
+            ):
+                client.decide(records[0])
+        with grpc.secure_channel(server.address, trust) as channel:
+            health = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
+    assert health.status == health_pb2.HealthCheckResponse.SERVING

@@ -1,0 +1,106 @@
+import dataclasses
+import os
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import tritonclient.grpc as triton
+
+from laya_plugins import Client
+from laya_plugins.errors import LaunchError
+from laya_plugins.export.triton import export
+from laya_plugins.launch import triton as launcher
+from laya_plugins.launch.plan import Plan
+from laya_plugins.launch.server import launch
+from tests import bundles
+from tests.platforms.servers import need, tensor
+
+TENSORS = """max_batch_size: 8
+input [{ name: "in", data_type: TYPE_STRING, dims: [1] }]
+output [{ name: "out", data_type: TYPE_STRING, dims: [1] }]
+"""
+ENSEMBLE = """platform: "ensemble"
+ensemble_scheduling { step [{
+  model_name: "payments", model_version: -1
+  input_map { key: "records", value: "in" }  output_map { key: "action", value: "out" }
+}] }"""
+BLS = """
+import triton_python_backend_utils as triton
+
+class TritonPythonModel:
+    def execute(self, requests):
+        return [self.answer(request) for request in requests]
+
+    def answer(self, request):
+        records = triton.Tensor("records", request.inputs()[0].as_numpy())
+        call = triton.InferenceRequest(
+            model_name="payments", inputs=[records], requested_output_names=["action"])
+        actions = call.exec().output_tensors()[0].as_numpy()
+        return triton.InferenceResponse([triton.Tensor("out", actions)])
+"""
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _triton():
+    need("triton")
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    def platform(plan, folder):
+        command = launcher.command(plan, folder)
+        for name, config in {"ensemble": ENSEMBLE, "bls": 'backend: "python"'}.items():
+            (folder / "models" / name / "1").mkdir(parents=True)
+            (folder / "models" / name / "config.pbtxt").write_text(TENSORS + config)
+        (folder / "models/bls/1/model.py").write_text(BLS)
+        platform.repository = folder / "models"
+        control = ["--model-control-mode=explicit", "--load-model=*"]
+        return dataclasses.replace(command, arguments=[*command.arguments, *control])
+
+    with launch(
+        platform, Plan.private(bundles.write(tmp_path_factory.mktemp("payments")))
+    ) as running:
+        running.repository = platform.repository
+        yield running
+
+
+@pytest.mark.parametrize("model", ["ensemble", "bls"])
+def test_as_a_step_of_another_model(server, model):
+    with triton.InferenceServerClient(server.address) as stock:
+        result = stock.infer(model, [tensor("in", [{"amount": 1}, {"amount": 500}])])
+        with pytest.raises(triton.InferenceServerException, match=r"\[InvalidInput\]"):
+            stock.infer("ensemble", [tensor("in", [{}])])
+    assert result.as_numpy("out").tolist() == [[b"allow"], [b"block"]]
+
+
+def test_the_next_version_takes_over_under_load(server, bundle):
+    version = export(bundle(version="v2"), server.repository, server.plan.settings)
+    assert version.name == "2"
+    with (
+        triton.InferenceServerClient(server.address) as stock,
+        Client(server.address, "payments") as client,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        loading, versions = pool.submit(stock.load_model, "payments"), []
+        while not loading.done() and len(versions) < 100_000:
+            versions.append(client.decide({"amount": 1}).version)
+        loading.result()
+        assert (versions[0], client.decide({"amount": 1}).version) == ("v1", "v2")
+        assert sorted(versions) == versions
+
+
+@pytest.mark.skipif(np.__version__ < "2", reason="needs an environment with NumPy 2")
+def test_it_refuses_to_load_where_the_stub_corrupts_tensors(bundle):
+    def with_our_numpy(plan, folder):
+        command = launcher.command(plan, folder)
+        if "LD_LIBRARY_PATH" not in command.environment:
+            pytest.skip("this is about the stub in NVIDIA's wheel")
+        path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+        return dataclasses.replace(command, environment={**command.environment, "PATH": path})
+
+    with (
+        pytest.raises(LaunchError, match="install numpy<2"),
+        launch(with_our_numpy, Plan.private(bundle())),
+    ):
+        pass

@@ -1,0 +1,105 @@
+"""The class that Triton's Python backend runs. Triton batches; this joins what it hands over."""
+
+import importlib
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from shared_core.decision import Decisions
+from shared_core.errors import BundleError, InvalidInput, LayaError
+from shared_core.serving import jobs
+from shared_core.serving.service import Service
+from shared_core.settings import RUNGS, Settings
+from shared_core.wire import tensors
+
+BUNDLE = "bundle"
+"""The folder, inside each version's, that holds the bundle."""
+
+_CODES = {"INVALID_ARGUMENT": "INVALID_ARG", "NOT_FOUND": "NOT_FOUND"}
+
+
+class TritonPythonModel:
+    def initialize(self, args: dict[str, str]) -> None:
+        # It exists only inside Triton, and this package must import elsewhere too.
+        self._triton: Any = importlib.import_module("triton_python_backend_utils")
+        self._check_stub()
+        config = json.loads(args["model_config"])
+        folder = Path(args["model_repository"], args["model_version"], BUNDLE)
+        self._service = Service.load([folder], _settings(config, args))
+        # Triton warms a model up with zeros, which are no record, and fails the load on an error.
+        self._warm_ups = sum(max(1, w.get("count", 1)) for w in config.get("model_warmup", ()))
+
+    def is_ready(self) -> bool:
+        return hasattr(self, "_service")
+
+    def execute(self, requests: list[Any]) -> list[Any]:
+        warming_up, self._warm_ups = self._warm_ups > 0, self._warm_ups - 1
+        admitted = [self._admit(request, warming_up) for request in requests]
+        answers = iter(jobs.run([job for job in admitted if isinstance(job, jobs.Job)]))
+        return [
+            self._respond(request, next(answers) if isinstance(job, jobs.Job) else job)
+            for request, job in zip(requests, admitted, strict=True)
+        ]
+
+    def _admit(self, request: Any, warming_up: bool) -> jobs.Job | LayaError:
+        try:
+            inputs = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
+        except Exception:  # left uncaught, it would fail the batch and show the server's paths
+            return InvalidInput("an input's bytes do not hold what its shape says")
+        if "records" in inputs:
+            inputs["records"] = inputs["records"].ravel().tolist()
+        parameters = request.parameters()
+        partial = "partial" in parameters and json.loads(parameters).get("partial") in (
+            True,
+            "true",
+        )
+        try:
+            self._service.check_size(sum(map(_size, inputs.values())))
+            return tensors.admit(self._service, None, inputs, partial or warming_up)
+        except LayaError as error:
+            return error
+
+    def _respond(self, request: Any, answer: Decisions | LayaError) -> Any:
+        triton = self._triton
+        if isinstance(answer, LayaError):
+            code = getattr(triton.TritonError, _CODES.get(answer.grpc_code, "UNAVAILABLE"))
+            return triton.InferenceResponse(error=triton.TritonError(str(answer)[:800], code))
+        outputs = []
+        for name in request.requested_output_names():
+            data = tensors.output(name, answer)
+            array = np.array(data, object)[:, None] if isinstance(data, list) else data.copy()
+            outputs.append(triton.Tensor(name, array))
+        return triton.InferenceResponse(outputs)
+
+    def _check_stub(self) -> None:
+        sent = np.arange(1, 9, dtype=np.float32).reshape(2, 4)
+        tensor = self._triton.Tensor("check", sent)
+        if not np.array_equal(self._triton.Tensor.from_dlpack("check", tensor).as_numpy(), sent):
+            raise BundleError(
+                f"this Triton's Python stub corrupts tensors with NumPy {np.__version__}; "
+                "install numpy<2 in its environment, or use a newer Triton"
+            )
+
+
+def _size(data: Any) -> int:
+    return sum(map(len, data)) if isinstance(data, list) else int(data.nbytes)
+
+
+def _settings(config: dict[str, Any], args: dict[str, str]) -> Settings:
+    """`parameters` in config.pbtxt come first, then the environment, then Triton's own facts."""
+    given: dict[str, Any] = {
+        name.removeprefix("laya."): parameter["string_value"]
+        for name, parameter in config.get("parameters", {}).items()
+        if name.startswith("laya.")
+    }
+    given.setdefault("replicas", sum(group["count"] for group in config["instance_group"]))
+    if args["model_instance_kind"] == "GPU":
+        given["device"] = args["model_instance_device_id"]
+    settings = Settings.resolve(**given)
+    if settings.route_by:
+        raise BundleError("route_by does not work on Triton; name the model in each request")
+    if args["model_instance_kind"] == "CPU" and not settings.rungs:
+        return Settings.resolve(**given | {"rungs": [rung for rung in RUNGS if rung != "cuda"]})
+    return settings
