@@ -1,7 +1,7 @@
 """Dynamic batching for the platforms that run on asyncio.
 
-Nothing ever waits for a batch to fill. A batch is whatever came while the last one ran, so a lone
-request goes at once, and batches grow with the load.
+There is no timer. A batch is the requests that have already reached the server, so a lone
+one goes at once, and batches grow with the load.
 """
 
 import asyncio
@@ -17,6 +17,11 @@ from shared_core.settings import Settings
 
 SECONDS_ON_THE_LOOP = 0.005
 """A batch likely to take longer goes to a thread. For a shorter one, the hand-over is the cost."""
+
+QUIET_TURNS = 10
+"""gRPC takes in one call at a time, over several turns of the loop. An idle turn costs ~2 us."""
+
+ENOUGH_REQUESTS = 32
 
 Waiting = tuple[Job, "asyncio.Future[Decisions | LayaError]"]
 
@@ -48,6 +53,7 @@ class Batcher:
     async def _work(self) -> None:
         try:
             while self._queue:
+                await self._gather()
                 if taken := self._take():
                     answers = await self._run([job for job, _ in taken])
                     for (_, future), answer in zip(taken, answers, strict=True):
@@ -55,6 +61,14 @@ class Batcher:
                             future.set_result(answer)
         finally:
             self._worker = None
+
+    async def _gather(self) -> None:
+        """Let the requests that the server is part-way through reading join this batch."""
+        quiet = 0
+        while quiet < QUIET_TURNS and len(self._queue) < ENOUGH_REQUESTS:
+            before = len(self._queue)
+            await asyncio.sleep(0)
+            quiet = quiet + 1 if len(self._queue) == before else 0
 
     def _take(self) -> list[Waiting]:
         """The next batch, less the requests whose callers have gone."""

@@ -65,10 +65,9 @@ def decision(payload: bytes) -> Decision:
 def decisions(payload: bytes) -> Decisions:
     response = service_pb2.ModelInferResponse.FromString(payload)
     pairs = zip(response.outputs, response.raw_output_contents, strict=True)
-    outputs = {tensor.name: (tensor, raw) for tensor, raw in pairs}
-    details = protocol.read_strings(*outputs["details"])
-    tensor, raw = outputs["probabilities"]
-    probabilities = np.frombuffer(raw, "<f4").reshape(tuple(tensor.shape)).copy()
+    outputs = {tensor.name: (protocol.Tensor.of(tensor), raw) for tensor, raw in pairs}
+    details = protocol.Tensor.strings(*outputs["details"])
+    probabilities = protocol.Tensor.numbers(*outputs["probabilities"]).copy()
     return Decisions(list(map(_decode, details)), probabilities)
 
 

@@ -4,45 +4,16 @@ from collections.abc import Awaitable, Callable
 from importlib import metadata
 from typing import Any
 
-from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
 from shared_core.decision import Decisions
-from shared_core.errors import InvalidInput, UnknownModel, show
+from shared_core.errors import UnknownModel, show
 from shared_core.pipeline import Pipeline
 from shared_core.serving.jobs import Job
 from shared_core.serving.service import Service
-from shared_core.wire import protocol, tensors
+from shared_core.wire import messages, tensors
 
 Submit = Callable[[Job], Awaitable[Decisions]]
-
-
-def parse(method: str, payload: bytes) -> Any:
-    try:
-        return getattr(service_pb2, f"{method}Request").FromString(payload)
-    except DecodeError:
-        raise InvalidInput(f"the message is not a {method}Request") from None
-
-
-def read_inputs(request: Any, check_rows: Callable[[int], None]) -> dict[str, Any]:
-    raws = request.raw_input_contents or [None] * len(request.inputs)
-    if len(raws) != len(request.inputs):
-        raise InvalidInput("raw_input_contents must have one entry for each input")
-    inputs: dict[str, Any] = {}
-    for tensor, raw in zip(request.inputs, raws, strict=True):
-        if tensor.name in inputs:
-            raise InvalidInput(f"input {show(tensor.name)} is given twice")
-        check_rows(tensor.shape[0] if tensor.shape else 0)
-        read = protocol.read_strings if tensor.name == "records" else protocol.read_numbers
-        inputs[tensor.name] = read(tensor, raw)
-    return inputs
-
-
-def is_partial(request: Any) -> bool:
-    if "partial" not in request.parameters:
-        return False
-    parameter = request.parameters["partial"]
-    return bool(parameter.bool_param or parameter.string_param == "true")
 
 
 class Inference:
@@ -56,30 +27,19 @@ class Inference:
         if method == "ModelInfer":
             self._service.authorize(api_key)
             self._service.check_size(len(payload))
-            response = await self._infer(parse(method, payload))
-        else:
-            response = self._describe(method, parse(method, payload))
+            return await self._infer(payload)
+        response = self._describe(method, messages.parse(method, payload))
         return response.SerializeToString()  # type: ignore[no-any-return]
 
-    async def _infer(self, request: Any) -> Any:
-        if request.model_version:
-            self._pipeline(request.model_name, request.model_version)
-        wanted = dict.fromkeys(output.name for output in request.outputs) or protocol.OUTPUTS
-        tensors.check_outputs(wanted)
-        inputs = read_inputs(request, self._service.check_rows)
-        job = tensors.admit(self._service, request.model_name, inputs, is_partial(request))
+    async def _infer(self, payload: bytes) -> bytes:
+        request = messages.Request(payload)
+        model, version, _, wanted, partial = request.envelope
+        if version:
+            self._pipeline(model, version)
+        job = tensors.admit(self._service, model, request.inputs(self._service), partial)
         decisions = await self._submit(job)
-
-        response = service_pb2.ModelInferResponse(model_name=request.model_name, id=request.id)
-        if len(job.parts) == 1:
-            response.model_version = job.parts[0].pipeline.manifest.version
-        for name in wanted:
-            data = tensors.output(name, decisions)
-            shape = (len(data), 1) if isinstance(data, list) else data.shape
-            response.outputs.add(name=name, datatype=protocol.OUTPUTS[name], shape=shape)
-            raw = protocol.pack_strings(data) if isinstance(data, list) else data.tobytes()
-            response.raw_output_contents.append(raw)
-        return response
+        version = job.parts[0].pipeline.manifest.version if len(job.parts) == 1 else ""
+        return request.response(version, [tensors.output(name, decisions) for name in wanted])
 
     def _describe(self, method: str, request: Any) -> Any:
         respond = getattr(service_pb2, f"{method}Response")

@@ -2,8 +2,8 @@
 
 import math
 import struct
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,7 +24,7 @@ API_KEY_HEADER = "triton-grpc-protocol-api-key"
 OUTPUTS = {"action": "BYTES", "confidence": "FP32", "probabilities": "FP32", "details": "BYTES"}
 
 _LENGTH = struct.Struct("<I")
-_NUMBERS = {"FP32": ("<f4", "fp32_contents"), "FP64": ("<f8", "fp64_contents")}
+_NUMBERS: dict[str, np.dtype[Any]] = {"FP32": np.dtype("<f4"), "FP64": np.dtype("<f8")}
 
 
 def pack_strings(strings: Iterable[bytes]) -> bytes:
@@ -47,31 +47,39 @@ def unpack_strings(raw: bytes, count: int) -> list[bytes]:
     return strings
 
 
-def read_strings(tensor: Any, raw: bytes | None) -> list[bytes]:
-    """A BYTES tensor of `[N, 1]` or `[N]`, sent raw or in its `contents`."""
-    shape: Sequence[int] = tensor.shape
-    if tensor.datatype != "BYTES" or not shape or shape[0] < 0 or shape[1:] not in ([], [1]):
-        raise _mismatch(tensor, "BYTES [N, 1]")
-    if raw is not None:
+class Tensor(NamedTuple):
+    """What a message says of a tensor, apart from its data."""
+
+    name: str
+    datatype: str
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, message: Any) -> "Tensor":
+        return cls(message.name, message.datatype, tuple(message.shape))
+
+    def strings(self, raw: bytes) -> list[bytes]:
+        shape = self.shape
+        if self.datatype != "BYTES" or not shape or shape[0] < 0 or shape[1:] not in ((), (1,)):
+            raise self._mismatch("BYTES [N, 1]")
         return unpack_strings(raw, shape[0])
-    if len(tensor.contents.bytes_contents) != shape[0]:
-        raise _mismatch(tensor, "as many strings as the shape says")
-    return list(tensor.contents.bytes_contents)
+
+    def numbers(self, raw: bytes) -> NDArray[Any]:
+        shape, dtype = self.shape, _NUMBERS.get(self.datatype)
+        if dtype is None or len(shape) != 2 or shape[0] < 0 or not 0 <= shape[1] < 1 << 31:
+            raise self._mismatch("FP32 or FP64 [N, size]")
+        if len(raw) != math.prod(shape) * dtype.itemsize:
+            raise self._mismatch("as many numbers as the shape says")
+        return np.frombuffer(raw, dtype).reshape(shape)
+
+    def _mismatch(self, expected: str) -> InvalidInput:
+        found = f"{show(self.datatype)} {show(list(self.shape))}"
+        return InvalidInput(f"input {show(self.name)} is {found}; expected {expected}")
 
 
-def read_numbers(tensor: Any, raw: bytes | None) -> NDArray[Any]:
-    """An FP32 or FP64 tensor of two dimensions, sent raw or in its `contents`."""
-    shape = tuple(tensor.shape)
-    if tensor.datatype not in _NUMBERS or len(shape) != 2 or shape[0] < 0 or shape[1] < 1:
-        raise _mismatch(tensor, "FP32 or FP64 [N, size]")
-    dtype, contents = _NUMBERS[tensor.datatype]
-    if raw is None:
-        raw = np.array(getattr(tensor.contents, contents), dtype).tobytes()
-    if len(raw) != math.prod(shape) * np.dtype(dtype).itemsize or shape[1] >= 1 << 31:
-        raise _mismatch(tensor, "as many numbers as the shape says")
-    return np.frombuffer(raw, dtype).reshape(shape)
-
-
-def _mismatch(tensor: Any, expected: str) -> InvalidInput:
-    found = f"{show(tensor.datatype)} {show(list(tensor.shape))}"
-    return InvalidInput(f"input {show(tensor.name)} is {found}; expected {expected}")
+def raw_contents(tensor: Any) -> bytes:
+    """The data of a tensor that came in its `contents`, as Go and Java clients often send it."""
+    if tensor.datatype in _NUMBERS:
+        numbers = getattr(tensor.contents, f"{tensor.datatype.lower()}_contents")
+        return np.array(numbers, _NUMBERS[tensor.datatype]).tobytes()
+    return pack_strings(tensor.contents.bytes_contents)

@@ -7,7 +7,7 @@ from typing import Any
 from shared_core.errors import InvalidInput, LayaError, Unavailable
 from shared_core.parse import documents
 from shared_core.serving.guard import Guard
-from shared_core.wire import calls, inference, protocol
+from shared_core.wire import calls, messages
 
 log = logging.getLogger("laya_plugins")
 
@@ -18,8 +18,8 @@ async def rewrite(payload: bytes, api_key: str | None, guard: Guard, prepare: Pr
     """A `ModelInferRequest` whose records have been through `prepare`."""
     guard.authorize(api_key)
     guard.check_size(len(payload))
-    request = inference.parse("ModelInfer", payload)
-    texts = inference.read_inputs(request, guard.check_rows).get("records")
+    request = messages.Request(payload)
+    texts = request.inputs(guard).get("records")
     if texts is None:
         raise InvalidInput("this ingress prepares each record, so send the input `records`")
 
@@ -43,9 +43,4 @@ async def rewrite(payload: bytes, api_key: str | None, guard: Guard, prepare: Pr
             "the records could not be prepared; the server's log has the cause"
         ) from None
 
-    at = [tensor.name for tensor in request.inputs].index("records")
-    if request.raw_input_contents:
-        request.raw_input_contents[at] = protocol.pack_strings(texts)
-    else:
-        request.inputs[at].contents.bytes_contents[:] = texts
-    return request.SerializeToString()  # type: ignore[no-any-return]
+    return request.with_records(texts)

@@ -1,13 +1,12 @@
 """Which tensors a model takes and gives, whichever server carries them."""
 
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import msgspec
 from numpy.typing import NDArray
 
 from shared_core.decision import Decisions
-from shared_core.errors import InvalidInput, show, suggest
+from shared_core.errors import InvalidInput
 from shared_core.pipeline import Pipeline
 from shared_core.serving.jobs import Job
 from shared_core.serving.service import Service
@@ -47,12 +46,6 @@ def admit(service: Service, model: str | None, inputs: dict[str, Any], partial: 
         )
     records = inputs.pop("features" if "features" in inputs else "records", None)
     return service.admit(model, records, inputs, partial)
-
-
-def check_outputs(names: Iterable[str]) -> None:
-    for name in names:
-        if name not in OUTPUTS:
-            raise InvalidInput(f"unknown output {show(name)}; {suggest(name, OUTPUTS)}")
 
 
 def output(name: str, decisions: Decisions) -> list[bytes] | NDArray[Any]:

@@ -1,0 +1,70 @@
+"""The examples in the docs run, and their links lead somewhere."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import typer.main
+
+from laya_plugins.cli import app
+from laya_plugins.launch.plan import Plan
+from shared_core.settings import Settings
+from tests import bundles
+from tests.platforms.servers import ROOT, serve
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(language, *pages):
+    pattern = rf"^```{language}\n(.*?)^```"
+    return [
+        b for page in pages or PAGES for b in re.findall(pattern, page.read_text(), re.M | re.S)
+    ]
+
+
+@pytest.fixture(scope="module")
+def workspace(tmp_path_factory):
+    """A folder with the `payments` bundle that the docs describe, and a server for it."""
+    root = tmp_path_factory.mktemp("docs")
+    files = {"laya.toml": blocks("toml", ROOT / "docs/bundles.md")[0]}
+    rules = "".join(blocks("laya", ROOT / "docs/rules.md"))
+    folder = bundles.write(root / "payments", onnx=bundles.by_amount(4), rules=rules, files=files)
+    with serve("in-process", Plan.private(folder)) as server:
+        yield root, server.address
+
+
+@pytest.mark.parametrize("code", blocks("python"), ids=lambda code: code.split("\n")[0])
+def test_python(code, workspace, monkeypatch):
+    root, address = workspace
+    monkeypatch.chdir(root)
+    scope = {"__name__": "example"}
+    exec(code.replace("127.0.0.1:8001", address), scope)
+    assert len(scope) > 2
+
+
+COMMANDS = re.findall(r"laya-plugins ([a-z][^#\n]*)", "".join(blocks("sh")))
+
+
+@pytest.mark.parametrize("line", COMMANDS)
+def test_commands_parse(line):
+    command, words = typer.main.get_command(app), shlex.split(line.partition(">")[0])
+    while hasattr(command, "commands"):
+        command = command.commands[words.pop(0)]
+    _, left_over, _ = command.make_parser(typer.Context(command)).parse_args(words)
+    assert not left_over
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = Path(page.parent, target) if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+def test_every_setting_is_described():
+    text = (ROOT / "docs/settings.md").read_text()
+    assert [name for name in Settings.__struct_fields__ if f"`{name}`" not in text] == []
