@@ -28,6 +28,7 @@ OUTCOME = np.dtype(
         ("state", np.int8),
         ("rung", np.int8),  # the index in `RUNGS` of the rung that scored the row
         ("gated", np.bool_),
+        ("truncated", np.bool_),  # whether the model saw only the start of a text
         ("action", np.int32),
         ("confidence", np.float32),
     ],

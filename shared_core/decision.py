@@ -42,7 +42,7 @@ class Decisions(Sequence[Decision]):
 
     @property
     def actions(self) -> list[str | None]:
-        """Each record's action; `None` where it failed."""
+        """Each record's action; `None` where it has none."""
         return [decision.action for decision in self]
 
     @property

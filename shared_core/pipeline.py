@@ -8,8 +8,8 @@ from shared_core.bundle.folder import BundlePath, Folder
 from shared_core.bundle.reading import read_manifest
 from shared_core.cache.exact import Cache, open_cache
 from shared_core.ladder.ladder import Ladder
-from shared_core.models.onnx_model import OnnxModel
-from shared_core.parse.fields import lay_out
+from shared_core.models.loading import open_model
+from shared_core.parse.layout import lay_out
 from shared_core.parse.parser import Parser
 from shared_core.rules.compiler import SIGNALS
 from shared_core.rules.policy import Policy
@@ -24,7 +24,7 @@ class Pipeline:
     def __init__(self, path: BundlePath, settings: Settings, cache: Cache | None = None) -> None:
         folder = Folder(path)
         self.manifest = manifest = read_manifest(folder)
-        fields = lay_out(manifest.features, settings)
+        fields = lay_out(manifest.features, folder, settings)
         self.policy = policy = Policy(folder, manifest, fields, settings)
         self.width = len(manifest.model.classes)
         self.shape = Shape(
@@ -39,12 +39,12 @@ class Pipeline:
         self.parser = Parser(fields, self.shape, settings)
 
         examples = self.parser.examples(EXAMPLES)
-        model = OnnxModel(folder, manifest.model, fields, examples, settings)
+        model = open_model(folder, manifest.model, fields, examples, settings)
         self.ladder = Ladder(model, examples, settings)
         self.cache = open_cache(manifest, model, cache)
         self.arbiter = Arbiter(manifest, self.policy, self.ladder.ends_in_rules)
 
-        self.digest = digest_of(manifest, model.digest, self.policy.digest)
+        self.digest = digest_of(manifest, model.digest, policy.digest, [f.digest for f in fields])
         self.reporter = Reporter(manifest, self.policy, self.digest)
         self.spares: list[Batch] = []
         """Batches of one row that no call is using: making one costs as much as deciding it."""

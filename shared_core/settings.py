@@ -26,6 +26,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     replicas: Positive = 1
     device: Annotated[int, msgspec.Meta(ge=0)] = 0
     batch_rows: Positive = 256
+    model: str | None = None
     route_by: str | None = None
     api_key: Annotated[str, msgspec.Meta(pattern=r"^[!-~]+\Z")] | None = None
     grpc_host: str = "127.0.0.1"

@@ -2,6 +2,8 @@
 
 import importlib
 import json
+import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +27,8 @@ class TritonPythonModel:
         # It exists only inside Triton, and this package must import elsewhere too.
         self._triton: Any = importlib.import_module("triton_python_backend_utils")
         self._check_stub()
+        # The stub ignores PYTHONPATH, where a Python model may be. Its own packages stay first.
+        sys.path += filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
         config = json.loads(args["model_config"])
         folder = Path(args["model_repository"], args["model_version"], BUNDLE)
         self._service = Service.load([folder], _settings(config, args))

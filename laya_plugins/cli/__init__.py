@@ -30,6 +30,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that both unwind and clean up
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         signal.signal(signal.SIGHUP, signal.default_int_handler)
+    sys.path.append(os.getcwd())  # noqa: PTH109 (a Python model may be a module here)
     try:
         app()
     except BrokenPipeError:  # the reader has had enough, as `head` does

@@ -38,7 +38,12 @@ class Server:
         tether = ["setpriv", "--pdeathsig", "TERM"] if _has_setpriv() else []
         self._process = subprocess.Popen(
             [*tether, *command.arguments],
-            env={**os.environ, **command.environment, **plan.settings.as_environment()},
+            env={
+                **os.environ,
+                **_model_path(plan),
+                **command.environment,
+                **plan.settings.as_environment(),
+            },
             stdin=subprocess.DEVNULL,
             stdout=log or sys.stderr,
             stderr=subprocess.STDOUT,
@@ -126,6 +131,15 @@ def _check_ports(plan: Plan) -> None:
             raise LaunchError(
                 f"cannot listen on {plan.host}:{port} ({reason}); change {flag} or --host"
             ) from None
+
+
+def _model_path(plan: Plan) -> dict[str, str]:
+    """A Python model is imported in the platform's processes, from wherever this one would."""
+    return (
+        {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        if plan.settings.model
+        else {}
+    )
 
 
 def _has_setpriv() -> bool:

@@ -1,6 +1,6 @@
 """The arbiter stage: the mask, the gates and the fallbacks have the last word."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import numpy as np
@@ -18,10 +18,25 @@ class Arbiter:
             actions = manifest.all_actions
             return np.array([actions.index(n) if n else NO_ACTION for n in names], np.int64)
 
-        gates, fallbacks = [gate.force for gate in policy.gates], manifest.fallback_actions
-        self._weigh = partial(kernels.weigh, indices(manifest.model.classes))
+        model = manifest.model
+        self._weigh: Callable[..., None]
+        if model.kind == "classes":
+            self._weigh = partial(kernels.weigh_classes, indices(model.classes))
+        elif model.kind == "labels":
+            thresholds = np.array(model.each_threshold, np.float64)
+            self._weigh = partial(kernels.weigh_labels, indices(model.classes), thresholds)
+        else:
+            bands = np.zeros(len(model.bands), kernels.BAND)
+            bands["score"] = [model.classes.index(b.score or model.classes[0]) for b in model.bands]
+            bands["below"] = [np.inf if b.below is None else b.below for b in model.bands]
+            bands["action"] = indices(band.action for band in model.bands)
+            self._weigh = partial(kernels.weigh_scores, bands)
         self._gates = policy.gate_program
-        self._choose = partial(kernels.choose, indices(gates), indices(fallbacks), rules_rung)
+        gates, fallbacks = (
+            indices(g.force for g in policy.gates),
+            indices(manifest.fallback_actions),
+        )
+        self._choose = partial(kernels.choose, gates, fallbacks, rules_rung, model.picks_one)
 
     def decide(self, batch: Batch) -> None:
         self._weigh(batch.scores, batch.allowed, batch.outcome, batch.signals)

@@ -2,48 +2,66 @@
 
 import math
 import sys
-from typing import Final
+from typing import Annotated, Final
 
-from shared_core.arrays import Bits, Ints, Mask, Matrix, Scores
+import numpy as np
+
+from shared_core.arrays import Bits, Floats, Ints, Mask, Matrix, Records, Scores
 from shared_core.batch import (
     CONFLICT,
     EXACT,
     FALLBACK,
+    INVALID,
     MODEL,
     NO_ACTION,
     PENDING,
     UNAVAILABLE,
     Outcomes,
 )
-from shared_core.jit import has_bit, kernel
+from shared_core.jit import has_bit, inline, kernel
 
 SUMMARIES: Final = 4
 LARGEST: Final = sys.float_info.max
 
+BAND = np.dtype([("score", np.int64), ("below", np.float64), ("action", np.int64)])
+
+
+@inline
+def _is_scored(scores: Scores, outcome: Outcomes, row: int) -> bool:
+    """Whether the model answered a row. If it did not, the row's scores are blanked."""
+    outcome[row].confidence = math.nan
+    scored = outcome[row].state == MODEL or outcome[row].state == EXACT
+    if not scored:
+        for column in range(scores.shape[1]):
+            scores[row, column] = math.nan
+    return scored  # type: ignore[no-any-return]
+
+
+@inline
+def _probability(scores: Scores, row: int, column: int) -> float:
+    return min(max(float(scores[row, column]), 0.0), 1.0)
+
+
+@inline
+def _surprise(probability: float) -> float:
+    return -probability * math.log(probability) if probability > 0 else 0.0
+
 
 @kernel
-def weigh(
-    class_actions: Ints,
-    scores: Scores,
-    allowed: Mask,
-    outcome: Outcomes,
-    signals: Matrix,
+def weigh_classes(
+    actions: Ints, scores: Scores, allowed: Mask, outcome: Outcomes, signals: Matrix
 ) -> None:
-    """Give each scored row its best allowed class, and blank the `scores` of the other rows.
+    """Give each scored row its best allowed class. Nothing is renormalised.
 
-    `class_actions` is each class's action, and `allowed` is `[rows, actions]`. Unless it has no
-    columns, `signals` is written for the gates: confidence, margin, logit margin and entropy, then
-    each class's probability. Nothing is renormalised.
+    `actions` is each class's action, and `allowed` is `[rows, actions]`. Unless it has no columns,
+    `signals` is written for the gates: confidence, margin, logit margin, entropy, and each score.
     """
     for row in range(len(outcome)):
-        if outcome[row].state != MODEL and outcome[row].state != EXACT:
-            outcome[row].confidence = math.nan
-            for column in range(len(class_actions)):
-                scores[row, column] = math.nan
+        if not _is_scored(scores, outcome, row):
             continue
         best = second = 0.0
-        for column, action in enumerate(class_actions):
-            probability = min(float(scores[row, column]), 1.0)
+        for column, action in enumerate(actions):
+            probability = _probability(scores, row, column)
             if allowed[row, action] and probability > best:
                 best, second = probability, best
                 outcome[row].action = action
@@ -51,16 +69,67 @@ def weigh(
                 second = probability
         outcome[row].confidence = best
         if signals.shape[1]:
-            entropy = 0.0
-            for column in range(len(class_actions)):
-                probability = min(max(float(scores[row, column]), 0.0), 1.0)
-                signals[row, SUMMARIES + column] = probability
-                if probability > 0:
-                    entropy -= probability * math.log(probability)
-            signals[row, 0] = best
-            signals[row, 1] = best - second
+            signals[row, 0], signals[row, 1], signals[row, 3] = best, best - second, 0.0
             signals[row, 2] = min(math.log(best / second), LARGEST) if best else 0.0
-            signals[row, 3] = entropy
+            for column in range(len(actions)):
+                signals[row, SUMMARIES + column] = _probability(scores, row, column)
+                signals[row, 3] += _surprise(signals[row, SUMMARIES + column])
+
+
+@kernel
+def weigh_labels(
+    actions: Ints,
+    thresholds: Floats,
+    scores: Scores,
+    allowed: Mask,
+    outcome: Outcomes,
+    signals: Matrix,
+) -> None:
+    """As `weigh_classes`, with the best allowed label that reaches its threshold, if any does.
+
+    Confidence and the margins are those of the allowed label that is least sure of its yes or no.
+    """
+    for row in range(len(outcome)):
+        if not _is_scored(scores, outcome, row):
+            continue
+        best, confidence, margin, logit_margin, entropy = -1.0, 1.0, 1.0, LARGEST, 0.0
+        for column, action in enumerate(actions):
+            p, threshold = _probability(scores, row, column), thresholds[column]
+            entropy += _surprise(p) + _surprise(1 - p)
+            if signals.shape[1]:
+                signals[row, SUMMARIES + column] = p
+            if allowed[row, action]:
+                if p >= threshold and p > best:
+                    best, outcome[row].action = p, action
+                confidence = min(confidence, p if p >= threshold else 1 - p)
+                margin = min(margin, abs(p - threshold))
+                odds = 1.0 if p == threshold else p * (1 - threshold) / (threshold * (1 - p))
+                logit_margin = min(logit_margin, abs(math.log(odds)))
+        outcome[row].confidence = confidence
+        if signals.shape[1]:
+            signals[row, 0], signals[row, 1] = confidence, margin
+            signals[row, 2], signals[row, 3] = logit_margin, entropy
+
+
+@kernel
+def weigh_scores(
+    bands: Annotated[Records, BAND, 1],
+    scores: Scores,
+    allowed: Mask,
+    outcome: Outcomes,
+    signals: Matrix,
+) -> None:
+    """Give each scored row the action of its first band, if that is allowed."""
+    for row in range(len(outcome)):
+        if not _is_scored(scores, outcome, row):
+            continue
+        for band in bands:
+            if scores[row, band.score] < band.below:
+                if allowed[row, band.action]:
+                    outcome[row].action = band.action
+                break
+        for column in range(signals.shape[1] - SUMMARIES):
+            signals[row, SUMMARIES + column] = scores[row, column]
 
 
 @kernel
@@ -68,6 +137,7 @@ def choose(
     gate_actions: Ints,
     fallbacks: Ints,
     rules_rung: bool,
+    picks_one: bool,
     gates: Bits,
     allowed: Mask,
     outcome: Outcomes,
@@ -89,8 +159,8 @@ def choose(
         else:
             for word in range(gates.shape[1]):
                 gates[row, word] = 0
-        if result.action == NO_ACTION and (scored or result.state == PENDING):
-            result.state = CONFLICT
+        if result.action == NO_ACTION and (picks_one if scored else result.state == PENDING):
+            result.state = CONFLICT if picks_one else UNAVAILABLE
             for action in range(allowed.shape[1]):
                 if allowed[row, action] and not scored:
                     result.state = UNAVAILABLE
@@ -98,5 +168,5 @@ def choose(
                 if allowed[row, action] and (scored or rules_rung):
                     result.state, result.action = FALLBACK, action
                     break
-        failures += result.action == NO_ACTION
+        failures += result.state >= INVALID
     return failures

@@ -68,6 +68,8 @@ class Reporter:
     def __init__(self, manifest: Manifest, policy: Policy, digest: str) -> None:
         self.actions = [*manifest.all_actions, None]  # NO_ACTION is -1
         self._classes = manifest.model.classes
+        self._kind = manifest.model.kind
+        self._thresholds = manifest.model.each_threshold
         self._version = manifest.version
         self._digest = digest
         self._rules = policy.rules
@@ -75,7 +77,7 @@ class Reporter:
 
     def decision(self, batch: Batch, row: int, batch_id: str, number: int) -> Decision:
         """`number` is the row as its caller counts it, for the error."""
-        state, rung, gated, choice, confidence = batch.outcome.item(row)
+        state, rung, gated, truncated, choice, confidence = batch.outcome.item(row)
         action = self.actions[choice]
         rules, flags = (
             self._reasons(batch.matched[row].tobytes(), batch.gates[row].tobytes(), action)
@@ -83,22 +85,36 @@ class Reporter:
             else ((), ())
         )
         scored = rung != states.NO_RUNG
+        scores = dict(zip(self._classes, batch.scores[row].tolist())) if scored else None  # noqa: B905
+        are_probabilities = scored and self._kind != "scores"
+        failed = state >= states.INVALID
         return Decision(
             f"{batch_id}-{row}",
             action,
-            None,
-            None,
-            confidence if scored else None,
-            dict(zip(self._classes, batch.scores[row].tolist())) if scored else None,  # noqa: B905
+            self._labels(batch, row, scores, action)
+            if self._kind == "labels" and not failed
+            else None,
+            None if are_probabilities else scores,
+            confidence if are_probabilities else None,
+            scores if are_probabilities else None,
             _SOURCES[state],
             RUNGS[rung] if scored or action else None,  # NO_RUNG is -1, and the last is `rules`
             gated,
             rules,
-            flags,
+            (*flags, "truncated") if truncated else flags,
             self._version,
             self._digest,
-            None if action else str(self.error(batch, row, number)),
+            str(self.error(batch, row, number)) if failed else None,
         )
+
+    def _labels(
+        self, batch: Batch, row: int, scores: dict[str, float] | None, action: str | None
+    ) -> tuple[str, ...]:
+        if scores is None:  # a force or a fallback
+            return (str(action),)
+        allowed = dict(zip(self.actions, batch.allowed[row].tolist(), strict=False))
+        pairs = zip(scores.items(), self._thresholds, strict=True)
+        return tuple(name for (name, p), threshold in pairs if p >= threshold and allowed[name])
 
     def error(self, batch: Batch, row: int, number: int) -> LayaError:
         """Why a row has no answer."""
@@ -113,7 +129,7 @@ class Reporter:
         matched = _matches(batch.matched[row].tobytes(), self._rules)
         masking = [rule.name for rule in matched if rule.forbid or rule.only]
         left = [name for name, ok in zip(self.actions, batch.allowed[row], strict=False) if ok]
-        what = f"only {left}, which no class, gate or fallback gives" if left else "no action"
+        what = f"only {left}, which no model, gate or fallback gives" if left else "no action"
         return RuleConflict(f"row {number}: the rules {masking} leave {what}")
 
 
@@ -152,8 +168,8 @@ class Report(Decisions):
 
     def first_failure(self) -> tuple[int, LayaError] | None:
         """The number of the first row without an answer, and why it has none."""
-        if self._batch.failures and None in (actions := self.actions):
-            row = actions.index(None)
+        if self._batch.failures and None in (sources := self.sources):
+            row = sources.index(None)
             number = self._numbers[row]
             return number, self._reporter.error(self._batch, self._rows.start + row, number)
         return None

@@ -1,100 +1,67 @@
 """`laya.toml` as typed, frozen data. `docs/bundles.md` describes each key."""
 
-import datetime
-import math
-from collections import Counter
-from collections.abc import Iterable
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta
+
+from shared_core.bundle.features import Feature, Finite, Name, Section, check_unique
 
 FORMAT = 1
 
-Name = Annotated[str, Meta(min_length=1)]
 Names = Annotated[tuple[Name, ...], Meta(min_length=1)]
-Finite = Annotated[float, Meta(ge=-1.7e308, le=1.7e308)]
+Share = Annotated[float, Meta(ge=0, le=1)]
 IfMissing = Literal["match", "skip"]
+Kind = Literal["classes", "labels", "scores"]
 
 
-def _unique(key: str, names: Iterable[object]) -> None:
-    for name, count in Counter(map(str, names)).items():
-        if count > 1:
-            raise ValueError(f"{key} lists {name!r} twice; remove one")
-
-
-class Section(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """A table of the manifest."""
-
-
-class BaseFeature(Section, frozen=True, kw_only=True, tag_field="type", tag=str.lower):
-    name: Name
-    optional: bool = False
-    model: bool = True
-
-
-class Number(BaseFeature, frozen=True, kw_only=True):
-    default: Finite | None = None
-    min: Finite | None = None
-    max: Finite | None = None
-    mean: Finite = 0.0
-    std: Annotated[float, Meta(gt=0, le=1.7e308)] = 1.0
-
-    def __post_init__(self) -> None:
-        low = -math.inf if self.min is None else self.min
-        high = math.inf if self.max is None else self.max
-        if low > high:
-            raise ValueError("min is above max; swap them")
-        if self.default is not None and not low <= self.default <= high:
-            raise ValueError("default is outside min and max; change one of them")
-
-
-class Bool(BaseFeature, frozen=True, kw_only=True):
-    default: bool | None = None
-
-
-class Category(BaseFeature, frozen=True, kw_only=True):
-    values: tuple[Name | int, ...] = ()
-    default: Name | int | None = None
-    encoding: Literal["one-hot", "ordinal"] = "one-hot"
-
-    def __post_init__(self) -> None:
-        _unique("values", self.values)
-        if self.model and not self.values:
-            raise ValueError("a category needs `values`, unless it has `model = false`")
-        if self.values and self.default is not None and self.default not in self.values:
-            raise ValueError(f"default {self.default!r} is not in values; add it there")
-
-
-class Vector(BaseFeature, frozen=True, kw_only=True):
-    size: Annotated[int, Meta(gt=0, le=1_000_000)]
-    default: Finite | None = None
-
-
-class Text(BaseFeature, frozen=True, kw_only=True):
-    default: str | None = None
-
-
-class Time(BaseFeature, frozen=True, kw_only=True):
-    default: datetime.datetime | None = None
-
-
-class Id(BaseFeature, frozen=True, kw_only=True):
-    default: Name | None = None
-
-
-Feature = Number | Bool | Category | Vector | Text | Time | Id
+class Band(Section, frozen=True, kw_only=True):
+    action: Name
+    below: Finite | None = None
+    score: Name | None = None
 
 
 class ModelSection(Section, frozen=True, kw_only=True):
-    path: Name
-    kind: Literal["classes"] = "classes"
-    classes: Annotated[tuple[Name, ...], Meta(min_length=2)]
+    path: Name | None = None
+    kind: Kind = "classes"
+    classes: Names = ("score",)
     scores: Literal["probabilities", "logits"] = "probabilities"
+    thresholds: Share | dict[Name, Share] = 0.5
+    bands: tuple[Band, ...] = ()
     input: Name | None = None
     output: Name | None = None
 
+    @property
+    def own_actions(self) -> tuple[str, ...]:
+        """Those that the model's answer can lead to."""
+        bands = tuple(dict.fromkeys(band.action for band in self.bands))
+        return bands if self.kind == "scores" else self.classes
+
+    @property
+    def picks_one(self) -> bool:
+        """Whether every record must get an action."""
+        return self.kind == "classes" or bool(self.bands)
+
+    @property
+    def each_threshold(self) -> list[float]:
+        given = self.thresholds
+        return [given.get(c, 0.5) if isinstance(given, dict) else given for c in self.classes]
+
     def __post_init__(self) -> None:
-        _unique("classes", self.classes)
+        check_unique("classes", self.classes)
+        if self.kind == "classes" and len(self.classes) < 2:
+            raise ValueError("list two or more `classes`, in the order of the model's output")
+        if self.thresholds != 0.5 and self.kind != "labels":
+            raise ValueError('`thresholds` is for `kind = "labels"`; for classes, write a gate')
+        if self.bands and self.kind != "scores":
+            raise ValueError('`bands` is for `kind = "scores"`; for classes, write a gate')
+        if self.bands and self.bands[-1].below is not None:
+            raise ValueError("the last band takes all that is left; remove its `below`")
+        if self.kind == "scores" and self.scores == "logits":
+            raise ValueError('scores are given as they are; remove `scores = "logits"`')
+        named = list(self.thresholds) if isinstance(self.thresholds, dict) else []
+        for name in [*named, *(band.score for band in self.bands if band.score)]:
+            if name not in self.classes:
+                raise ValueError(f"a threshold or band names {name!r}, which is not in `classes`")
 
 
 class RulesSection(Section, frozen=True, kw_only=True):
@@ -115,7 +82,7 @@ class Gate(Section, frozen=True, kw_only=True):
 class CacheSection(Section, frozen=True, kw_only=True):
     mode: Literal["off", "exact"] = "exact"
     size: Annotated[int, Meta(gt=0, le=1 << 30)] = 200_000
-    max_disagreement: Annotated[float, Meta(ge=0, le=1)] = 0.001
+    max_disagreement: Share = 0.001
     bypass: Literal["auto", "never"] = "auto"
 
 
@@ -133,14 +100,15 @@ class Manifest(Section, frozen=True, kw_only=True):
 
     @property
     def all_actions(self) -> tuple[str, ...]:
-        return self.actions or self.model.classes
+        return self.actions or self.model.own_actions
 
     def __post_init__(self) -> None:
         if not self.name.isprintable() or self.name.startswith(".") or set(self.name) & set('/\\"'):
             raise ValueError("name is also a folder's name: no slash, quote or leading dot")
-        _unique("actions", self.all_actions)
-        _unique("features", (feature.name for feature in self.features))
-        used = [("model.classes", name) for name in self.model.classes]
+        check_unique("actions", self.all_actions)
+        check_unique("features", (feature.name for feature in self.features))
+        own = "model.bands" if self.model.kind == "scores" else "model.classes"
+        used = [(own, name) for name in self.model.own_actions]
         used += [("fallback_actions", name) for name in self.fallback_actions]
         used += [(f"gate[{i}].action", g.action) for i, g in enumerate(self.gate) if g.action]
         actions = set(self.all_actions)

@@ -66,4 +66,6 @@ def open_cache(manifest: Manifest, model: Model, previous: Cache | None) -> Cach
     if manifest.cache.mode == "off":
         return NoCache()
     cache = ExactCache(manifest.cache.size, manifest.version, model)
-    return previous if previous and previous.identity == cache.identity else cache
+    return (
+        previous if model.is_pinned and previous and previous.identity == cache.identity else cache
+    )

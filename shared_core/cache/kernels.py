@@ -19,6 +19,7 @@ ENTRY = np.dtype(
         ("low", np.uint64),
         ("next", np.int32),
         ("rung", np.int8),
+        ("truncated", np.bool_),
         ("filled", np.bool_),
         ("used", np.bool_),  # since the hand last passed
     ],
@@ -92,6 +93,7 @@ def look_up(
             entries[place].used = True
             outcome[row].state = EXACT
             outcome[row].rung = entries[place].rung
+            outcome[row].truncated = entries[place].truncated
             for column in range(scores.shape[1]):
                 batch_scores[row, column] = scores[place, column]
             continue
@@ -145,13 +147,14 @@ def store(
         if miss.row != miss.twin:
             outcome[miss.row].state = EXACT
             outcome[miss.row].rung = outcome[miss.twin].rung
+            outcome[miss.row].truncated = outcome[miss.twin].truncated
             for column in range(scores.shape[1]):
                 batch_scores[miss.row, column] = batch_scores[miss.twin, column]
         elif _find(entries, buckets, miss.high, miss.low) < 0:  # or another thread was first
             place = _evict(entries, buckets, hand)
             entry, bucket = entries[place], _bucket(buckets, miss.low)
             entry.high, entry.low, entry.filled = miss.high, miss.low, True
-            entry.rung = outcome[miss.row].rung
+            entry.rung, entry.truncated = outcome[miss.row].rung, outcome[miss.row].truncated
             entry.next = buckets[bucket]
             buckets[bucket] = place + 1
             for column in range(scores.shape[1]):

@@ -22,6 +22,8 @@ def row_by_row(score: Scorer, copies: int = 1) -> Scorer:
 
 def across_threads(score: Scorer, threads: int) -> Scorer:
     """A share of the rows for each thread, where there are enough to repay the hand-over."""
+    if threads == 1:
+        return score
     pool = ThreadPoolExecutor(threads - 1, "laya-score")
 
     def score_shares(batch: Batch, rows: Rows) -> Scores:
@@ -37,6 +39,6 @@ def across_threads(score: Scorer, threads: int) -> Scorer:
 def rows_are_independent(score: Scorer, batch: Batch, rows: Rows, alone: Scores) -> bool:
     """Whether `rows` get together the scores that they got `alone`."""
     try:
-        return bool(np.allclose(score(batch, rows), alone, rtol=0, atol=1e-5))
+        return bool(np.allclose(score(batch, rows), alone, rtol=1e-5, atol=1e-5))
     except Exception:  # a batch of one, built into the graph
         return False

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 
-from shared_core.bundle.folder import MANIFEST
+from shared_core.bundle.folder import MANIFEST, Folder
 from shared_core.bundle.manifest import ModelSection
 from shared_core.errors import BundleError, suggest
 
@@ -22,18 +21,22 @@ class Tensor:
 
 
 class Graph:
-    """A model's graph, cut down to the one output that holds its scores."""
+    """A graph, cut down to one output: its scores or, with no `section`, its embeddings."""
 
-    def __init__(self, path: Path, section: ModelSection) -> None:
-        self.file = section.path
+    def __init__(self, folder: Folder, file: str, section: ModelSection | None) -> None:
+        self.file, path = file, folder.path(file)
         try:  # this also reads weights kept in other files, which must be beside the model
             model = onnx.load(path, format="protobuf")
         except Exception as error:
             raise self.error(f"cannot be read as ONNX ({error}); export it again") from None
         graph = model.graph
-        self._check_class_order(graph, section.classes)
-        renamed = _drop_zipmaps(graph)
-        self.output = self._scores(graph, section, renamed)
+        if section:
+            self._check_class_order(graph, section.classes)
+            self.output = self._scores(graph, section, _drop_zipmaps(graph))
+        elif graph.output:
+            self.output = graph.output[0].name
+        else:
+            raise self.error("has no output; export it again")
         kept = next(output for output in graph.output if output.name == self.output)
         kept.type.tensor_type.ClearField("shape")  # exporters often get it wrong
         for output in [output for output in graph.output if output.name != self.output]:
@@ -42,8 +45,12 @@ class Graph:
 
         weights = {initializer.name for initializer in graph.initializer}
         self.inputs = [self._tensor(info) for info in graph.input if info.name not in weights]
-        self.operators = {node.op_type for node in _nodes(graph)}
+        self._operators = {node.op_type for node in _nodes(graph)}
         self.serialized: bytes = model.SerializeToString(deterministic=True)
+
+    def has(self, operator: str) -> bool:
+        """Whether any operator's name begins so."""
+        return any(name.startswith(operator) for name in self._operators)
 
     def error(self, what: str) -> BundleError:
         return BundleError(f"{self.file}: {what}")

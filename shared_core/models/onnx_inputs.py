@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -10,26 +10,23 @@ from numpy.typing import NDArray
 from shared_core.arrays import Rows
 from shared_core.batch import Batch
 from shared_core.bundle.folder import MANIFEST
-from shared_core.encode.encoder import NumberEncoder, StringEncoder
-from shared_core.errors import BundleError, suggest
+from shared_core.encode.encoder import Block, NumberEncoder, StringEncoder
+from shared_core.errors import suggest
 from shared_core.models.onnx_graph import Graph, Tensor
 from shared_core.parse.fields import Field
 
 Feed = Callable[[Batch, Rows], NDArray[Any]]
 
 
-def feeds(graph: Graph, fields: Sequence[Field], named: str | None) -> dict[str, Feed]:
+def feeds(
+    graph: Graph, fields: Sequence[Field], named: str | None, blocks: Mapping[Field, Block]
+) -> dict[str, Feed]:
     """How to make each input: one tensor of all the features, or one for each, matched by name."""
-    for field in fields:
-        if field.type == "text":
-            raise BundleError(
-                f"{MANIFEST}: text {field.name!r} can be read by rules only; add `model = false`"
-            )
     names = [tensor.name for tensor in graph.inputs]
     if named is not None and named not in names:
         raise graph.error(f"has no input {named!r}; {suggest(named, names)}")
     if len(graph.inputs) == 1:
-        return {names[0]: _feed(graph, graph.inputs[0], fields)}
+        return {names[0]: _feed(graph, graph.inputs[0], fields, blocks)}
     # skl2onnx puts "_" in place of any other character in a column's name.
     by_name = {re.sub(r"\W", "_", f.name): f for f in fields} | {f.name: f for f in fields}
     for name in names:
@@ -37,16 +34,22 @@ def feeds(graph: Graph, fields: Sequence[Field], named: str | None) -> dict[str,
             raise graph.error(
                 f"input {name!r} is not one of the features; {suggest(name, by_name)}"
             )
-    return {tensor.name: _feed(graph, tensor, [by_name[tensor.name]]) for tensor in graph.inputs}
+    return {
+        tensor.name: _feed(graph, tensor, [by_name[tensor.name]], blocks) for tensor in graph.inputs
+    }
 
 
-def _feed(graph: Graph, tensor: Tensor, fields: Sequence[Field]) -> Feed:
+def _feed(
+    graph: Graph, tensor: Tensor, fields: Sequence[Field], blocks: Mapping[Field, Block]
+) -> Feed:
     takes_strings = tensor.dtype.kind == "O"
-    if takes_strings and any(field.type != "category" for field in fields):
+    if takes_strings and not all(field.listed for field in fields):
         raise graph.error(
             f"input {tensor.name!r} takes strings, so its features must be categories"
         )
-    encoder = StringEncoder(fields) if takes_strings else NumberEncoder(fields, tensor.dtype)
+    encoder = (
+        StringEncoder(fields) if takes_strings else NumberEncoder(fields, tensor.dtype, blocks)
+    )
     shape = tensor.shape[1:] if tensor.shape else (None,)
     if None not in shape and (width := math.prod(filter(None, shape))) != encoder.width:
         widths = ", ".join(f"{name} {count}" for name, count in list(encoder.widths.items())[:40])

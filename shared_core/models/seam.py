@@ -1,6 +1,6 @@
 """All that the cache and the ladder know of a model."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from shared_core.arrays import Rows, Scores
 from shared_core.batch import Batch
+from shared_core.parse.fields import Field
 
 Scorer = Callable[[Batch, Rows], Scores]
 """One way of running a model. It gives FP32 and C-contiguous, as kernels take it on trust, and no
@@ -21,6 +22,8 @@ class RungDownError(Exception):
 class Model(Protocol):
     digest: str
     """Of everything that shapes the scores."""
+    is_pinned: bool
+    """Whether an equal digest is sure to mean equal scores, so that a reload can keep the cache."""
     width: int
     """The number of scores for each record."""
     slots: NDArray[np.int64]
@@ -28,3 +31,7 @@ class Model(Protocol):
 
     def rungs(self) -> Mapping[str, Callable[[], Scorer]]:
         """How to load each rung, warmed up. A loader may raise `RungDownError`."""
+
+
+def slots_of(fields: Sequence[Field]) -> NDArray[np.int64]:
+    return np.concatenate([np.arange(field.width, dtype=np.int64) + field.slot for field in fields])

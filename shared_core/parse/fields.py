@@ -1,4 +1,4 @@
-"""One class for each feature type: what it accepts, and how it is held in a batch.
+"""What each feature type accepts, and how it is held in a batch. Strings are in `strings.py`.
 
 A value is first read into a *cell*, either by msgspec, where it has the type that `hint` names, or
 else by `clean`. Cells then become the field's slots of `Batch.values`.
@@ -8,16 +8,14 @@ import datetime
 import math
 import sys
 from collections.abc import Sequence
-from itertools import repeat
 from typing import Annotated, Any, ClassVar
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
-from shared_core.bundle import manifest
+from shared_core.bundle import features
 from shared_core.parse import scalars
-from shared_core.parse.vocabulary import fold, vocabulary
-from shared_core.settings import Settings
 
 NAN = math.nan
 LARGEST = sys.float_info.max
@@ -40,8 +38,14 @@ class Field:
     width = 1
     low, high = -LARGEST, LARGEST
     default = NAN
+    listed: Sequence[str | int] = ()
+    """A category's values. If it has any, its slot holds a position among them, or `UNLISTED`."""
+    table: NDArray[Any] | None = None
+    """A row of numbers for each of those, for the lookup encoding."""
+    digest = ""
+    """Of the files that it has read."""
 
-    def __init__(self, feature: Any, index: int, slot: int, settings: Settings) -> None:
+    def __init__(self, feature: Any, index: int, slot: int) -> None:
         self.feature = feature
         self.name: str = feature.name
         self.type: str = type(feature).__name__.lower()
@@ -49,7 +53,7 @@ class Field:
         self.slot = slot
         self.slots = slice(slot, slot + self.width)
         self.may_be_missing: bool = feature.optional and feature.default is None
-        self.in_model: bool = feature.model and self.type not in ("time", "id")
+        self.in_model: bool = feature.in_model
         if feature.default is not None:
             self.default = self._default_number()
 
@@ -82,9 +86,9 @@ class Field:
 
 class NumberField(Field):
     hint = float
-    feature: manifest.Number
+    feature: features.Number
 
-    def __init__(self, feature: manifest.Number, *place: Any) -> None:
+    def __init__(self, feature: features.Number, *place: Any) -> None:
         super().__init__(feature, *place)
         self.low = -LARGEST if feature.min is None else feature.min
         self.high = LARGEST if feature.max is None else feature.max
@@ -111,40 +115,11 @@ class BoolField(Field):
         return random.random() < 0.5
 
 
-class CategoryField(Field):
-    """Its slot holds the value's position in `values`, or `UNLISTED`."""
-
-    numeric = False
-    expected = "a string or a number"
-    feature: manifest.Category
-
-    def __init__(self, feature: manifest.Category, *place: Any) -> None:
-        self.hint = vocabulary(feature.values)
-        self._listed = {code.text: code for code in self.hint}
-        super().__init__(feature, *place)
-
-    def clean(self, value: object) -> Any:
-        name = scalars.to_name(value)
-        return self._listed[name] if name in self._listed else self.hint(name)
-
-    def strings(self, cells: Sequence[Any]) -> list[str]:
-        absent = "" if self.feature.default is None else str(self.feature.default)
-        return [absent if cell is None or cell != cell else cell.text for cell in cells]
-
-    def key(self, text: str) -> str:
-        # The space keeps a value that folds to several listed ones apart from each of them.
-        code = self.clean(text)
-        return code.text if code >= 0 else f" {fold(text)}"
-
-    def example(self, random: np.random.Generator) -> str | int:
-        return self.feature.values[random.integers(len(self.feature.values))]
-
-
 class VectorField(Field):
     direct = False
     low, high = float(np.finfo(np.float32).min), float(np.finfo(np.float32).max)
 
-    def __init__(self, feature: manifest.Vector, *place: Any) -> None:
+    def __init__(self, feature: features.Vector, *place: Any) -> None:
         self.width = size = feature.size
         self.hint = Annotated[list[float], msgspec.Meta(min_length=size, max_length=size)]
         self.expected = f"a list of {size} finite numbers"
@@ -182,75 +157,3 @@ class TimeField(Field):
 
     def numbers(self, cells: Sequence[Any]) -> Any:
         return [scalars.to_seconds(c) if type(c) is datetime.datetime else c for c in cells]
-
-
-class StringField(Field):
-    """An id. Its slot says only whether it is there; rules get the string from the cells."""
-
-    direct = False
-    numeric = False
-    hint: Any = Annotated[str, msgspec.Meta(pattern=r"\S")] | int
-    expected = "a string or a number"
-
-    def _default_number(self) -> float:
-        return 0.0
-
-    def clean(self, value: object) -> str:
-        return scalars.to_name(value)
-
-    def numbers(self, cells: Sequence[Any]) -> Any:
-        return list(map({None: NAN}.get, cells, repeat(0.0)))
-
-    def strings(self, cells: Sequence[Any]) -> list[str]:
-        absent = "" if self.feature.default is None else self.feature.default
-        return [str(absent if cell is None else cell) for cell in cells]
-
-    def example(self, random: np.random.Generator) -> str:
-        return " ".join(["example"] * random.integers(1, 8))
-
-
-class OpenCategoryField(StringField):
-    """A category without `values`: a string that compares without case or outer spaces."""
-
-    def key(self, text: str) -> str:
-        return fold(text)
-
-
-class TextField(StringField):
-    def __init__(self, feature: manifest.Text, index: int, slot: int, settings: Settings) -> None:
-        super().__init__(feature, index, slot, settings)
-        self._limit = settings.max_text_chars
-        self.hint = Annotated[str, msgspec.Meta(max_length=self._limit)]
-        self.expected = f"a text of at most {self._limit:,} characters (max_text_chars)"
-
-    def is_missing(self, value: object) -> bool:
-        return not isinstance(value, str) and scalars.is_missing(value)
-
-    def clean(self, value: object) -> str:
-        if not isinstance(value, str):
-            raise TypeError
-        if len(value) > self._limit:
-            raise PastLimitError
-        return scalars.to_name(value)
-
-
-_FIELDS: dict[type, type[Field]] = {
-    manifest.Number: NumberField,
-    manifest.Bool: BoolField,
-    manifest.Category: CategoryField,
-    manifest.Vector: VectorField,
-    manifest.Text: TextField,
-    manifest.Time: TimeField,
-    manifest.Id: StringField,
-}
-
-
-def lay_out(features: Sequence[manifest.Feature], settings: Settings) -> tuple[Field, ...]:
-    """The fields of a manifest's features, each with its slots."""
-    fields, slot = [], 0
-    for index, feature in enumerate(features):
-        is_open = isinstance(feature, manifest.Category) and not feature.values
-        kind = OpenCategoryField if is_open else _FIELDS[type(feature)]
-        fields.append(kind(feature, index, slot, settings))
-        slot += fields[-1].width
-    return tuple(fields)

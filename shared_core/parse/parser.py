@@ -121,5 +121,5 @@ class Parser:
     def _problem(self, values: NDArray[np.float64], slot: int) -> Problem:
         field, value = self._owners[slot], values[slot]
         found = "missing" if math.isnan(value) else f"{value:.15g}"
-        place = f" at position {slot - field.slot}" if field.width > 1 else ""
+        place = f" at position {slot - field.slot}" if field.type == "vector" else ""
         return Problem(f"field {field.name!r} is {found}{place}; expected {field.expected}")

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from shared_core.errors import show, suggest
 from shared_core.parse import scalars
-from shared_core.parse.fields import CategoryField, Field
+from shared_core.parse.fields import Field
+from shared_core.parse.strings import CategoryField
 from shared_core.rules import kernels, probes
 from shared_core.rules.graph import Operand
 from shared_core.rules.lists import Lists

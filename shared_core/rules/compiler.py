@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from shared_core.bundle.manifest import ModelSection
 from shared_core.errors import BundleError
-from shared_core.parse.fields import LARGEST, CategoryField, Field
+from shared_core.parse.fields import LARGEST, Field
 from shared_core.parse.vocabulary import UNLISTED
 from shared_core.rules import kernels
 from shared_core.rules.atoms import Atoms
@@ -63,18 +64,25 @@ class Compiler:
                     compiled[step] = self._conditions.compile(rules[step])
         return [compiled[index] for index in range(len(rules))]
 
-    def unlisted(self, field: CategoryField) -> Condition:
+    def unlisted(self, field: Field) -> Condition:
         operand = self._scope.names[field.name].operand
         return Condition(self._graph.test(operand, Region.codes([UNLISTED])))
 
-    def gates(self, gates: Sequence[Rule], classes: Sequence[str]) -> list[Condition]:
+    def gates(self, gates: Sequence[Rule], model: ModelSection) -> list[Condition]:
         self._check_depth(gates)
-        names = [*SIGNALS, *(f"p.{name}" for name in classes)]
-        clashes = self._scope.names.keys() & names
-        for index, name in enumerate(names):
-            domain = Region.between(0, LARGEST if name in ("logit_margin", "entropy") else 1)
+        if model.kind == "scores":
+            signals = {f"score.{name}": Region.between(-LARGEST, LARGEST) for name in model.classes}
+        else:
+            tops = {"logit_margin": LARGEST, "entropy": LARGEST}
+            names = [*SIGNALS, *(f"p.{name}" for name in model.classes)]
+            signals = {name: Region.between(0, tops.get(name, 1)) for name in names}
+        first = len(SIGNALS) + len(model.classes) - len(signals)
+        clashes = self._scope.names.keys() & signals
+        for index, (name, domain) in enumerate(signals.items(), first):
             operand = self._graph.operand(kernels.SIGNAL, (index,), domain)
             self._scope.names[name] = Value("number", name, operand)
+        if model.kind == "scores" and len(signals) == 1:
+            self._scope.names.setdefault("score", self._scope.names[name])
         conditions = []
         for gate in gates:
             with blame(gate.place):

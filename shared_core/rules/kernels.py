@@ -114,18 +114,26 @@ def match(
 
 @kernel
 def constrain(
-    permits: Mask, forces: IntMatrix, matched: Bits, allowed: Mask, outcome: Outcomes, pending: Rows
+    permits: Mask,
+    forces: IntMatrix,
+    picks_one: bool,
+    matched: Bits,
+    allowed: Mask,
+    outcome: Outcomes,
+    pending: Rows,
 ) -> int:
     """Fill the masks, answer the rows that rules settle alone, and list those left for the model.
 
     `permits` is `[conditions, actions]`: what each allows when it matches. `forces` is
     `[conditions, 2]`: the forced action or `NO_ACTION`, and its rank, lowest first. `matched` is
-    `[rows, words]`. Writes `allowed`, `[rows, actions]`, and `pending`, and returns its length.
+    `[rows, words]`. Unless the model `picks_one` action, the last one left settles nothing.
+    Writes `allowed`, `[rows, actions]`, and `pending`, and returns its length.
     """
     count = 0
     actions = allowed.shape[1]
     for row in range(len(outcome)):
         outcome[row].action, outcome[row].rung, outcome[row].gated = NO_ACTION, NO_RUNG, False
+        outcome[row].truncated = False
         if outcome[row].state != PENDING:
             continue
         for action in range(actions):
@@ -153,10 +161,10 @@ def constrain(
         for action in range(actions):
             if allowed[row, action]:
                 left, last = left + 1, action
-        if answer != NO_ACTION or left == 1:
+        if answer != NO_ACTION or (picks_one and left == 1):
             outcome[row].state = RULE
             outcome[row].action = answer if answer != NO_ACTION else last
-        elif left:
+        elif left or not picks_one:
             pending[count] = row
             count += 1
     return count

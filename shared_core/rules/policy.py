@@ -11,7 +11,7 @@ from shared_core.bundle.digest import digest_of
 from shared_core.bundle.folder import MANIFEST, Folder
 from shared_core.bundle.manifest import Gate, Manifest
 from shared_core.errors import BundleError, suggest
-from shared_core.parse.fields import CategoryField, Field
+from shared_core.parse.fields import Field
 from shared_core.rules import kernels
 from shared_core.rules.compiler import Compiler, blame, by_precedence
 from shared_core.rules.lists import Lists
@@ -30,6 +30,7 @@ class Policy:
         self, folder: Folder, manifest: Manifest, fields: Sequence[Field], settings: Settings
     ) -> None:
         self._actions = manifest.all_actions
+        self._picks_one = manifest.model.picks_one
         text = folder.text(manifest.rules.path) if manifest.rules else ""
         rules = parse_rules(text, manifest.rules.path) if manifest.rules else []
         _check_names(rules, settings.max_rules)
@@ -38,7 +39,7 @@ class Policy:
         lists = Lists(folder)
         compiler = Compiler(fields, lists, settings.max_condition_depth)
         conditions = compiler.rules(rules)
-        gate_conditions = compiler.gates(self.gates, manifest.model.classes)
+        gate_conditions = compiler.gates(self.gates, manifest.model)
         checked = zip([*rules, *self.gates], [*conditions, *gate_conditions], strict=True)
         self.never_match = [rule for rule, condition in checked if not condition.terms]
         for rule in self.never_match:
@@ -46,7 +47,7 @@ class Policy:
 
         # An unlisted category is flagged by a rule like any other, but for its having no name.
         for field in fields:
-            if isinstance(field, CategoryField):
+            if field.listed:
                 rules.append(Rule("", "", Node("constant"), flags=(f"unlisted:{field.name}",)))
                 conditions.append(compiler.unlisted(field))
 
@@ -64,7 +65,13 @@ class Policy:
         self.program.run(batch, batch.matched)
         rows = batch.open_rows
         count = kernels.constrain(
-            self._permits, self._forces, batch.matched, batch.allowed, batch.outcome, rows
+            self._permits,
+            self._forces,
+            self._picks_one,
+            batch.matched,
+            batch.allowed,
+            batch.outcome,
+            rows,
         )
         return rows if count == len(rows) else rows[:count]
 

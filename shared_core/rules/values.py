@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shared_core.errors import show, suggest
-from shared_core.parse.fields import LARGEST, CategoryField, Field
+from shared_core.parse.fields import LARGEST, Field
 from shared_core.parse.vocabulary import UNLISTED
 from shared_core.rules import kernels
 from shared_core.rules.graph import Graph, Operand
@@ -81,8 +81,8 @@ class Scope:
         return Value(type_of(constant), show(constant), operand, constant)
 
     def _feature(self, field: Field) -> Value:
-        if isinstance(field, CategoryField):
-            kind, domain = "string", Region.codes(range(UNLISTED, len(field.feature.values)))
+        if field.listed:
+            kind, domain = "string", Region.codes(range(UNLISTED, len(field.listed)))
         elif field.type == "bool":
             kind, domain = "bool", Region.codes([0, 1])
         else:

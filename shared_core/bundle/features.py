@@ -1,0 +1,130 @@
+"""The `[[features]]` of a manifest, as typed, frozen data."""
+
+import datetime
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterable
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+Name = Annotated[str, Meta(min_length=1)]
+Finite = Annotated[float, Meta(ge=-1.7e308, le=1.7e308)]
+AboveZero = Annotated[float, Meta(gt=0, le=1.7e308)]
+Size = Annotated[int, Meta(gt=0, le=1_000_000)]
+
+
+def check_unique(key: str, names: Iterable[object]) -> None:
+    for name, count in Counter(map(str, names)).items():
+        if count > 1:
+            raise ValueError(f"{key} lists {name!r} twice; remove one")
+
+
+class Section(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A table of the manifest."""
+
+
+class BaseFeature(Section, frozen=True, kw_only=True, tag_field="type", tag=str.lower):
+    name: Name
+    optional: bool = False
+    model: bool = True
+
+    @property
+    def in_model(self) -> bool:
+        return self.model
+
+
+class Quantity(BaseFeature, frozen=True, kw_only=True):
+    """A number or a time: clipped, and then scaled, bucketed or made cyclic."""
+
+    clip: tuple[Finite, Finite] | None = None
+    mean: Finite = 0.0
+    std: AboveZero = 1.0
+    buckets: tuple[Finite, ...] = ()
+    encoding: Literal["one-hot", "ordinal"] = "one-hot"
+    period: AboveZero | None = None
+
+    @property
+    def is_encoded(self) -> bool:
+        return bool(self.clip or self.buckets or self.period or (self.mean, self.std) != (0, 1))
+
+    def __post_init__(self) -> None:
+        if sum(map(bool, (self.buckets, self.period, (self.mean, self.std) != (0, 1)))) > 1:
+            raise ValueError("keep one of `buckets`, `period`, and `mean` with `std`")
+        for key, numbers in (("clip", self.clip or ()), ("buckets", self.buckets)):
+            if any(low >= high for low, high in itertools.pairwise(numbers)):
+                raise ValueError(f"{key} must rise; sort it, and remove repeats")
+
+
+class Number(Quantity, frozen=True, kw_only=True):
+    default: Finite | None = None
+    min: Finite | None = None
+    max: Finite | None = None
+
+    def __post_init__(self) -> None:
+        Quantity.__post_init__(self)
+        low = -math.inf if self.min is None else self.min
+        high = math.inf if self.max is None else self.max
+        if low > high:
+            raise ValueError("min is above max; swap them")
+        if self.default is not None and not low <= self.default <= high:
+            raise ValueError("default is outside min and max; change one of them")
+
+
+class Time(Quantity, frozen=True, kw_only=True):
+    default: datetime.datetime | None = None
+
+    @property
+    def in_model(self) -> bool:
+        return self.model and self.is_encoded
+
+
+class Bool(BaseFeature, frozen=True, kw_only=True):
+    default: bool | None = None
+
+
+class Category(BaseFeature, frozen=True, kw_only=True):
+    values: tuple[Name | int, ...] | Name = ()
+    """The values, or a file with one on each line."""
+    default: Name | int | None = None
+    encoding: Literal["one-hot", "ordinal", "hashed", "lookup"] = "one-hot"
+    size: Size | None = None
+    table: Name | None = None
+
+    def __post_init__(self) -> None:
+        if (self.encoding == "hashed") != bool(self.size) or (self.size and self.values):
+            raise ValueError('`encoding = "hashed"` goes with a `size`, and with no `values`')
+        if (self.encoding == "lookup") != bool(self.table):
+            raise ValueError('`encoding = "lookup"` goes with a `table`, which is a .npy file')
+        if self.model and not (self.values or self.size):
+            raise ValueError("a category needs `values`, unless it has `model = false`")
+        if isinstance(self.values, tuple) and self.values:
+            check_unique("values", self.values)
+            if self.default is not None and self.default not in self.values:
+                raise ValueError(f"default {self.default!r} is not in values; add it there")
+
+
+class Vector(BaseFeature, frozen=True, kw_only=True):
+    size: Size
+    default: Finite | None = None
+
+
+class Text(BaseFeature, frozen=True, kw_only=True):
+    default: str | None = None
+    tokenizer: Name | None = None
+    max_tokens: Annotated[int, Meta(ge=4, le=1_000_000)] = 512
+    encoder: Name | None = None
+    pooling: Literal["mean", "first"] = "mean"
+    normalize: bool = True
+
+
+class Id(BaseFeature, frozen=True, kw_only=True):
+    default: Name | None = None
+
+    @property
+    def in_model(self) -> bool:
+        return False
+
+
+Feature = Number | Bool | Category | Vector | Text | Time | Id

@@ -1,0 +1,28 @@
+"""Which kind of model a bundle has."""
+
+from collections.abc import Sequence
+
+from shared_core.batch import Batch
+from shared_core.bundle.folder import MANIFEST, Folder
+from shared_core.bundle.manifest import ModelSection
+from shared_core.errors import BundleError
+from shared_core.models.onnx_model import OnnxModel
+from shared_core.models.python_model import PythonModel
+from shared_core.models.seam import Model
+from shared_core.parse.fields import Field
+from shared_core.settings import Settings
+
+
+def open_model(
+    folder: Folder,
+    section: ModelSection,
+    fields: Sequence[Field],
+    examples: Batch,
+    settings: Settings,
+) -> Model:
+    inputs = [field for field in fields if field.in_model]
+    if not inputs:
+        raise BundleError(f"{MANIFEST}: no feature reaches the model; list those that it takes")
+    if section.path is None:
+        return PythonModel(settings.model, folder.root, section, inputs, examples)
+    return OnnxModel(folder, section, inputs, examples, settings)

@@ -1,0 +1,86 @@
+"""What a model gives out, as the scores that the pipeline takes; and trying it at load."""
+
+import logging
+from typing import Any
+
+import numpy as np
+
+from shared_core.arrays import Rows, Scores
+from shared_core.batch import Batch
+from shared_core.bundle.folder import MANIFEST
+from shared_core.bundle.manifest import ModelSection
+from shared_core.errors import BundleError
+from shared_core.models import batching
+from shared_core.models.kernels import to_probabilities
+from shared_core.models.seam import RungDownError, Scorer
+
+log = logging.getLogger("laya_plugins")
+
+FLOAT32 = np.dtype(np.float32)
+
+
+class Outputs:
+    """The outputs of one model. `name` is what messages call it."""
+
+    def __init__(self, section: ModelSection, name: str) -> None:
+        self._name = name
+        self._kind = section.kind
+        self._width = len(section.classes)
+        self._are_logits = section.scores == "logits"
+
+    def scores(self, raw: Any, rows: int) -> Scores:
+        width = self._width
+        if raw.shape != (rows, width) or raw.dtype is not FLOAT32 or not raw.flags.c_contiguous:
+            with np.errstate(over="ignore"):
+                raw = np.ascontiguousarray(raw, np.float32).reshape(rows, -1)
+            if raw.shape[1] != width and (raw.shape[1], width, self._kind) != (1, 2, "classes"):
+                raise self._error(
+                    f"gives {raw.shape[1]} scores a record; list as many model.classes"
+                )
+        if raw.shape[1] == width and not self._are_logits:
+            return raw  # type: ignore[no-any-return]
+        out = np.empty((rows, width), np.float32)
+        to_probabilities(raw, self._are_logits, self._kind == "labels", out)
+        return out
+
+    def checked(
+        self, score: Scorer, examples: Batch, coupled: bool = False, copies: int = 1
+    ) -> Scorer:
+        """`score`, warmed up; run row by row if it is `coupled`, or proves to be."""
+        each = batching.row_by_row(score, copies)
+        rows, alone = self._try(each, examples)
+        if not coupled and batching.rows_are_independent(score, examples, rows, alone):
+            return score
+        log.warning(
+            "%s runs row by row, which is slow: it takes a fixed number of rows, "
+            "or its rows influence each other",
+            self._name,
+        )
+        return each
+
+    def _try(self, score: Scorer, examples: Batch) -> tuple[Rows, Scores]:
+        """The examples that the model answers, and their scores."""
+        answers, reason = {}, "it gives NaN or infinity"
+        for row in range(len(examples)):
+            try:
+                scores = score(examples, np.array([row], np.int64))[0]
+            except BundleError:
+                raise
+            except Exception as error:
+                reason = str(error)
+            else:
+                if np.isfinite(scores).all():
+                    answers[row] = scores
+        if not answers:
+            raise RungDownError(
+                f"the model fails on every record made up from the schema ({reason}); "
+                "if it takes only some values, give its features a min and a max"
+            )
+        scores = np.array(list(answers.values()))
+        if self._kind != "scores" and (scores.min() < -1e-3 or scores.max() > 1 + 1e-3):
+            remedy = f'for logits set model.scores = "logits" in {MANIFEST}'
+            raise self._error(f"gives scores outside 0 to 1; {remedy}")
+        return np.array(list(answers), np.int64), scores
+
+    def _error(self, what: str) -> BundleError:
+        return BundleError(f"{self._name}: {what}")

@@ -1,0 +1,65 @@
+"""Running a transformer's graph on a text feature: a sequence classifier, or a sentence encoder."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shared_core.arrays import Rows
+from shared_core.batch import Batch
+from shared_core.bundle.folder import Folder
+from shared_core.models import tokens
+from shared_core.models.onnx_graph import Graph
+from shared_core.parse.fields import Field
+
+Run = Callable[[dict[str, NDArray[Any]]], NDArray[Any]]
+"""From a graph's inputs to its one output."""
+
+INPUTS = ("input_ids", "attention_mask", "token_type_ids")
+
+
+class Transformer:
+    def __init__(self, graph: Graph, field: Field, folder: Folder) -> None:
+        names = {tensor.name for tensor in graph.inputs}
+        if "input_ids" not in names or not names <= set(INPUTS):
+            raise graph.error(f"takes {sorted(names)}; for a text, expected some of {INPUTS}")
+        self.graph = graph
+        self._field = field
+        self._can_pad = "attention_mask" in names
+        self.tokenizer = tokens.Tokenizer(
+            folder.path(field.feature.tokenizer), field.feature.max_tokens
+        )
+
+    def outputs(self, run: Run, batch: Batch, rows: Rows) -> NDArray[Any]:
+        """`[rows, size]`: a classifier's scores, or an encoder's pooled embeddings."""
+        field = self._field
+        ids, truncated = self.tokenizer(
+            field.strings([batch.cells[row][field.index] for row in rows])
+        )
+        if any(truncated):
+            batch.outcome["truncated"][rows[truncated]] = True
+        groups = list(tokens.by_length(ids)) if self._can_pad else [[at] for at in range(len(ids))]
+        parts = np.concatenate([self._run(run, [ids[at] for at in group]) for group in groups])
+        result = np.empty_like(parts)
+        result[np.concatenate(groups)] = parts
+        if field.may_be_missing:
+            result[np.isnan(batch.values[rows, field.slot])] = np.nan
+        return result
+
+    def _run(self, run: Run, ids: list[list[int]]) -> NDArray[Any]:
+        matrix, mask = tokens.pad(ids)
+        given = dict(zip(INPUTS, (matrix, mask, np.zeros_like(matrix)), strict=True))
+        output = run({t.name: given[t.name].astype(t.dtype, copy=False) for t in self.graph.inputs})
+        feature = self._field.feature
+        if not feature.encoder:
+            return output
+        output = output.astype(np.float32, copy=False)
+        if output.ndim == 3 and feature.pooling == "first":
+            output = output[:, 0]
+        elif output.ndim == 3:
+            weights = mask[:, None, :].astype(np.float32)
+            output = (weights @ output)[:, 0] / np.maximum(weights.sum(axis=2), 1)
+        if feature.normalize:
+            output = output / np.maximum(np.linalg.norm(output, axis=1, keepdims=True), 1e-12)
+        return output

@@ -1,0 +1,142 @@
+"""The fields whose values are strings: categories, ids and texts."""
+
+import hashlib
+import zlib
+from collections import Counter
+from collections.abc import Sequence
+from itertools import repeat
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+
+from shared_core.bundle import features
+from shared_core.parse import scalars
+from shared_core.parse.fields import NAN, Field, PastLimitError
+from shared_core.parse.vocabulary import UNLISTED, fold, vocabulary
+
+
+class CategoryField(Field):
+    """A category whose values are few enough to be decoded as an enum."""
+
+    numeric = False
+    expected = "a string or a number"
+    feature: features.Category
+
+    def __init__(
+        self, feature: features.Category, values: Sequence[str | int], *place: Any
+    ) -> None:
+        self.listed = values
+        self.hint = vocabulary(values)
+        self._codes = {code.text: code for code in self.hint}
+        super().__init__(feature, *place)
+
+    def clean(self, value: object) -> Any:
+        name = scalars.to_name(value)
+        return self._codes[name] if name in self._codes else self.hint(name)
+
+    def strings(self, cells: Sequence[Any]) -> list[str]:
+        absent = "" if self.feature.default is None else str(self.feature.default)
+        return [absent if cell is None or cell != cell else cell.text for cell in cells]
+
+    def key(self, text: str) -> str:
+        # The space keeps a value that folds to several listed ones apart from each of them.
+        code = self.clean(text)
+        return code.text if code >= 0 else f" {fold(text)}"
+
+    def example(self, random: np.random.Generator) -> str | int:
+        return self.listed[int(random.integers(len(self.listed)))]
+
+
+class StringField(Field):
+    """An id. Its slot says only whether it is there; rules get the string from the cells."""
+
+    direct = False
+    numeric = False
+    hint: Any = Annotated[str, msgspec.Meta(pattern=r"\S")] | int
+    expected = "a string or a number"
+
+    def _default_number(self) -> float:
+        return 0.0
+
+    def clean(self, value: object) -> str:
+        return scalars.to_name(value)
+
+    def numbers(self, cells: Sequence[Any]) -> Any:
+        return list(map({None: NAN}.get, cells, repeat(0.0)))
+
+    def strings(self, cells: Sequence[Any]) -> list[str]:
+        absent = "" if self.feature.default is None else self.feature.default
+        return [str(absent if cell is None else cell) for cell in cells]
+
+    def example(self, random: np.random.Generator) -> str:
+        return " ".join(["example"] * random.integers(1, 8))
+
+
+class OpenCategoryField(StringField):
+    """A category read as a string: it has a great many values, is hashed, or lists none."""
+
+    def __init__(
+        self, feature: features.Category, values: Sequence[str | int], *place: Any
+    ) -> None:
+        self.listed = values
+        self._exact = {str(value): position for position, value in enumerate(values)}
+        spellings = Counter(map(fold, self._exact))
+        self._folded = {fold(v): at for v, at in self._exact.items() if spellings[fold(v)] == 1}
+        super().__init__(feature, *place)
+
+    def _default_number(self) -> float:
+        return self._number(self.feature.default)
+
+    def _number(self, cell: str | int | None) -> float:
+        if cell is None:
+            return NAN
+        text = str(cell)
+        if self.feature.size:
+            return float(zlib.crc32(fold(text).encode(errors="replace")) % self.feature.size)
+        return self._exact[text] if text in self._exact else self._folded.get(fold(text), UNLISTED)
+
+    def numbers(self, cells: Sequence[Any]) -> Any:
+        return list(map(self._number, cells))
+
+    def key(self, text: str) -> str:
+        position = int(self._number(text)) if self.listed else UNLISTED
+        return f" {fold(text)}" if position == UNLISTED else str(self.listed[position])
+
+    def example(self, random: np.random.Generator) -> Any:
+        return (
+            self.listed[int(random.integers(len(self.listed)))]
+            if self.listed
+            else super().example(random)
+        )
+
+
+class TextField(StringField):
+    """If the model reads it, its slots hold 144 bits of its hash, for the cache to key on."""
+
+    def __init__(self, feature: features.Text, limit: int, *place: Any) -> None:
+        self.width = 3 if feature.model else 1
+        self._limit = limit
+        self.hint = Annotated[str, msgspec.Meta(max_length=limit)]
+        self.expected = f"a text of at most {limit:,} characters (max_text_chars)"
+        super().__init__(feature, *place)
+
+    def is_missing(self, value: object) -> bool:
+        return not isinstance(value, str) and scalars.is_missing(value)
+
+    def clean(self, value: object) -> str:
+        if not isinstance(value, str):
+            raise TypeError
+        if len(value) > self._limit:
+            raise PastLimitError
+        return scalars.to_name(value)
+
+    def numbers(self, cells: Sequence[Any]) -> Any:
+        if not self.in_model:
+            return super().numbers(cells)
+        texts = (text.encode(errors="surrogatepass") for text in self.strings(cells))
+        hashes = b"".join([hashlib.blake2b(text, digest_size=24).digest() for text in texts])
+        numbers = (np.frombuffer(hashes, "<u8") >> np.uint64(16)).reshape(-1, 3).T
+        if self.feature.default is None and None in cells:
+            return numbers + np.array(super().numbers(cells))  # NaN where it is missing
+        return numbers
