@@ -17,6 +17,7 @@ from shared_core.errors import (
 
 if TYPE_CHECKING:
     from laya_plugins.client import AsyncClient, Client
+    from laya_plugins.packing.pack import pack
     from shared_core.decision import Decision, Decisions
     from shared_core.runtime import Runtime
 
@@ -35,6 +36,7 @@ __all__ = [
     "Unauthorized",
     "Unavailable",
     "UnknownModel",
+    "pack",
 ]
 
 # Loaded on first use: a caller with only `Client` never pays for Numba or ONNX Runtime.
@@ -44,6 +46,7 @@ _HOMES = {
     "Decision": "shared_core.decision",
     "Decisions": "shared_core.decision",
     "Runtime": "shared_core.runtime",
+    "pack": "laya_plugins.packing.pack",
 }
 
 

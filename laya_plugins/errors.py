@@ -1,8 +1,13 @@
-"""The errors of the command line's own work."""
+"""The errors of the offline tools and the command line."""
+
+from shared_core.errors import LayaError
 
 
-class UsageError(Exception):
+class UsageError(LayaError):
     """What was asked cannot be done as it stands. The text says what to change."""
+
+    def __str__(self) -> str:
+        return self.message
 
 
 class LaunchError(UsageError):

@@ -68,13 +68,14 @@ def fragile(width=1):
 def write(folder, *, onnx=None, rules=None, files=None, model=None, **manifest):
     """A bundle of one feature, `amount`, and the model `by_amount`, unless told otherwise."""
     folder.mkdir(parents=True, exist_ok=True)
+    model = {"path": "model.onnx", "classes": ["allow", "block"], **(model or {})}
     manifest = {
         "format": 1,
         "name": "payments",
         "version": "v1",
         "actions": ["allow", "block", "review"],
         "features": [AMOUNT],
-        "model": {"path": "model.onnx", "classes": ["allow", "block"], **(model or {})},
+        "model": {key: value for key, value in model.items() if value is not None},
         **({"rules": {"path": "rules.laya"}} if rules is not None else {}),
         **manifest,
     }

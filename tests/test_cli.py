@@ -24,7 +24,7 @@ def test_decide_reports_bad_lines_and_decides_the_rest(bundle):
         None,
         "block",
     ]
-    assert "line 3: field 'amount' is 'x'" in result.stderr
+    assert "[InvalidInput] line 3: field 'amount' is 'x'" in result.stderr
     assert result.returncode == 1
 
 

@@ -7,8 +7,7 @@ import sys
 
 import typer
 
-from laya_plugins.cli import decide, demo, export, serve
-from laya_plugins.errors import UsageError
+from laya_plugins.cli import decide, demo, evaluate, export, pack, quantize, serve
 from shared_core.errors import LayaError
 from shared_core.extras import MissingExtraError
 
@@ -20,7 +19,10 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(demo.demo)
+app.command()(pack.pack)
 app.command()(decide.decide)
+app.command()(evaluate.evaluate)
+app.command()(quantize.quantize)
 app.command()(serve.serve)
 app.add_typer(export.app, name="export")
 
@@ -36,5 +38,5 @@ def main() -> None:
     except BrokenPipeError:  # the reader has had enough, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
-    except (LayaError, UsageError, MissingExtraError, OSError) as error:
+    except (LayaError, MissingExtraError, OSError) as error:
         sys.exit(str(error))

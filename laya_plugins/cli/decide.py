@@ -1,33 +1,76 @@
 """`laya-plugins decide`."""
 
+import csv
+import enum
+import io
 import sys
-from itertools import islice
-from typing import Annotated
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from laya_plugins.cli.options import Bundle, progress
+from laya_plugins.cli.options import Bundle, Decimal, Delimiter, Encoding, File, progress, reading
+
+if TYPE_CHECKING:
+    from shared_core.decision import Decision
+
+ERRORS_SHOWN = 20
+
+
+class Format(enum.StrEnum):
+    JSON = "json"
+    CSV = "csv"
 
 
 def decide(
     bundle: Bundle,
-    file: Annotated[
-        typer.FileBinaryRead, typer.Argument(metavar="FILE", help="JSON Lines, or - for stdin.")
-    ],
+    file: File,
+    output: Annotated[Format, typer.Option("--format", help="One decision a line.")] = Format.JSON,
+    encoding: Encoding = None,
+    delimiter: Delimiter = None,
+    decimal: Decimal = None,
 ) -> None:
-    """Decide each record of a file, and print one JSON decision a line."""
+    """Decide each record of a file. A bad one is reported, and the rest are decided."""
     import msgspec
 
+    from laya_plugins.files.deciding import decide_rows, rows_for
     from shared_core.runtime import Runtime
 
+    def write_json(line: int, decision: "Decision") -> None:
+        sys.stdout.buffer.write(msgspec.json.encode(decision) + b"\n")
+
     failed = 0
-    lines = ((number, line) for number, line in enumerate(file, start=1) if line.strip())
     with Runtime.load(bundle) as runtime:
-        while chunk := list(islice(lines, 4096)):
-            decisions = runtime.decide_many([line for _, line in chunk], errors="keep")
-            for (number, _), decision in zip(chunk, decisions, strict=True):
-                sys.stdout.buffer.write(msgspec.json.encode(decision) + b"\n")
-                if decision.error:
-                    failed += 1
-                    progress(f"line {number}: {decision.error.partition(': ')[2]}")
-    raise typer.Exit(1 if failed else 0)
+        classes = runtime._current().manifest.model.classes
+        write = _csv_writer(classes) if output is Format.CSV else write_json
+        rows = rows_for(runtime, file, reading(encoding, delimiter, decimal))
+        for row, decision in decide_rows(runtime, rows):
+            write(row.line, decision)
+            failed += bool(decision.error)
+            if decision.error and failed <= ERRORS_SHOWN:
+                progress(decision.error)
+    if failed:
+        progress(f"{failed:,} record(s) could not be decided; each has an `error` in the output")
+        raise typer.Exit(1)
+
+
+def _csv_writer(classes: Sequence[str]) -> Callable[[int, "Decision"], None]:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8-sig", newline="")  # the BOM tells Excel it is UTF-8
+    writer = csv.writer(sys.stdout)
+    names = ["action", "labels", "confidence", "source", "rung", "gated", "rules", "flags"]
+    names += ["version", "id", "error"]
+    writer.writerow(["line", *names, *(f"score.{name}" for name in classes)])
+
+    def write(line: int, decision: "Decision") -> None:
+        scores = decision.probabilities or decision.scores or dict.fromkeys(classes)
+        writer.writerow([line, *(_cell(getattr(decision, n)) for n in names), *scores.values()])
+
+    return write
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet would run a text that begins like a formula."""
+    text = " ".join(value) if isinstance(value, tuple) else value
+    is_formula = isinstance(text, str) and text.lstrip().startswith(tuple("=+-@＝＋－＠"))
+    return f"'{text}" if is_formula else text

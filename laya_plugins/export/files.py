@@ -7,23 +7,35 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from laya_plugins.errors import UsageError
+from shared_core.bundle.folder import MANIFEST
 
 
 @contextlib.contextmanager
-def new_folder(target: Path) -> Iterator[Path]:
-    """A folder to fill, which then becomes `target` in one step. Nothing is overwritten."""
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise UsageError(f"{target} exists already; name a new folder")
+def new_folder(target: Path, replace_bundle: bool = False) -> Iterator[Path]:
+    """A folder to fill, which then becomes `target` in one step. Nothing is overwritten unasked."""
+    taken = target.exists() and (not target.is_dir() or any(target.iterdir()))
+    if taken and not (replace_bundle and (target / MANIFEST).is_file()):
+        remedy = ", or ask to overwrite a bundle" if (target / MANIFEST).is_file() else ""
+        raise UsageError(f"{target} exists already; name a new folder{remedy}")
     target = target.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".laya-", dir=target.parent) as scratch:
-        draft = Path(scratch, "draft")
+        draft, old = Path(scratch, "draft"), Path(scratch, "old")
         draft.mkdir()
         yield draft
-        draft.rename(target)
+        try:
+            if taken:
+                target.rename(old)
+            draft.rename(target)
+        except BaseException:
+            if old.exists() and not target.exists():
+                old.rename(target)
+            raise
 
 
 def copy_bundle(bundle: Path, target: Path) -> None:
     if target.resolve().is_relative_to(bundle.resolve()):
         raise UsageError(f"cannot export into the bundle itself; name a folder outside {bundle}")
-    shutil.copytree(bundle, target, ignore=shutil.ignore_patterns(".git", "..*"))
+    shutil.copytree(
+        bundle, target, ignore=shutil.ignore_patterns(".git", "..*"), dirs_exist_ok=True
+    )

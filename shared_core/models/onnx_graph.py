@@ -109,12 +109,14 @@ def _drop_zipmaps(graph: onnx.GraphProto) -> dict[str, str]:
 
 
 def _drop_unused_nodes(graph: onnx.GraphProto) -> None:
-    needed = {output.name for output in graph.output}
-    for index, node in reversed(list(enumerate(graph.node))):
-        if needed.isdisjoint(node.output):
-            del graph.node[index]
-        else:
-            needed.update(name for inner in _with_subgraphs(node) for name in inner.input)
+    makers = {name: index for index, node in enumerate(graph.node) for name in node.output}
+    needed, waiting = set(), [output.name for output in graph.output]
+    while waiting:
+        if (index := makers.get(waiting.pop())) is not None and index not in needed:
+            needed.add(index)
+            waiting += (name for node in _with_subgraphs(graph.node[index]) for name in node.input)
+    for index in sorted(set(range(len(graph.node))) - needed, reverse=True):
+        del graph.node[index]
 
 
 def _nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:

@@ -16,7 +16,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 import laya_plugins as laya
 from laya_plugins import AsyncClient, Client, Runtime
 from laya_plugins.launch.plan import Plan
-from tests import bundles
+from tests import bundles, data, texts
 from tests.bundles import AMOUNT, essence, feature, rule_only
 from tests.platforms.servers import batch_of, details, serve, tensor
 
@@ -45,7 +45,35 @@ SLOW = bundles.graph("""
 
 
 @pytest.fixture(scope="module")
-def folders(tmp_path_factory, table):
+def text_models(tmp_path_factory):
+    """A transformer and a Python model, with their records: the examples, given the data sets."""
+    root = tmp_path_factory.mktemp("texts")
+    if not data.FOLDER:
+        records = [{"text": " ".join(texts.WORDS[n % 4 :] * n)} for n in range(40)]
+        tickets = bundles.write(root / "tickets", name="tickets", **texts.classifier_parts())
+        intents = bundles.write(root / "intents", name="intents", **texts.KEYWORDS)
+        yield "tests.texts:Keywords", {"tickets": (tickets, records), "intents": (intents, records)}
+        return
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CHINESE_MODEL", str(root / "model.pkl"))
+        import chinese_model
+        import ticket_triage
+
+        tickets, intents = data.public("banking77_train"), data.chinese()
+        ticket_triage.build(tickets[:500], root / "tickets")
+        chinese_model.FILE.write_bytes(
+            chinese_model.train(intents["text"][:2000], intents["label"][:2000])
+        )
+        laya.pack("chinese_model:load", data=intents[:500], out=root / "intents")
+        held_out = {"tickets": tickets[-300:], "intents": intents[-300:]}
+        yield (
+            "chinese_model:load",
+            {n: (root / n, f.to_dict("records")) for n, f in held_out.items()},
+        )
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory, table, text_models):
     root = tmp_path_factory.mktemp("conformance")
     parts = {
         "payments": {
@@ -59,16 +87,20 @@ def folders(tmp_path_factory, table):
             "onnx": bundles.linear([[1, 0], [0, 1], [0, 2]], [0, 0]),
             "features": [AMOUNT | {"default": 1}, feature("embedding", "vector", size=2)],
         },
+        "labels": {"model": {"kind": "labels", "thresholds": 0.4}},
+        "scores": {"model": {"kind": "scores"}},
         "small": {"onnx": AT_MOST_64, "cache": {"mode": "off"}},
         "slow": {"onnx": SLOW, "cache": {"mode": "off"}},
     }
     made = {name: bundles.write(root / name, name=name, **part) for name, part in parts.items()}
-    return made | {"table": table[0]}
+    return made | {"table": table[0]} | {name: made[0] for name, made in text_models[1].items()}
 
 
 @pytest.fixture(scope="module", params=["in-process", "ray", "bento", "triton"])
-def server(request, folders):
-    plan = Plan.private(*folders.values(), api_key=KEY, batch_rows=64, max_queue_rows=300)
+def server(request, folders, text_models):
+    plan = Plan.private(
+        *folders.values(), model=text_models[0], api_key=KEY, batch_rows=64, max_queue_rows=300
+    )
     with serve(request.param, plan) as running:
         running.platform = request.param
         yield running
@@ -96,9 +128,9 @@ def post(server):
 
 def infer(stock, model, records=None, headers=HEADERS, outputs=None, partial=False, **arrays):
     inputs = [
-        tensor(name, data)
-        for name, data in {"records": records, **arrays}.items()
-        if data is not None
+        tensor(name, given)
+        for name, given in {"records": records, **arrays}.items()
+        if given is not None
     ]
     wanted = outputs and [triton.InferRequestedOutput(name) for name in outputs]
     parameters = {"partial": True} if partial else None
@@ -146,6 +178,27 @@ def test_concurrent_callers_are_batched_and_each_gets_its_own_answer(server, tab
         map(essence, Runtime.load(folder).decide_many(records))
     )
     assert max(Counter(map(batch_of, decisions)).values()) > 1
+
+
+@pytest.mark.parametrize("model", ["tickets", "intents"])
+def test_text_models(server, stock, text_models, model):
+    folder, records = text_models[1][model]
+    expected = Runtime.load(folder, model=text_models[0]).decide_many(records)
+    assert len(set(expected.actions)) > 1
+    answers = at_once(server, model, [[record] for record in records[:100]])
+    assert [answer.actions[0] for answer in answers] == expected.actions[:100]
+    result = infer(stock, model, records)
+    assert [decision["action"] for decision in details(result)] == expected.actions
+    np.testing.assert_allclose(result.as_numpy("probabilities"), expected.probabilities, atol=1e-5)
+    with pytest.raises(triton.InferenceServerException, match="field 'text' is 7"):
+        infer(stock, model, [{"text": 7}])
+
+
+@pytest.mark.parametrize("model", ["labels", "scores"])
+def test_the_other_kinds_of_output(server, folders, model):
+    [answers] = at_once(server, model, [amounts(1, 100)])
+    expected = Runtime.load(folders[model]).decide_many(amounts(1, 100))
+    assert list(map(essence, answers)) == list(map(essence, expected))
 
 
 def test_every_input_tensor(server, stock, folders):

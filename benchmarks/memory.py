@@ -1,0 +1,41 @@
+"""Peak memory of `laya-plugins decide` on a million rows, beside a tenth as many."""
+
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import pandas as pd
+import psutil
+
+from benchmarks import workload
+from benchmarks.measure import arguments
+
+
+def peak_megabytes(bundle: Path, file: Path) -> float:
+    command = [Path(sys.executable).with_name("laya-plugins"), "decide", bundle, file]
+    peak = 0
+    with psutil.Popen(command, stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            peak = max(peak, process.memory_info().rss)
+            time.sleep(0.05)
+    assert process.returncode == 0
+    return peak / 1e6
+
+
+def main(data: Path) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        bundle, file = Path(scratch, "bundle"), Path(scratch, "records.csv")
+        frame = pd.DataFrame(workload.build(workload.bank_marketing(data), bundle, cache="exact"))
+        peaks = []
+        for rows in (100_000, 1_000_000):
+            frame.sample(rows, replace=True, random_state=0).to_csv(file, index=False)
+            start = time.perf_counter()
+            peaks.append(peak_megabytes(bundle, file))
+            print(f"{rows:9,} rows: {peaks[-1]:.0f} MB, {time.perf_counter() - start:.0f} s")
+        print(f"ratio {peaks[1] / peaks[0]:.2f}")
+
+
+if __name__ == "__main__":
+    main(arguments(__doc__).parse_args().data)

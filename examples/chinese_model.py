@@ -1,0 +1,45 @@
+"""A model that cannot be converted (jieba and TF-IDF), served as it is.
+
+python chinese_model.py TRAIN.csv    # columns: text, label
+laya-plugins pack chinese_model:load --data TRAIN.csv --label label --out intents
+LAYA_PLUGINS_MODEL=chinese_model:load laya-plugins serve intents
+"""
+
+import hashlib
+import os
+import pickle
+import sys
+from pathlib import Path
+
+import jieba
+
+FILE = Path(os.environ.get("CHINESE_MODEL", "chinese_model.pkl"))
+
+
+def words(text: str) -> list[str]:
+    return jieba.lcut(text)
+
+
+def train(texts: list[str], labels: list[str]) -> bytes:
+    from sklearn.feature_extraction.text import TfidfVectorizer
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.pipeline import make_pipeline
+
+    model = make_pipeline(TfidfVectorizer(analyzer=words), LogisticRegression(C=10, max_iter=300))
+    return pickle.dumps(model.fit(texts, labels))
+
+
+def load():
+    """The factory. With a `fingerprint`, a reload of the same model keeps the cache."""
+    saved = FILE.read_bytes()
+    model = pickle.loads(saved)
+    model.fingerprint = hashlib.sha256(saved).hexdigest()
+    return model
+
+
+if __name__ == "__main__":
+    import chinese_model  # so that the pickle finds `words` under this name
+    import pandas as pd
+
+    table = pd.read_csv(sys.argv[1])
+    FILE.write_bytes(chinese_model.train(table["text"].tolist(), table["label"].tolist()))

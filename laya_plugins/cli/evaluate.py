@@ -1,0 +1,58 @@
+"""`laya-plugins evaluate`."""
+
+from typing import Annotated
+
+import typer
+
+from laya_plugins.cli import tables
+from laya_plugins.cli.options import (
+    Bundle,
+    Decimal,
+    Delimiter,
+    Encoding,
+    File,
+    Json,
+    progress,
+    reading,
+)
+
+
+def evaluate(
+    bundle: Bundle,
+    file: File,
+    label: Annotated[str, typer.Option(help="The column with the right answers.")],
+    target_error: Annotated[
+        float | None, typer.Option(min=0, max=1, help="Suggest a gate for this error rate,")
+    ] = None,
+    review_share: Annotated[
+        float | None, typer.Option(min=0, max=1, help="or this share.  [default: 0.05]")
+    ] = None,
+    positive: Annotated[
+        str | None, typer.Option(help="The class to catch.  [default: the rarest]")
+    ] = None,
+    as_json: Json = False,
+    encoding: Encoding = None,
+    delimiter: Delimiter = None,
+    decimal: Decimal = None,
+) -> None:
+    """Measure a bundle on labelled records, and suggest a gate."""
+    from laya_plugins import evaluation
+    from laya_plugins.files.deciding import rows_for
+    from shared_core.runtime import Runtime
+
+    if target_error is not None and review_share is not None:
+        raise typer.BadParameter("give one of --target-error and --review-share")
+    with Runtime.load(bundle) as runtime:
+        model = runtime._current().manifest.model
+        label_type = "number" if model.kind == "scores" and len(model.classes) == 1 else "text"
+        rows = rows_for(runtime, file, reading(encoding, delimiter, decimal), {label: label_type})
+        run = evaluation.replay(runtime._current(), rows, label)
+    for problem in run.skipped[:20]:
+        progress(f"skipped {problem}")
+    if model.kind == "classes":
+        report = evaluation.for_classes(run, model.classes, positive, target_error, review_share)
+    elif model.kind == "labels":
+        report = evaluation.for_labels(run, model.classes, model.each_threshold)
+    else:
+        report = evaluation.for_scores(run)
+    tables.show({"records": len(run.truths), "skipped": len(run.skipped), **report}, as_json)

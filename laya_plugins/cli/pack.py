@@ -1,0 +1,50 @@
+"""`laya-plugins pack`."""
+
+import enum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from laya_plugins.cli.options import Decimal, Delimiter, Encoding, Force, progress, reading
+
+
+class Kind(enum.StrEnum):
+    CLASSES = "classes"
+    LABELS = "labels"
+    SCORES = "scores"
+
+
+def pack(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A file, a hub name, or module:factory.")
+    ],
+    data: Annotated[Path, typer.Option(help="A sample of records, or a .npy file.")],
+    out: Annotated[Path, typer.Option(help="The bundle's new folder.")],
+    name: Annotated[str | None, typer.Option(help="[default: the folder's]")] = None,
+    version: str = "v1",
+    label: Annotated[str | None, typer.Option(help="A column to leave out.")] = None,
+    classes: Annotated[str | None, typer.Option(help="The outputs' names: a,b,c")] = None,
+    kind: Annotated[Kind | None, typer.Option(help="If the model does not tell.")] = None,
+    encoder: Annotated[str | None, typer.Option(help="A sentence encoder, for the text.")] = None,
+    overwrite: Force = False,
+    encoding: Encoding = None,
+    delimiter: Delimiter = None,
+    decimal: Decimal = None,
+) -> None:
+    """Make a bundle of a trained model, and prove that the two agree."""
+    from shared_core.extras import require
+
+    require("pack", "pandas", "sklearn", "skl2onnx", "huggingface_hub")
+    from laya_plugins.packing.opening import read_data
+    from laya_plugins.packing.pack import pack as write
+
+    progress(f"Packing {model} ...")
+    keys: dict[str, Any] = {"name": name, "version": version, "label": label, "encoder": encoder}
+    keys |= {
+        "classes": classes and [c.strip() for c in classes.split(",")],
+        "kind": kind and kind.value,
+    }
+    sample = read_data(data, reading(encoding, delimiter, decimal))
+    print(write(model, data=sample, out=out, overwrite=overwrite, **keys))
+    progress("It agrees with the original on the sample. Its manifest and rules are yours to edit.")

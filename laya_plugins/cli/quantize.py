@@ -1,0 +1,70 @@
+"""`laya-plugins quantize`."""
+
+import enum
+import itertools
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from laya_plugins.cli import tables
+from laya_plugins.cli.options import (
+    Bundle,
+    Decimal,
+    Delimiter,
+    Encoding,
+    File,
+    Force,
+    Json,
+    progress,
+    reading,
+)
+from laya_plugins.errors import UsageError
+
+MAX_RECORDS = 5000
+
+
+class To(enum.StrEnum):
+    FP16 = "fp16"
+    INT8 = "int8"
+
+
+def quantize(
+    bundle: Bundle,
+    file: File,
+    to: Annotated[To, typer.Option(help="INT8 is for CPUs, and FP16 for GPUs.")],
+    out: Annotated[Path, typer.Option(help="The variant's new folder.")],
+    max_changed: Annotated[
+        float, typer.Option(min=0, max=1, help="Refuse past this share of decisions.")
+    ] = 0.005,
+    overwrite: Force = False,
+    as_json: Json = False,
+    encoding: Encoding = None,
+    delimiter: Delimiter = None,
+    decimal: Decimal = None,
+) -> None:
+    """Make an FP16 or INT8 variant, if it changes few enough decisions."""
+    from laya_plugins import quantization
+    from laya_plugins.files.deciding import rows_for
+    from shared_core.runtime import Runtime
+
+    with Runtime.load(bundle) as runtime:
+        rows = list(
+            itertools.islice(
+                rows_for(runtime, file, reading(encoding, delimiter, decimal)), MAX_RECORDS
+            )
+        )
+        problems = runtime._current().parser.records([row.record for row in rows]).problems
+    if problems or not rows:
+        bad = [
+            f"line {rows[at].line}: {rows[at].problem or problems[at].text}"
+            for at in sorted(problems)
+        ]
+        raise UsageError(f"{file}: {[*bad, 'it has no records'][0]}")
+    progress(f"Making the {to} variant, and comparing it on the records ...")
+    report = quantization.quantize(
+        bundle, [row.record for row in rows], out, to, max_changed, overwrite
+    )
+    tables.show(report, as_json)
+    if report["speed_ratio"] < 1:
+        progress("WARNING: it is slower than the original on this machine")

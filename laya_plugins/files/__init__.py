@@ -1,0 +1,1 @@
+"""Users' files of records, as they really save them."""

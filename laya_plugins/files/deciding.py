@@ -1,0 +1,44 @@
+"""Deciding a file, a chunk at a time."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import msgspec
+
+from laya_plugins.files.options import Options, Row
+from laya_plugins.files.reader import read_rows
+from shared_core.decision import Decision
+from shared_core.runtime import Runtime
+
+CHUNK_ROWS = 2048
+
+
+def rows_for(
+    runtime: Runtime, path: Path, options: Options, more: Mapping[str, str] = {}
+) -> Iterator[Row]:
+    """A file's records, read as this bundle's features and `more` columns."""
+    fields = runtime._current().parser.fields.values()
+    required = [f.name for f in fields if not f.feature.optional and f.feature.default is None]
+    types = {**more, **{field.name: field.type for field in fields}}
+    return read_rows(
+        path, dataclasses.replace(options, types=types, required=frozenset([*required, *more]))
+    )
+
+
+def chunks(rows: Iterator[Row]) -> Iterator[list[Row]]:
+    while chunk := list(itertools.islice(rows, CHUNK_ROWS)):
+        yield chunk
+
+
+def decide_rows(runtime: Runtime, rows: Iterator[Row]) -> Iterator[tuple[Row, Decision]]:
+    """Each row with its decision, whose error, if any, names the line."""
+    for chunk in chunks(rows):
+        records = [row.record if isinstance(row.record, dict) else str(row.record) for row in chunk]
+        for row, decision in zip(chunk, runtime.decide_many(records, errors="keep"), strict=True):
+            if decision.error:
+                kind, what = decision.error.split(" ")[0], decision.error.partition(": ")[2]
+                error = f"{kind} line {row.line}: {row.problem or what}"
+                decision = msgspec.structs.replace(decision, error=error)
+            yield row, decision

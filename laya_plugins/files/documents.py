@@ -1,0 +1,74 @@
+"""JSON Lines, and JSON: a list of records, or one after another. Both are streamed."""
+
+import functools
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from laya_plugins.errors import UsageError
+from laya_plugins.files import encodings
+from laya_plugins.files.options import Options, Row, renamer
+
+CHUNK = 1 << 16
+LARGEST_RECORD = 1 << 28
+
+_BETWEEN = re.compile(r"[\s,\[\]]*")
+_LINES = re.compile(r"\s*\{.*\}[ \t]*(\r\n?|\n|\Z)|.*\n\s*\{.*\}[ \t]*(\r\n?|\n|\Z)")
+
+
+def read(text: TextIO, head: str, options: Options) -> Iterator[Row]:
+    rename = functools.lru_cache(4096)(renamer(options.types))
+    as_lines = head.lstrip().startswith("{") and _LINES.match(head) and not _opens_a_list(head)
+    for line, value, problem in _lines(text) if as_lines else _values(text):
+        for record in _unwrapped(value, options):
+            if isinstance(record, dict) and not record.keys() >= options.types.keys():
+                record = {rename(key): item for key, item in record.items()} | record
+            yield Row(line, record, problem)
+
+
+def _opens_a_list(head: str) -> bool:
+    return head.lstrip().partition("\n")[0].rstrip().endswith(("[", "{"))
+
+
+def _unwrapped(value: Any, options: Options) -> list[Any]:
+    """`{"records": [...]}` is its records."""
+    if isinstance(value, dict) and not value.keys() & options.types.keys():
+        lists = [v for v in value.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
+        if len(lists) == 1 and (options.types or len(value) == 1):
+            return lists[0]
+    return [value]
+
+
+def _lines(text: TextIO) -> Iterator[Row]:
+    for number, line in enumerate(text, start=1):
+        if line := line.strip().lstrip("\ufeff").rstrip(","):
+            try:
+                if encodings.is_damaged(line):
+                    raise ValueError("it is not in the file's encoding; name that with --encoding")
+                yield Row(number, json.loads(line))
+            except (ValueError, RecursionError) as error:
+                yield Row(number, None, f"not valid JSON: {getattr(error, 'msg', error)}")
+
+
+def _values(text: TextIO) -> Iterator[Row]:
+    decode, buffer, line = json.JSONDecoder().raw_decode, "", 1
+    while True:
+        chunk = text.read(max(CHUNK, len(buffer)))
+        buffer, at = buffer + chunk, 0
+        if encodings.is_damaged(chunk):
+            raise UsageError(f"after line {line}: not in the file's encoding; see --encoding")
+        while (start := _BETWEEN.match(buffer, at).end()) < len(buffer):  # type: ignore[union-attr]
+            try:
+                value, end = decode(buffer, start)
+            except (ValueError, RecursionError) as error:
+                if chunk and len(buffer) < LARGEST_RECORD:
+                    break  # it may be whole once more has been read
+                line += buffer.count("\n", at, getattr(error, "pos", start))
+                what = getattr(error, "msg", "it nests too deep")
+                raise UsageError(f"line {line}: not valid JSON ({what}); mend it") from None
+            yield Row(line + buffer.count("\n", at, start), value)
+            line, at = line + buffer.count("\n", at, end), end
+        if not chunk:
+            return
+        buffer = buffer[at:]

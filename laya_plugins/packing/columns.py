@@ -1,0 +1,135 @@
+"""Working a schema out from a sample of data."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from laya_plugins.errors import UsageError
+from shared_core.parse import scalars
+from shared_core.parse.vocabulary import UNLISTED, vocabulary
+
+_ID = re.compile(r"(?i:(^|[\W_])(id|uuid|guid))$|[a-z](Id|ID)$")
+_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d.*)?")
+
+
+@dataclass
+class Column:
+    name: str
+    type: str
+    optional: bool
+    values: Sequence[Any] = ()
+    """A category's values as the model knows them, in the order of its codes."""
+    size: int = 1
+    single: bool = False
+    """Whether the sample holds it in FP32."""
+    in_model: bool = False
+    keys: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """More keys for its feature."""
+
+    @property
+    def listed(self) -> list[str | int]:
+        whole = [v for v in self.values if not isinstance(v, str | bool) and float(v).is_integer()]
+        if len(whole) == len(self.values):
+            return list(map(int, whole))
+        return [
+            str(v) if isinstance(v, bool | np.bool_) else scalars.to_name(v) for v in self.values
+        ]
+
+    def numbers(self, frame: pd.DataFrame) -> NDArray[np.float64]:
+        """`[rows, size]`."""
+        cells = frame[self.name].tolist()
+        if self.type == "vector":
+            rows = [json.loads(c) if isinstance(c, str) and c.strip() else c for c in cells]
+            return np.array(
+                [[np.nan] * self.size if scalars.is_missing(r) else r for r in rows], float
+            )
+        read: Any = {"bool": scalars.to_bool, "time": scalars.to_seconds}.get(self.type, float)
+        if self.type == "category":
+            codes: Any = vocabulary(self.listed)
+            read = lambda cell: codes(scalars.to_name(cell))  # noqa: E731
+        try:
+            numbers = [np.nan if scalars.is_missing(cell) else float(read(cell)) for cell in cells]
+        except (TypeError, ValueError) as error:
+            raise UsageError(
+                f"the model takes column {self.name!r} as a {self.type}: {error}"
+            ) from None
+        return np.array(numbers)[:, None]
+
+    def originals(self, frame: pd.DataFrame) -> Any:
+        """The column as the model was trained on it, however a file has spelt it since."""
+        if self.type in ("text", "vector"):
+            return frame[self.name].fillna("").tolist()
+        numbers = self.numbers(frame)[:, 0]
+        if self.type == "bool" and not np.isnan(numbers).any():
+            return numbers.astype(bool)
+        if self.type != "category":
+            return numbers.astype(np.float32) if self.single else numbers
+        pairs = zip(numbers, frame[self.name], strict=True)
+        cells = [
+            np.nan if np.isnan(n) else c if n == UNLISTED else self.values[int(n)] for n, c in pairs
+        ]
+        return pd.Series(cells, dtype=object if isinstance(self.values[0], str) else None)
+
+    def feature(self) -> dict[str, Any]:
+        keys: dict[str, Any] = {"name": self.name, "type": self.type}
+        if self.type == "category" and self.values and self.in_model:
+            keys |= {"values": self.listed, "encoding": "ordinal"}
+        if self.type == "vector":
+            keys["size"] = self.size
+        if self.optional or not self.in_model:
+            keys["optional"] = True
+        if not self.in_model and self.type not in ("id", "time"):
+            keys["model"] = False
+        return keys | self.keys
+
+
+def infer(name: str, series: pd.Series) -> Column:
+    cells = [cell for cell in series.tolist() if not scalars.is_missing(cell)]
+    column = Column(name, "number", len(cells) < len(series), single=series.dtype == np.float32)
+    if isinstance(series.dtype, pd.CategoricalDtype):
+        return dataclasses.replace(column, type="category", values=series.cat.categories.tolist())
+    if not cells:
+        return column
+    if _is_vector(cells[0]):
+        size = len(json.loads(cells[0]) if isinstance(cells[0], str) else cells[0])
+        column = dataclasses.replace(column, type="vector", size=size)
+        column.single = getattr(cells[0], "dtype", None) == np.float32
+        try:
+            column.optional = bool(np.isnan(column.numbers(series.to_frame(name))).any())
+        except ValueError:
+            raise UsageError(f"column {name!r} must hold {size} numbers in every row") from None
+        return column
+    column.type = _type(name, cells)
+    if column.type == "category":
+        column.values = sorted(set(map(scalars.to_name, cells)))
+    return column
+
+
+def _is_vector(cell: Any) -> bool:
+    if isinstance(cell, str):
+        return re.fullmatch(r"\[[-+\d.eE, ]*\d\]", cell.strip()) is not None
+    return isinstance(cell, list | tuple | np.ndarray)
+
+
+def _type(name: str, cells: list[Any]) -> str:
+    texts = [cell.strip() for cell in cells if isinstance(cell, str)]
+    distinct = len(set(map(str, cells)))
+    if {str(cell).strip().lower() for cell in cells} <= {"true", "false"}:
+        return "bool"
+    if hasattr(cells[0], "isoformat") or (texts and all(map(_DATE.fullmatch, texts))):
+        return "time"
+    if _ID.search(name) and distinct > len(cells) / 2:
+        return "id"
+    if not texts:
+        return "number"
+    wordy = np.mean([len(t.split()) > 2 or (len(t) > 8 and not t.isascii()) for t in texts]) > 0.5
+    if wordy and distinct > min(100, len(cells) / 2):
+        return "text"
+    return "id" if distinct > max(20, 0.95 * len(cells)) else "category"

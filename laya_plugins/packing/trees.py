@@ -1,0 +1,116 @@
+"""Tree ensembles, written to ONNX with every split exactly where its library has it.
+
+The stock converters round thresholds, lose the way that missing values go, or refuse categorical
+splits. Here each split is `x <= threshold` in FP64, or `x in categories`.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from onnx import numpy_helper
+
+from laya_plugins.packing.graph import Builder
+
+
+class Split(NamedTuple):
+    feature: int
+    test: float | Sequence[int]
+    yes: int
+    no: int
+    missing_is_yes: bool
+
+
+Leaf = dict[int, float]
+"""What it adds to each output."""
+
+Tree = Sequence[Split | Leaf]
+"""Its nodes, the root first. A split names its children by their places here."""
+
+
+@dataclass
+class Ensemble:
+    trees: Sequence[Tree]
+    base: Sequence[float]
+    """Each output's value before any tree."""
+    link: Literal["Identity", "Sigmoid", "Softmax", "Exp"] = "Identity"
+
+
+def seen_as_fp32(threshold: float, inclusive: bool) -> float:
+    """The `t` for which `x <= t` is `float32(x) <= threshold`, or `<` unless `inclusive`."""
+    with np.errstate(over="ignore"):
+        last = np.float32(threshold)
+        if float(last) > threshold or (float(last) == threshold and not inclusive):
+            last = np.nextafter(last, np.float32(-np.inf))
+        halfway = (float(last) + float(np.nextafter(last, np.float32(np.inf)))) / 2
+        return halfway if np.float32(halfway) == last else float(np.nextafter(halfway, -np.inf))
+
+
+def write(builder: Builder, tensor: str, ensemble: Ensemble) -> str:
+    """`[rows, outputs]`, in FP32."""
+    keys: dict[str, list[Any]] = defaultdict(list)
+    for number, tree in enumerate(ensemble.trees):
+        _write_tree(keys, number, tree)
+    doubles = {
+        f"{name}_as_tensor": numpy_helper.from_array(np.array(keys.pop(name), np.float64))
+        for name in ("nodes_values", "target_weights")
+    }
+    raw = builder.add(
+        "TreeEnsembleRegressor",
+        tensor,
+        domain="ai.onnx.ml",
+        n_targets=len(ensemble.base),
+        base_values_as_tensor=numpy_helper.from_array(np.array(ensemble.base, np.float64)),
+        **doubles,
+        **keys,
+    )
+    return raw if ensemble.link == "Identity" else builder.add(ensemble.link, raw)
+
+
+def _write_tree(keys: dict[str, list[Any]], number: int, tree: Tree) -> None:
+    def node(at: int, mode: str, feature: int, value: float, yes: int, no: int, nan: bool) -> None:
+        row = {"treeids": number, "nodeids": at, "modes": mode, "featureids": feature}
+        row |= {"values": value, "truenodeids": yes, "falsenodeids": no}
+        for key, item in (row | {"missing_value_tracks_true": int(nan)}).items():
+            keys[f"nodes_{key}"].append(item)
+
+    # A categorical split is a chain of tests for equality, so it takes a number for each category.
+    sizes = [
+        len(n.test) if isinstance(n, Split) and not isinstance(n.test, float) else 1 for n in tree
+    ]
+    ids = np.cumsum([0, *sizes]).tolist()
+    for at, part in zip(ids, tree, strict=False):
+        if isinstance(part, dict):
+            node(at, "LEAF", 0, 0.0, 0, 0, False)
+            for output, weight in part.items():
+                for key, item in {
+                    "treeids": number,
+                    "nodeids": at,
+                    "ids": output,
+                    "weights": weight,
+                }.items():
+                    keys[f"target_{key}"].append(item)
+        elif isinstance(part.test, float):
+            node(
+                at,
+                "BRANCH_LEQ",
+                part.feature,
+                part.test,
+                ids[part.yes],
+                ids[part.no],
+                part.missing_is_yes,
+            )
+        else:
+            for step, category in enumerate(part.test, start=1):
+                no = ids[part.no] if step == len(part.test) else at + step
+                node(
+                    at + step - 1,
+                    "BRANCH_EQ",
+                    part.feature,
+                    category,
+                    ids[part.yes],
+                    no,
+                    part.missing_is_yes,
+                )

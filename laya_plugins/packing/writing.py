@@ -1,0 +1,68 @@
+"""The text of a new bundle's manifest and rules file."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tomli_w
+
+from laya_plugins.packing.columns import Column
+
+_ADVICE = """
+# A gate runs after the model. `laya-plugins evaluate` suggests a threshold.
+# [[gate]]
+# when = {when}
+# flag = "check"         # or: action = "review", with "review" added to `actions`
+
+[cache]
+mode = "exact"           # or "off"
+"""
+
+
+def manifest(name: str, version: str, model: Mapping[str, Any], columns: Sequence[Column]) -> str:
+    scores = model["kind"] == "scores"
+    actions = [] if scores else list(model["classes"])
+    parts = [
+        "# Written by `laya-plugins pack`, and yours to edit. See docs/bundles.md.\n",
+        tomli_w.dumps({"format": 1, "name": name, "version": version}),
+        "\n# What can be answered. Add any that only rules or gates give.\n",
+        tomli_w.dumps({"actions": actions}) if actions else '# actions = ["allow", "review"]\n',
+        "# When no answer of the model's is usable: the first of these that the rules allow.\n",
+        "fallback_actions = []\n",
+        "\n[model]\n",
+        "" if "path" in model else "# A Python object: the setting `model` supplies it.\n",
+        tomli_w.dumps(model),
+        '# bands = [{ below = 0.5, action = "allow" }, { action = "review" }]\n' if scores else "",
+        "\n# The model takes its features in this order. A missing value is invalid, unless the\n"
+        "# feature has a `default` or is `optional`. `min` and `max` refuse numbers outside.\n",
+        *(f"[[features]]\n{tomli_w.dumps(column.feature())}\n" for column in columns),
+        '[rules]\npath = "rules.laya"\n',
+        _ADVICE.format(
+            when=json.dumps(
+                f"{_name('score.' + model['classes'][0])} > 1" if scores else "confidence < 0.7"
+            )
+        ),
+    ]
+    return "".join(parts)
+
+
+def rules(columns: Sequence[Column], classes: Sequence[str], kind: str) -> str:
+    """Examples with this bundle's own names, all commented out."""
+    number = next((c for c in columns if c.type == "number"), None)
+    when = f"{_name(number.name)} > 1000" if number else f"missing({_name(columns[0].name)})"
+    effect = (
+        "add flag watch"
+        if kind == "scores"
+        else f"forbid {json.dumps(classes[0], ensure_ascii=False)}"
+    )
+    example = f"rule example {{\n  when: {when}\n  if_missing: skip\n  then: {effect}\n}}"
+    return (
+        "# Rules bind every answer, whatever the model says. See docs/rules.md.\n"
+        "# Effects: forbid A, only [A, B], force A, set name = value, add flag name.\n#\n"
+        + "".join(f"# {line}\n" for line in example.splitlines())
+    )
+
+
+def _name(name: str) -> str:
+    return name if re.fullmatch(r"[^\W\d][\w.]*", name) else f"`{name}`"

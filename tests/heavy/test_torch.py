@@ -1,0 +1,59 @@
+"""Packing that needs PyTorch, and models from the hub. `.ci/run` has these as a step of its own."""
+
+import numpy as np
+import torch
+import transformers
+from sklearn.datasets import load_digits
+from sklearn.linear_model import LogisticRegression
+
+from laya_plugins import Runtime, pack
+from tests import data
+
+SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+
+
+def test_a_module(tmp_path):
+    torch.manual_seed(0)
+    x, y = (torch.tensor(part) for part in load_digits(return_X_y=True))
+    layers = [
+        torch.nn.Linear(64, 32),
+        torch.nn.BatchNorm1d(32),
+        torch.nn.ReLU(),
+        torch.nn.Dropout(),
+    ]
+    module = torch.nn.Sequential(*layers, torch.nn.Linear(32, 10))
+    optimizer = torch.optim.Adam(module.parameters(), 0.01)
+    for _ in range(50):
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(module(x[:900].float()), y[:900]).backward()
+        optimizer.step()
+    runtime = Runtime.load(pack(module, data=x[:900].numpy(), out=tmp_path / "digits"))
+    assert module.training, "the caller's module is left as it was"
+    expected = module.eval()(x[900:].float()).argmax(axis=1).tolist()
+    assert runtime.decide_many(x[900:].numpy()).actions == list(map(str, expected))
+
+
+def test_a_sequence_classifier_by_name(tmp_path):
+    sample = ["A joy from start to finish.", "Dull.", "I have seen worse, but not by much."]
+    runtime = Runtime.load(pack(SST2, data=sample, out=tmp_path / "sentiment"))
+    held_out = ["What a waste of an evening!", "Superb", "good " * 600]
+    decisions = runtime.decide_many([{"text": text} for text in held_out])
+    expected = transformers.pipeline("text-classification", SST2)(held_out, truncation=True)
+    assert decisions.actions == [answer["label"] for answer in expected]
+    assert np.allclose([d.confidence for d in decisions], [a["score"] for a in expected], atol=1e-4)
+    assert [decision.flags for decision in decisions] == [(), (), ("truncated",)]
+
+
+def test_chinese_through_a_multilingual_encoder(tmp_path):
+    frame = data.chinese()[:700]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MULTILINGUAL)
+    encoder = transformers.AutoModel.from_pretrained(MULTILINGUAL)
+    with torch.no_grad():
+        hidden = (encoder(**tokenizer(text, return_tensors="pt"))[0][0] for text in frame["text"])
+        embeddings = np.array([states.mean(axis=0).numpy() for states in hidden])
+    head = LogisticRegression(max_iter=500).fit(embeddings[:500], frame["label"][:500])
+    out = pack(head, encoder=MULTILINGUAL, data=frame[:100], label="label", out=tmp_path / "意图")
+    actions = Runtime.load(out).decide_many(frame[500:]).actions
+    assert actions == head.predict(embeddings[500:]).tolist()
+    assert np.mean(actions == frame["label"][500:]) > 0.6
