@@ -56,6 +56,10 @@ def _value(cell: str, kind: str, mark: str | None) -> object:
         return numbers.read_number(cell, mark)
     if kind in ("bool", "time", "vector") and cell.strip().lower() in numbers.NOT_AVAILABLE:
         return None
+    if kind == "time" and re.fullmatch(r"\d{5,8}([.,]\d*)?", cell.strip()):
+        raise ValueError(
+            f"{cell!r} may be days, a date or seconds; write a time as 2026-01-31T09:00"
+        )
     return cell.replace("\r\n", "\n") if kind == "text" else cell.strip()
 
 

@@ -14,21 +14,26 @@ CHUNK = 1 << 16
 LARGEST_RECORD = 1 << 28
 
 _BETWEEN = re.compile(r"[\s,\[\]]*")
-_LINES = re.compile(r"\s*\{.*\}[ \t]*(\r\n?|\n|\Z)|.*\n\s*\{.*\}[ \t]*(\r\n?|\n|\Z)")
 
 
 def read(text: TextIO, head: str, options: Options) -> Iterator[Row]:
     rename = functools.lru_cache(4096)(renamer(options.types))
-    as_lines = head.lstrip().startswith("{") and _LINES.match(head) and not _opens_a_list(head)
-    for line, value, problem in _lines(text) if as_lines else _values(text):
+    for line, value, problem in _lines(text) if _is_lines(head) else _values(text):
         for record in _unwrapped(value, options):
             if isinstance(record, dict) and not record.keys() >= options.types.keys():
                 record = {rename(key): item for key, item in record.items()} | record
             yield Row(line, record, problem)
 
 
-def _opens_a_list(head: str) -> bool:
-    return head.lstrip().partition("\n")[0].rstrip().endswith(("[", "{"))
+def is_json(head: str) -> bool:
+    return _is_lines(head) or "".join(head[:200].split()).startswith(("{", "[{", "[]"))
+
+
+def _is_lines(head: str) -> bool:
+    """Whether the first line is a whole object, or else the second after a first that is bad."""
+    lines = [line.strip() for line in head.lstrip().splitlines()[:10] if line.strip()][:2]
+    opens_more = bool(lines) and (lines[0].endswith(("[", "{")) or lines[0].startswith("["))
+    return not opens_more and any(re.fullmatch(r'\{\s*".*\},?', line) for line in lines)
 
 
 def _unwrapped(value: Any, options: Options) -> list[Any]:

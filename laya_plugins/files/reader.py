@@ -48,7 +48,7 @@ def _text(head: bytes, stream: IO[bytes], options: Options) -> Iterator[Row]:
     encoding = encodings.detect(head, options.encoding)
     text = io.TextIOWrapper(stream, encoding, "surrogateescape", newline="")
     start = head.decode(encoding, "ignore")
-    if start.lstrip().startswith("{") or "".join(start[:200].split())[:2] in ("[{", "[]"):
+    if documents.is_json(start):
         return documents.read(text, start, options)
     return delimited.read(text, options)
 

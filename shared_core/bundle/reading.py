@@ -23,7 +23,7 @@ def read_manifest(folder: Folder) -> Manifest:
         found = f"format is {show(data['format'])}" if "format" in data else "format is absent"
         raise BundleError(
             f"{MANIFEST}: {found}, and this release reads `format = {FORMAT}`; "
-            "if a later release wrote the bundle, upgrade laya-plugins"
+            "write that, or if a later release wrote the bundle, upgrade laya-plugins"
         )
     _check_words(data, _SHAPE, "")
     try:

@@ -2,6 +2,7 @@
 
 import enum
 import math
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Final
@@ -9,8 +10,13 @@ from typing import Any, Final
 UNLISTED: Final = -1
 
 
+def normal(text: str) -> str:
+    """One spelling for what looks the same: composed accents, plain spaces, no full-width forms."""
+    return text if text.isascii() else unicodedata.normalize("NFKC", text)
+
+
 def fold(text: str) -> str:
-    return text.strip().casefold()
+    return normal(text).strip().casefold()
 
 
 class Code(float, enum.Enum):

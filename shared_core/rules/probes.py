@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from shared_core.batch import Batch
 from shared_core.parse.fields import Field
+from shared_core.parse.vocabulary import fold, normal
 
 # Unicode noncharacters mark a text's two ends, so that one search also finds prefixes and suffixes.
 START, END = "\ufdd0", "\ufdd1"
@@ -56,7 +57,7 @@ class Same:
     def read(self, batch: Batch) -> Iterable[float]:
         sides: list[Iterable[str]] = [batch.strings(self.source), batch.strings(self.other)]
         if "category" in (self.source.type, self.other.type):
-            sides = [map(str.casefold, map(str.strip, side)) for side in sides]
+            sides = [map(fold, side) for side in sides]
         return map(operator.eq, *sides)
 
 
@@ -78,7 +79,7 @@ class _Scanner:
         columns = defaultdict(list)
         for column, search in searches.items():
             for needle in search.needles:
-                columns[needle].append(column)
+                columns[normal(needle)].append(column)
         self._automaton = ahocorasick.Automaton()
         for needle, found_by in columns.items():
             self._automaton.add_word(needle, tuple(found_by))
@@ -86,7 +87,7 @@ class _Scanner:
 
     def mark(self, texts: list[str], results: NDArray[np.float64]) -> None:
         for row, text in enumerate(texts):
-            marked = START + text.replace(START, "\ufffd").replace(END, "\ufffd") + END
+            marked = START + normal(text).replace(START, "\ufffd").replace(END, "\ufffd") + END
             for columns in set(map(operator.itemgetter(1), self._automaton.iter(marked))):
                 results[row, columns] = 1.0
 

@@ -44,6 +44,8 @@ def rule(when, rest=""):
         ('note contains_any ["a", "b"]', {"note": "xb"}, {"note": "B"}),
         ('starts_with(note, "re:")', {"note": "re: x"}, {"note": "x\ufdd0re:"}),
         ('card ends_with "42"', {"card": 1042}, {"card": 4210}),
+        ('contains(note, "é x")', {"note": "e\u0301\xa0ｘ"}, {"note": "e x"}),
+        ('country == "CN"', {"country": "ＣＮ"}, {}),
         ('note == ""', {"note": ""}, {"note": " "}),
         ("`net price` > priority", {"net price": 2}, {}),
     ],

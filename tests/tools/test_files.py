@@ -78,6 +78,11 @@ def test_what_is_ambiguous_names_its_flag(read):
     assert [read(either, decimal=mark)[0].record["net_amount"] for mark in ".,"] == [1.234, 1234]
 
 
+def test_a_spreadsheets_day_number_is_not_taken_for_seconds(read):
+    rows = read("at\n46085\n1772366400\n", types={"at": "time"}, required=frozenset())
+    assert [bool(row.problem) for row in rows] == [True, False]
+
+
 def test_a_bad_row_is_named_by_its_line(read):
     rows = read('net_amount,city\n1.5,"two\nlines"\n2,x,extra\n"1,5",x\n2.5,x\n')
     assert [(row.line, bool(row.problem)) for row in rows] == [
