@@ -1,19 +1,29 @@
 """What is to be served, and the command that a platform needs for it."""
 
+import contextlib
 import http.client
+import random
 import socket
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from laya_plugins.errors import LaunchError
 from shared_core.settings import Settings
 
 
+# Not the system's own choice, port 0: the connections of a platform that is starting are given
+# ports from that same range, and could take one of these before it listens there.
+_untried = iter(random.SystemRandom().sample(range(20_000, 30_000), 10_000))
+
+
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+    for port in _untried:
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise LaunchError("no port from 20000 to 29999 is free")
 
 
 @dataclass(frozen=True)
