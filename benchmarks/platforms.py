@@ -12,7 +12,8 @@ from benchmarks import servers, workload
 from benchmarks.measure import arguments, batches, report, take_turns
 
 IN_FLIGHT = 16
-REQUESTS = {"ray-default": 400, "ray": 1200, "bento": 4000, "triton": 4000}
+REQUESTS = {"ray-default": 200, "ray": 500, "bento": 1200, "triton": 1200}
+ROUNDS = 21  # many short ones, so that a neighbour's burst of work falls on few
 
 
 def compare(platform: str, folder: Path, records: list[dict]) -> dict[str, list[float]]:
@@ -22,7 +23,7 @@ def compare(platform: str, folder: Path, records: list[dict]) -> dict[str, list[
             name: partial(target.closed_loop, target.requests(singles), IN_FLIGHT)
             for name, target in targets.items()
         }
-        rates = take_turns(rounds, 7)
+        rates = take_turns(rounds, ROUNDS)
         report(f"{platform}: requests", rates)
         for name, target in targets.items():
             before = target.cpu_seconds()
