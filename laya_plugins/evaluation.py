@@ -14,7 +14,7 @@ from laya_plugins.errors import UsageError
 from laya_plugins.files.deciding import chunks
 from laya_plugins.files.options import Row
 from shared_core.errors import show, suggest
-from shared_core.parse import scalars
+from shared_core.parse import documents, scalars
 from shared_core.pipeline import Pipeline
 
 BINS = 10
@@ -40,8 +40,11 @@ def replay(pipeline: Pipeline, rows: Iterator[Row], label: str) -> Replay:
         batch = pipeline.parser.records([row.record for row in chunk])
         pipeline.decide(batch)
         kept = []
+        truths = [next(documents.reach(row.record, label), None) for row in chunk]
+        if pipeline.manifest.model.kind == "labels":  # an empty cell is a record with none
+            truths = [[] if truth == "" else truth for truth in truths]
         for at, row in enumerate(chunk):
-            if at in batch.problems or scalars.is_missing(row.record.get(label)):
+            if at in batch.problems or scalars.is_missing(truths[at]):
                 why = batch.problems[at].text if at in batch.problems else "it has no label"
                 result.skipped.append(f"line {row.line}: {row.problem or why}")
             else:
@@ -49,7 +52,7 @@ def replay(pipeline: Pipeline, rows: Iterator[Row], label: str) -> Replay:
         pipeline.ladder.score(
             batch, np.array([at for at in kept if np.isnan(batch.scores[at, 0])], np.int64)
         )
-        result.truths += [chunk[at].record[label] for at in kept]
+        result.truths += [truths[at] for at in kept]
         result.lines += [chunk[at].line for at in kept]
         parts.append(
             [a[kept] for a in (batch.scores, batch.outcome["action"], batch.matched, batch.gates)]
@@ -190,7 +193,7 @@ def for_labels(run: Replay, classes: Sequence[str], thresholds: Sequence[float])
 def for_scores(run: Replay) -> dict[str, Any]:
     try:
         truth = np.array([_items(cell) for cell in run.truths], float).reshape(run.scores.shape)
-    except ValueError:
+    except (ValueError, TypeError):
         raise UsageError(
             f"each label must be {run.scores.shape[1]} number(s), as the model gives"
         ) from None

@@ -12,7 +12,6 @@ from typing import Any, Self
 from laya_plugins.errors import LaunchError
 from shared_core.settings import Settings
 
-
 # Not the system's own choice, port 0: the connections of a platform that is starting are given
 # ports from that same range, and could take one of these before it listens there.
 _untried = iter(random.SystemRandom().sample(range(20_000, 30_000), 10_000))

@@ -29,11 +29,11 @@ def xgboost_booster(model: Any) -> Any:
     return booster if best is None else booster[: int(best) + 1]
 
 
-def xgboost_categories(model: Any) -> dict[str | int, Sequence[Any]]:
+def xgboost_categories(model: Any) -> dict[int, Sequence[Any]]:
     """From version 3.1, a model keeps the categories behind its codes."""
     booster = model.get_booster() if hasattr(model, "get_booster") else model
     trees = json.loads(booster.save_raw("json"))["learner"]["gradient_booster"]
-    found: dict[str | int, Sequence[Any]] = {}
+    found: dict[int, Sequence[Any]] = {}
     for at, kept in enumerate(trees.get("model", {}).get("cats", {}).get("enc", ())):
         if "offsets" not in kept:
             found[at] = kept["values"]

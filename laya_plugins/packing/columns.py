@@ -1,11 +1,15 @@
 """Working a schema out from a sample of data."""
 
 import dataclasses
+import datetime
 import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from decimal import Decimal
+from numbers import Real
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 import pandas as pd
@@ -17,6 +21,12 @@ from shared_core.parse.vocabulary import UNLISTED, vocabulary
 
 _ID = re.compile(r"(?i:(^|[\W_])(id|uuid|guid))$|[a-z](Id|ID)$")
 _DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d.*)?")
+
+
+class Known(list[Any]):
+    """The values that an encoder was fitted on, and how it spelt missing: NaN, `None` or `""`."""
+
+    missing: Any = np.nan
 
 
 @dataclass
@@ -71,9 +81,11 @@ class Column:
             return numbers.astype(bool)
         if self.type != "category":
             return numbers.astype(np.float32) if self.single else numbers
+        missing = getattr(self.values, "missing", np.nan)
         pairs = zip(numbers, frame[self.name], strict=True)
         cells = [
-            np.nan if np.isnan(n) else c if n == UNLISTED else self.values[int(n)] for n, c in pairs
+            missing if np.isnan(n) else c if n == UNLISTED else self.values[int(n)]
+            for n, c in pairs
         ]
         return pd.Series(cells, dtype=object if isinstance(self.values[0], str) else None)
 
@@ -93,6 +105,10 @@ class Column:
 def infer(name: str, series: pd.Series) -> Column:
     cells = [cell for cell in series.tolist() if not scalars.is_missing(cell)]
     column = Column(name, "number", len(cells) < len(series), single=series.dtype == np.float32)
+    if not all(map(_is_plain, cells[:1000])) or any(
+        cell in (np.inf, -np.inf) for cell in cells if isinstance(cell, float)
+    ):
+        return dataclasses.replace(column, type="other")
     if isinstance(series.dtype, pd.CategoricalDtype):
         return dataclasses.replace(column, type="category", values=series.cat.categories.tolist())
     if not cells:
@@ -103,13 +119,19 @@ def infer(name: str, series: pd.Series) -> Column:
         column.single = getattr(cells[0], "dtype", None) == np.float32
         try:
             column.optional = bool(np.isnan(column.numbers(series.to_frame(name))).any())
-        except ValueError:
-            raise UsageError(f"column {name!r} must hold {size} numbers in every row") from None
+        except (ValueError, TypeError):
+            column.type = "other"
         return column
     column.type = _type(name, cells)
     if column.type == "category":
         column.values = sorted(set(map(scalars.to_name, cells)))
     return column
+
+
+def _is_plain(cell: Any) -> bool:
+    return isinstance(cell, str | Real | Decimal | np.bool_ | datetime.date | UUID) or _is_vector(
+        cell
+    )
 
 
 def _is_vector(cell: Any) -> bool:
@@ -126,6 +148,8 @@ def _type(name: str, cells: list[Any]) -> str:
     if hasattr(cells[0], "isoformat") or (texts and all(map(_DATE.fullmatch, texts))):
         return "time"
     if _ID.search(name) and distinct > len(cells) / 2:
+        return "id"
+    if isinstance(cells[0], UUID):
         return "id"
     if not texts:
         return "number"

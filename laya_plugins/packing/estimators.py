@@ -1,5 +1,6 @@
 """scikit-learn's estimators and pipelines, XGBoost and LightGBM, as a `Source`."""
 
+import copy
 import json
 import warnings
 from collections.abc import Sequence
@@ -36,6 +37,14 @@ def source(model: Any) -> Source:
     library = "sklearn" if steps else boosters.library_of(last)
     names, width = _inputs(model, library)
     kind, classes = _outputs(last)
+    # A ColumnTransformer that goes by name does not need the columns that it drops.
+    everything = range(width or 0)
+    used = (
+        preprocessing.used_inputs(steps[0], len(everything))
+        if steps and names
+        else list(everything)
+    )
+    names = names and [names[at] for at in used]
 
     def predict(frame: Frame, columns: Sequence[Column]) -> Any:
         if library == "xgboost":
@@ -54,6 +63,8 @@ def source(model: Any) -> Source:
             values := [_values(c) for c in columns for _ in range(c.size)],
             [c.single for c in columns for _ in range(c.size)],
         )
+        if len(used) < len(everything):
+            flow = flow.columns(builder, [used.index(at) if at in used else 0 for at in everything])
         for step in steps:
             flow = preprocessing.transform(builder, step, flow)
         if steps and boosters.library_of(last) == "xgboost":
@@ -71,13 +82,20 @@ def source(model: Any) -> Source:
         )
         return {"path": "model.onnx"}
 
+    made = Source(predict, write, kind, classes, names, width)
     if library == "xgboost":
-        categories = boosters.xgboost_categories(last)
+        types = boosters.xgboost_booster(last).feature_types or ()
+        made.coded = [at for at, name in enumerate(types) if name == "c"]
+        made.categories = boosters.xgboost_categories(last)
     elif library == "lightgbm":
-        categories = _lightgbm_categories(getattr(last, "booster_", last))
+        booster = getattr(last, "booster_", last)
+        listed = booster.model_to_string(1).partition("[categorical_feature: ")[2].partition("]")[0]
+        made.coded = [int(place) for place in listed.split(",") if place.isdigit()]
+        made.unplaced = booster.pandas_categorical or ()
     else:
-        categories = preprocessing.known_categories(steps, range(width or 0))
-    return Source(predict, write, kind, classes, names, width, categories)
+        known = preprocessing.known_categories(steps, everything)
+        made.categories = {used.index(at): values for at, values in known.items()}
+    return made
 
 
 def _values(column: Column) -> Sequence[Any]:
@@ -137,15 +155,6 @@ def _predict_xgboost(model: Any, matrix: Any) -> Any:
     )
 
 
-def _lightgbm_categories(booster: Any) -> dict[str | int, Sequence[Any]]:
-    """It keeps the categories of each pandas column in order, but not which columns they were."""
-    text = booster.model_to_string(1)
-    listed = text.partition("[categorical_feature: ")[2].partition("]")[0]
-    places = [int(place) for place in listed.split(",") if place.isdigit()]
-    known = booster.pandas_categorical or []
-    return dict(zip(sorted(places), known, strict=True)) if len(places) == len(known) else {}
-
-
 def _estimate(builder: Builder, last: Any, flow: Flow) -> str:
     library = boosters.library_of(last)
     if library in ("xgboost", "lightgbm"):
@@ -164,6 +173,10 @@ def _estimate(builder: Builder, last: Any, flow: Flow) -> str:
             for part in last.estimators_
         ]
         return builder.join([builder.columns(tensor, [-1]) for tensor in each])
+    if getattr(last, "method", None) == "isotonic":  # skl2onnx has its steps, but not its slopes
+        raise Unconvertible('isotonic calibration exactly (method="sigmoid" converts)')
+    if isinstance(last, ensemble.VotingClassifier):
+        last = copy.copy(last).set_params(flatten_transform=False)
     options = {} if base.is_regressor(last) else {"zipmap": False}
     return builder.embed(preprocessing.stock(last, len(flow.values), **options)[0], flow.tensor)
 

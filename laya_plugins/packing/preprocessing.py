@@ -21,9 +21,11 @@ from sklearn.preprocessing import (
     StandardScaler,
 )
 
+from laya_plugins.packing.columns import Known
 from laya_plugins.packing.graph import DOUBLE, FLOAT, INT64, OPSETS, Builder, Unconvertible
 from shared_core.encode.encoder import NONE_OF_THEM
 from shared_core.models.onnx_session import CPU, open_session
+from shared_core.parse import scalars
 
 
 class Flow(NamedTuple):
@@ -50,25 +52,35 @@ def steps_of(model: Any) -> list[Any]:
     return [inner for _, step in model.steps if step is not None for inner in steps_of(step)]
 
 
-def known_categories(
-    steps: Sequence[Any], inputs: Sequence[str | int]
-) -> dict[str | int, Sequence[Any]]:
+def known_categories(steps: Sequence[Any], inputs: Sequence[int]) -> dict[int, Sequence[Any]]:
     """The values that the encoders among `steps` were fitted on, by input."""
     for step in steps:
         if isinstance(step, ColumnTransformer):
-            found: dict[str | int, Sequence[Any]] = {}
+            found: dict[int, Sequence[Any]] = {}
             for part, columns in _parts(step):
                 found |= known_categories(steps_of(part), [inputs[at] for at in columns])
             return found
         if inputs and len(getattr(step, "categories_", ())) == len(inputs):
-            listed = (
-                [v for v in values.tolist() if not pd.isna(v) and v != ""]
-                for values in step.categories_
-            )
-            return dict(zip(inputs, listed, strict=True))
+            return dict(zip(inputs, map(_known, step.categories_), strict=True))
         if "Imputer" not in type(step).__name__:
             break
     return {}
+
+
+def _known(categories: Any) -> Known:
+    values = categories.tolist()
+    known = Known(value for value in values if not scalars.is_missing(value))
+    spellings = [value for value in values if scalars.is_missing(value)]
+    if len(spellings) > 1:
+        raise Unconvertible(f"an encoder that tells the missing values {spellings} apart")
+    known.missing = spellings[0] if spellings else np.nan
+    return known
+
+
+def used_inputs(step: Any, width: int) -> list[int]:
+    if not isinstance(step, ColumnTransformer):
+        return list(range(width))
+    return sorted({at for _, columns in _parts(step) for at in columns})
 
 
 def transform(builder: Builder, step: Any, flow: Flow) -> Flow:
@@ -164,7 +176,7 @@ def _tabulate(builder: Builder, step: Any, flow: Flow) -> Flow:
     for at, values in enumerate(flow.values):
         unlisted = NONE_OF_THEM if isinstance(values[0], str) else min(values) - 1
         table = _apply(step, [[*first[:at], value, *first[at + 1 :]] for value in values])
-        for odd in (np.nan, unlisted):  # the rows that the codes -2 and -1 pick
+        for odd in (getattr(values, "missing", np.nan), unlisted):  # the codes -2 and -1
             row = np.full_like(usual, np.inf)  # it refuses such a value: that is none of them
             with contextlib.suppress(ValueError, TypeError):
                 row = _apply(step, [[*first[:at], odd, *first[at + 1 :]]])

@@ -1,6 +1,8 @@
 """Matching a sample's columns to what a model takes."""
 
 import re
+from collections.abc import Sequence
+from typing import Any
 
 from laya_plugins.errors import UsageError
 from laya_plugins.files.options import plain
@@ -21,9 +23,10 @@ def schema(source: Source, frame: Frame, label: str | None) -> list[Column]:
         columns = {n: c for n, c in columns.items() if plain(n) not in _LABELS or c in inputs}
     inputs = inputs or _in_order(source, list(columns.values()))
 
+    categories = {**source.categories, **_place(source, inputs, frame)}
     for at, column in enumerate(inputs):
         column.in_model = True
-        known = source.categories.get(at, ())
+        known = categories.get(at, ())
         if known and not all(isinstance(value, bool) for value in known):
             column.type, column.values = "category", known
         elif known:
@@ -31,12 +34,49 @@ def schema(source: Source, frame: Frame, label: str | None) -> list[Column]:
         elif column.type == "id":  # whatever it looks like, the model reads it
             is_number = frame[column.name].dtype.kind in "fiu"
             column.type = "number" if is_number else "text"
-        elif column.type == "time":
-            raise UsageError(f"the model reads the time {column.name!r}; give it as in training")
+        elif column.type == "category":
+            _without_known_values(column, frame, source.coded, at)
+        elif column.type in ("time", "other"):
+            raise UsageError(
+                f"the model reads {column.name!r}; give it as finite numbers or strings"
+            )
         if column.type == "text":
             column.keys = {**(source.text or {}), **({"default": ""} if column.optional else {})}
             column.optional = False
-    return [*inputs, *(column for column in columns.values() if not column.in_model)]
+    return [*inputs, *(c for c in columns.values() if not c.in_model and c.type != "other")]
+
+
+def _place(source: Source, inputs: list[Column], frame: Frame) -> dict[int, Sequence[Any]]:
+    """LightGBM keeps each pandas column's categories, but not the ordered ones' places."""
+    places = set(source.coded or ())
+    for fits in (lambda c: c.type == "category", lambda c: _among(c, frame, source.unplaced)):
+        if len(places) != len(source.unplaced):
+            places |= {at for at, column in enumerate(inputs) if fits(column)}
+    if len(places) == len(source.unplaced) or not source.unplaced:
+        return dict(zip(sorted(places), source.unplaced, strict=False))
+    raise UsageError(
+        "cannot tell which columns the model's categories belong to; "
+        "give the data as a DataFrame with the dtypes of training"
+    )
+
+
+def _among(column: Column, frame: Frame, lists: Sequence[Sequence[Any]]) -> bool:
+    return any(set(frame[column.name].dropna()) <= set(values) for values in lists)
+
+
+def _without_known_values(
+    column: Column, frame: Frame, coded: Sequence[int] | None, at: int
+) -> None:
+    """The proof cannot check codes that we made up, so a model is never given any."""
+    if coded is not None and at in coded and frame[column.name].dtype == "category":
+        return  # it was trained on this dtype's codes
+    if not any(isinstance(value, str) for value in column.values):
+        column.type, column.values = "number", ()
+    elif coded is not None:
+        raise UsageError(
+            f"the model takes {column.name!r} as a number, and does not say how its strings become "
+            "one; give that column as in training"
+        )
 
 
 def _named(name: str, columns: dict[str, Column]) -> Column:
@@ -72,7 +112,7 @@ def _in_order(source: Source, columns: list[Column]) -> list[Column]:
         strings[0].type, strings[0].values = "text", ()
         if "encoder" not in source.text:
             return strings
-    usable = [c for c in columns if c.type not in ("id", "time")]
+    usable = [c for c in columns if c.type not in ("id", "time", "other")]
     numeric = [c for c in usable if c.type != "category" and (c.type != "text" or source.text)]
     texts = [c for c in usable if c.type == "text"]
     for choice in (texts if source.width is None else [], usable, numeric, columns):

@@ -26,8 +26,12 @@ class Source:
     names: Sequence[str] | None = None
     """Its inputs in order, if it knows their names."""
     width: int | None = None
-    categories: Mapping[str | int, Sequence[Any]] = field(default_factory=dict)
-    """The values that it knows, in the order of its codes, for inputs by name or by position."""
+    categories: Mapping[int, Sequence[Any]] = field(default_factory=dict)
+    """The values that it knows, in the order of its codes, for inputs by position."""
+    unplaced: Sequence[Sequence[Any]] = ()
+    """More of those, in order, where it does not say which inputs they belong to."""
+    coded: Sequence[int] | None = None
+    """For a model that takes only numbers: the inputs that it splits as categories."""
     text: Mapping[str, Any] | None = None
     """If it takes one text and nothing else: keys for that feature."""
     settings: Mapping[str, Any] = field(default_factory=dict)

@@ -2,14 +2,12 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from shared_core.errors import InvalidInput, too_large
-
-ABSENT: Any = object()
 
 _ESCAPES = re.compile(rb"\\.", re.DOTALL)
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
@@ -35,10 +33,16 @@ def load(document: bytes, max_depth: int) -> Any:
         raise InvalidInput(f"not valid JSON in UTF-8: {error}") from None
 
 
-def nested(record: Any, name: str) -> Any:
-    """What the dots in `name` reach in a record, or `ABSENT`."""
-    for part in name.split("."):
-        if not isinstance(record, Mapping) or part not in record:
-            return ABSENT
-        record = record[part]
-    return record
+def reach(record: Any, name: str) -> Iterator[Any]:
+    """Each value that a dotted name stands for, wherever its dots are taken as nesting."""
+    if not isinstance(record, Mapping):
+        return
+    if name in record:
+        yield record[name]
+    for parent in parents(name):
+        if parent in record:
+            yield from reach(record[parent], name[len(parent) + 1 :])
+
+
+def parents(name: str) -> list[str]:
+    return [name[:at] for at, char in enumerate(name) if char == "."]

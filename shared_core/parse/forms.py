@@ -21,6 +21,8 @@ def single(record: Any) -> Given:
 
 def rows(given: Any, columns: Container[str] | None = None) -> Given:
     """Records, a DataFrame or an array. Of a DataFrame, only `columns` are read."""
+    if isinstance(given, np.ma.MaskedArray):
+        return np.ma.filled(given.astype(np.float64), np.nan)
     if isinstance(given, np.ndarray):
         return given if given.dtype.kind in "fiub" else _numbers(given)
     if hasattr(given, "columns") and hasattr(given, "to_numpy"):
@@ -28,6 +30,8 @@ def rows(given: Any, columns: Container[str] | None = None) -> Given:
     if isinstance(given, Mapping | str | bytes) or not hasattr(given, "__iter__"):
         raise InvalidInput(f"got {show(given)}; expected records, a DataFrame or a 2-D array")
     items = given if isinstance(given, list) else list(given)
+    if items and hasattr(items[0], "_asdict"):  # named tuples, as a DataFrame's itertuples gives
+        return [item._asdict() if hasattr(item, "_asdict") else item for item in items]
     is_array = items and all(isinstance(item, list | tuple | np.ndarray) for item in items)
     return _numbers(items) if is_array else items
 

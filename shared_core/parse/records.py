@@ -14,7 +14,7 @@ import msgspec
 
 from shared_core.batch import Problem
 from shared_core.errors import InvalidInput, show
-from shared_core.parse import documents
+from shared_core.parse import documents, scalars
 from shared_core.parse.fields import NAN, Field, PastLimitError
 
 Cells = tuple[Any, ...]
@@ -29,13 +29,13 @@ class _Shape:
     def __init__(self, fields: Sequence[Field], *, nest: bool) -> None:
         names = {field.name for field in fields}
         paths = {tuple(f.name.split(".")) if nest else (f.name,): f for f in fields}
-        # A record that also has the other spelling must not fit, or a clash would go unseen.
-        others = {name if nest else name.split(".")[0] for name in names if "." in name}
+        # A record that also has another spelling must not fit, or a clash would go unseen.
+        parents = {parent for name in names for parent in documents.parents(name)}
         attributes: dict[Field, str] = {}
-        self.struct = self._define(paths, others if nest else others - names, "", attributes)
+        self.struct = self._define(paths, () if nest else parents - names, "", attributes)
         self.decode = msgspec.json.Decoder(self.struct).decode
         self.cells: Callable[[Any], Cells] = msgspec.structs.astuple
-        if others:
+        if parents:
             # With one name attrgetter gives no tuple, so ask for one more and drop it.
             getter = attrgetter(*(attributes[field] for field in fields), "__class__")
             self.cells = lambda struct: getter(struct)[:-1]
@@ -58,7 +58,8 @@ class _Shape:
                 below = {path[1:]: f for path, f in paths.items() if path[0] == head}
                 inner = cls._define(below, (), f"{prefix}{attribute}.", attributes)
                 members[head] = (attribute, inner, inner())
-        for key in forbidden:
+        joined = {".".join(path[:end]) for path in paths for end in range(2, len(path) + 1)}
+        for key in {*forbidden, *joined}:
             members[key] = (f"a{len(members)}", None, None)
         keys = {member[0]: key for key, member in members.items()}
         return msgspec.defstruct("Record", members.values(), rename=keys, frozen=True, gc=False)
@@ -77,8 +78,8 @@ class RecordReader:
         self._max_depth = max_json_depth
         self._blank: Cells = (None,) * len(fields)
         self._shapes = []
-        names = {field.name for field in fields}
-        parents = {name[:i] for name in names for i, char in enumerate(name) if char == "."}
+        self._names = names = {field.name for field in fields}
+        parents = {parent for name in names for parent in documents.parents(name)}
         # msgspec cannot name a member with these characters.
         if not any(char in '"\\' or char < " " for name in names for char in name):
             if parents and not parents & names:
@@ -127,19 +128,22 @@ class RecordReader:
         return tuple(self._cell(field, record) for field in self._fields)
 
     def _cell(self, field: Field, record: Mapping[str, Any]) -> Any:
-        flat = _clean(field, record.get(field.name))
         if "." not in field.name:
-            return flat
-        value = documents.nested(record, field.name)
-        inner = None if value is documents.ABSENT else _clean(field, value)
-        if flat is None or inner is None:
-            return inner if flat is None else flat
-        if _comparable(flat) != _comparable(inner):
+            return _clean(field, record.get(field.name))
+        given = [v for v in documents.reach(record, field.name) if not field.is_missing(v)]
+        cells = [_clean(field, value) for value in given]
+        if any(_comparable(cell) != _comparable(cells[0]) for cell in cells[1:]):
             raise InvalidInput(
-                f"field {field.name!r} is {show(record[field.name])} as a dotted key and "
-                f"{show(value)} when nested; expected one value"
+                f"field {field.name!r} is {show(given[0])} as a dotted key and "
+                f"{show(given[-1])} when nested; expected one value"
             )
-        return flat
+        # Taken for missing, a parent of the wrong shape would let a default slip past a rule.
+        for parent in () if cells else set(documents.parents(field.name)) - self._names:
+            for value in documents.reach(record, parent):
+                if not isinstance(value, Mapping) and not scalars.is_missing(value):
+                    found = f"field {parent!r} is {show(value)}"
+                    raise InvalidInput(f"{found}; expected an object that holds {field.name!r}")
+        return cells[0] if cells else None
 
 
 def _clean(field: Field, value: object) -> Any:

@@ -6,6 +6,7 @@ Each `to_` function raises `ValueError` or `TypeError` for a value that it does 
 import datetime
 import math
 import numbers
+import uuid
 from decimal import Decimal
 
 import numpy as np
@@ -47,6 +48,8 @@ def to_bool(value: object) -> bool:
 def to_seconds(value: object) -> float:
     """Seconds since the Unix epoch. A time without an offset is in UTC."""
     if isinstance(value, str):
+        if len(value) == 8 and value.isdigit():  # 20260131 is a date, and not a moment in 1970
+            return to_seconds(datetime.datetime.fromisoformat(value))
         try:
             return to_number(value)
         except ValueError:
@@ -64,6 +67,8 @@ def to_name(value: object) -> str:
     """A string as it is, or a number as its digits, so that 7, 7.0 and "7" are one category."""
     if isinstance(value, str):
         return str.__str__(value)  # of a subclass, such as an enum, the plain string
+    if isinstance(value, uuid.UUID):
+        return str(value)
     if isinstance(value, numbers.Integral) and not isinstance(value, bool):
         return str(int(value))
     number = to_number(value)

@@ -13,7 +13,7 @@ import numpy as np
 from shared_core.bundle import features
 from shared_core.parse import scalars
 from shared_core.parse.fields import NAN, Field, PastLimitError
-from shared_core.parse.vocabulary import UNLISTED, fold, vocabulary
+from shared_core.parse.vocabulary import UNLISTED, fold, normal, trim, vocabulary
 
 
 class CategoryField(Field):
@@ -37,7 +37,10 @@ class CategoryField(Field):
 
     def strings(self, cells: Sequence[Any]) -> list[str]:
         absent = "" if self.feature.default is None else str(self.feature.default)
-        return [absent if cell is None or cell != cell else cell.text for cell in cells]
+        texts = (
+            absent if c is None or c != c else c.text if c >= 0 else c.text.strip() for c in cells
+        )
+        return list(texts)
 
     def key(self, text: str) -> str:
         # The space keeps a value that folds to several listed ones apart from each of them.
@@ -67,7 +70,10 @@ class StringField(Field):
 
     def strings(self, cells: Sequence[Any]) -> list[str]:
         absent = "" if self.feature.default is None else self.feature.default
-        return [str(absent if cell is None else cell) for cell in cells]
+        return [trim(str(absent if cell is None else cell)) for cell in cells]
+
+    def key(self, text: str) -> str:
+        return trim(text)
 
     def example(self, random: np.random.Generator) -> str:
         return " ".join(["example"] * random.integers(1, 8))
@@ -130,6 +136,13 @@ class TextField(StringField):
         if len(value) > self._limit:
             raise PastLimitError
         return scalars.to_name(value)
+
+    def strings(self, cells: Sequence[Any]) -> list[str]:
+        absent = self.feature.default or ""
+        return [absent if cell is None else cell for cell in cells]
+
+    def key(self, text: str) -> str:
+        return normal(text)
 
     def numbers(self, cells: Sequence[Any]) -> Any:
         if not self.in_model:

@@ -15,8 +15,14 @@ def normal(text: str) -> str:
     return text if text.isascii() else unicodedata.normalize("NFKC", text)
 
 
+def trim(text: str) -> str:
+    """Without outer spaces, or the `.0` that pandas gives whole numbers in a column with gaps."""
+    text = text.strip()
+    return text[:-2] if text.endswith(".0") and text[:-2].lstrip("-").isdecimal() else text
+
+
 def fold(text: str) -> str:
-    return normal(text).strip().casefold()
+    return trim(normal(text)).casefold()
 
 
 class Code(float, enum.Enum):

@@ -1,7 +1,7 @@
 """The bundles that one server holds, and the checks that a request passes before it is queued."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -87,9 +87,7 @@ class Service(Guard):
     def _named(self, field: str, record: Any) -> str:
         if isinstance(record, bytes):
             record = documents.load(record, self.settings.max_json_depth)
-        name = record.get(field) if isinstance(record, Mapping) else None
-        if name is None and (nested := documents.nested(record, field)) is not documents.ABSENT:
-            name = nested
+        name = next((found for found in documents.reach(record, field) if found is not None), None)
         if not isinstance(name, str) or not name:
             found = "missing" if name is None else show(name)
             raise InvalidInput(f"field {field!r} is {found}; expected the name of a model")

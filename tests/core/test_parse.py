@@ -117,10 +117,22 @@ def test_a_value_that_folds_to_two_is_unlisted(load):
 
 
 @pytest.mark.parametrize("values", [[-1, 1], ["-1", "1"]])
-@pytest.mark.parametrize("value", [1, 1.0, "1", np.int64(1)])
+@pytest.mark.parametrize("value", [1, 1.0, "1", "1.0", np.int64(1)])
 def test_coded_categories(load, values, value):
     runtime = load(features=[feature("code", "category", values=values)], **echo(2))
     assert seen_by_model(runtime, {"code": value}) == [0, 1]
+
+
+def test_a_dotted_field_is_never_quietly_missed(load):
+    features = [AMOUNT, rule_only("a.b.c", default=0), feature("card", "id", default="x")]
+    rules = """rule deep { when: a.b.c > 5 then: add flag x }
+        rule card { when: card == 7 then: add flag x }"""
+    runtime = load(features=features, rules=rules)
+    for part in ({"a": {"b.c": 9}}, {"a.b": {"c": 9}}, {"a": "text", "a.b.c": 9}):
+        assert runtime.decide({"amount": 1, "card": " 7.0"} | part).rules == ("deep", "card")
+    for part in ({"a": 9}, {"a": {"b": [{"c": 9}]}}):
+        with pytest.raises(InvalidInput, match="expected an object that holds"):
+            runtime.decide({"amount": 1} | part)
 
 
 def test_nested_and_dotted_keys_must_agree(load):
@@ -137,6 +149,7 @@ def test_nested_and_dotted_keys_must_agree(load):
         "2026-03-01 13:00+01:00",
         1772366400,
         "1772366400",
+        "20260301T12",
         datetime.datetime(2026, 3, 1, 12),
         np.datetime64("2026-03-01T12:00"),
         pd.Timestamp("2026-03-01T12:00Z"),
@@ -164,6 +177,10 @@ def test_every_form_of_input_agrees(load):
         iter(records),
         map(MappingProxyType, records),
         [json.dumps(r).encode() for r in records],
+    ]
+    forms += [
+        pd.DataFrame(records)[["new", "amount"]].itertuples(),
+        np.ma.masked_equal([[50, 1], [150, 7]], 7),
     ]
     for form in forms:
         assert list(map(essence, runtime.decide_many(form))) == expected

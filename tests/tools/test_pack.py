@@ -47,7 +47,11 @@ def packed(tmp_path):
 
 def assert_agrees(runtime, model, held_out):
     decisions, expected = runtime.decide_many(held_out), model.predict_proba(held_out)
-    assert decisions.actions == [str(name) for name in model.predict(held_out)]
+    best = np.array(list(map(str, model.predict(held_out))))
+    # A forest's tied votes differ by 1e-16, in the order of its sums. A bundle takes the first.
+    top = np.sort(expected, axis=1)
+    noise = (top[:, -1] != top[:, -2]) & (top[:, -1] - top[:, -2] < 1e-12)
+    assert (np.array(decisions.actions) == best)[~noise].all()
     np.testing.assert_allclose(decisions.probabilities, expected, atol=1e-5)
 
 
@@ -154,6 +158,44 @@ def test_native_files_with_a_csv_whose_columns_are_in_another_order(tmp_path, fi
     runtime = Runtime.load(out)
     assert runtime.name == "offers"
     assert_agrees(runtime, model, TYPED[HALF:])
+
+
+def awkward():
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame(
+        {"size": random.choice(list("zxy"), 600), "k": random.choice([10, 20, 30], 600)}
+    )
+    return frame, ((frame["size"] == "x") ^ (frame["k"] == 20)).astype(int)
+
+
+def test_lightgbms_ordered_categories_from_plain_strings(packed):
+    frame, y = awkward()
+    typed = frame.astype({"size": pd.CategoricalDtype(list("zxy"), ordered=True)})
+    model = lightgbm.LGBMClassifier(verbose=-1).fit(typed, y)
+    assert packed(model, frame).decide_many(frame).actions == list(map(str, model.predict(typed)))
+
+
+@pytest.mark.parametrize(
+    "model", [xgboost.XGBClassifier(), DecisionTreeClassifier()], ids=["booster", "tree"]
+)
+def test_no_codes_are_made_up(packed, model):
+    frame, _ = awkward()
+    model.fit(frame[["k"]], frame["k"] == 20)
+    with pytest.raises(LayaError):
+        packed(model, frame.assign(k=frame["size"]))
+    decisions = packed(model, frame.astype({"k": "category"}), classes="ny").decide_many(frame)
+    assert decisions.actions == np.where(frame["k"] == 20, "y", "n").tolist()
+
+
+@pytest.mark.parametrize("missing", [None, ""])
+def test_missing_as_it_was_spelt_in_training_and_columns_that_are_dropped(packed, missing):
+    frame, y = awkward()
+    frame["size"] = pd.Series([missing if s == "x" else s for s in frame["size"]], dtype=object)
+    frame = frame.assign(at=pd.Timestamp(0), tags=[["a"]] * len(frame), ratio=np.inf)
+    model = make_pipeline(
+        make_column_transformer((one_hot(), ["size", "k"])), DecisionTreeClassifier()
+    )
+    assert_agrees(packed(model.fit(frame, y), frame), model, frame)
 
 
 def test_case_13_a_scaler_and_a_tree_tell_16777216_from_16777217(packed):
