@@ -24,7 +24,9 @@ class GrpcServer:
         self._server = grpc.aio.server(options=options)
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        handlers.register(self._server, partial(handlers.unary, endpoint.grpc))
+        handlers.register(
+            self._server, partial(handlers.unary, endpoint.grpc, bool(settings.api_key))
+        )
 
         host = f"[{settings.grpc_host}]" if ":" in settings.grpc_host else settings.grpc_host
         address = f"{host}:{settings.grpc_port}"

@@ -1,5 +1,6 @@
 """The ready service: `/v1/decide` and gRPC, over one runtime and one batcher in each worker."""
 
+import gc
 import os
 from collections.abc import Sequence
 from typing import ClassVar
@@ -45,6 +46,7 @@ class LayaService:
     async def start_grpc(self) -> None:
         self._grpc = GrpcServer(self._endpoint)
         await self._grpc.start()
+        gc.freeze()  # or each full collection walks all that has been imported, and stalls a batch
 
     @bentoml.on_shutdown
     async def stop_grpc(self) -> None:

@@ -34,7 +34,7 @@ class Serialized(NamedTuple):
 
 def _method(name: str) -> Callable[..., Awaitable[Serialized]]:
     async def method(self: "GrpcIngress", request: bytes, grpc_context: Any) -> Serialized:
-        return Serialized(await handlers.unary(self._answer, name)(request, grpc_context))
+        return Serialized(await handlers.unary(self._answer, True, name)(request, grpc_context))
 
     method.__name__ = name
     return method

@@ -38,9 +38,11 @@ def write_wheel(folder: Path) -> Path:
 
 def requirements(*extras: str) -> list[str]:
     """What the base install needs, and these extras."""
-    wanted = {"", *(f"extra == '{extra}'" for extra in extras)}
+    wanted = [f"extra == '{extra}'" for extra in extras]
     parts = [line.partition(";") for line in metadata.requires("laya-plugins") or ()]
-    return [name.strip() for name, _, marker in parts if marker.strip() in wanted]
+    return [
+        name.strip() for name, _, marker in parts if not marker or any(w in marker for w in wanted)
+    ]
 
 
 def _hash(data: bytes) -> str:

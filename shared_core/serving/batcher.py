@@ -21,7 +21,8 @@ SECONDS_ON_THE_LOOP = 0.005
 QUIET_TURNS = 10
 """gRPC takes in one call at a time, over several turns of the loop. An idle turn costs ~2 us."""
 
-ENOUGH_REQUESTS = 32
+ENOUGH_REQUESTS = 8
+"""With this many a batch's fixed cost is spread thin, and more turns would idle the callers."""
 
 Waiting = tuple[Job, "asyncio.Future[Decisions | LayaError]"]
 
@@ -33,7 +34,7 @@ class Batcher:
         self._queue: deque[Waiting] = deque()
         self._queued_rows = 0
         self._worker: asyncio.Task[None] | None = None
-        self._last_rows, self._last_seconds = 1, SECONDS_ON_THE_LOOP
+        self._recent_rows, self._recent_seconds = 1.0, SECONDS_ON_THE_LOOP  # sums that decay
 
     async def submit(self, job: Job) -> Decisions:
         limit = self._settings.max_queue_rows
@@ -91,9 +92,10 @@ class Batcher:
         def timed() -> list[Decisions | LayaError]:
             start = self._clock()
             answers = jobs.run(batch)
-            self._last_rows, self._last_seconds = max(rows, 1), self._clock() - start
+            self._recent_rows = 0.8 * self._recent_rows + max(rows, 1)
+            self._recent_seconds = 0.8 * self._recent_seconds + self._clock() - start
             return answers
 
-        if self._last_seconds * max(1, rows / self._last_rows) < SECONDS_ON_THE_LOOP:
+        if rows * self._recent_seconds / self._recent_rows < SECONDS_ON_THE_LOOP:
             return timed()
         return await asyncio.to_thread(timed)

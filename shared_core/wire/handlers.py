@@ -22,12 +22,12 @@ def register(server: Any, handler_for: Callable[[str], Any]) -> None:
     )
 
 
-def unary(answer: Answer, method: str) -> Callable[[bytes, Any], Awaitable[bytes]]:
-    """A `grpc.aio` handler for one method."""
+def unary(answer: Answer, reads_key: bool, method: str) -> Callable[[bytes, Any], Awaitable[bytes]]:
+    """A `grpc.aio` handler for one method. Headers are slow to read, hence `reads_key`."""
 
     async def handle(request: bytes, context: Any) -> bytes:
         try:
-            return await answer(method, request, _api_key(context))
+            return await answer(method, request, _api_key(context) if reads_key else None)
         except LayaError as error:  # if it were raised, the server would send its traceback
             context.set_code(grpc.StatusCode[error.grpc_code])
             context.set_details(str(error)[:800])  # percent-encoded, it must fit in 8 KB

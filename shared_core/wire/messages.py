@@ -96,8 +96,10 @@ class Request:
         return self._message.SerializeToString()  # type: ignore[no-any-return]
 
     def response(self, version: str, outputs: list[list[bytes] | NDArray[Any]]) -> bytes:
-        shapes = [(len(data), 1) if isinstance(data, list) else data.shape for data in outputs]
-        raws = [protocol.pack_strings(d) if isinstance(d, list) else d.tobytes() for d in outputs]
+        shapes, raws = [], []
+        for data in outputs:
+            shapes.append((len(data), 1) if isinstance(data, list) else data.shape)
+            raws.append(protocol.pack_strings(data) if isinstance(data, list) else data.tobytes())
         head = _head(self.envelope.model[:256], version, self.envelope.outputs, *shapes)
         rest = service_pb2.ModelInferResponse(id=self._id, raw_output_contents=raws)
         return head + rest.SerializeToString()  # type: ignore[no-any-return]  # joined, they merge
