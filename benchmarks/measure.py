@@ -2,6 +2,8 @@
 
 import argparse
 import statistics
+import sys
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,7 +12,17 @@ from pathlib import Path
 def arguments(description: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("data", type=Path, help="the folder of data sets")
+    parser.add_argument("--work", type=Path, help="keep trained models here, for the next run")
     return parser
+
+
+def run(main: Callable[[Path, Path], None]) -> None:
+    """Call `main(data, work)` as the command line says."""
+    given = arguments(sys.modules[main.__module__].__doc__).parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        work = given.work or Path(scratch)
+        work.mkdir(parents=True, exist_ok=True)
+        main(given.data, work)
 
 
 def rate(work: Callable, inputs: Sequence, records_each: int = 1) -> Callable[[], float]:

@@ -16,6 +16,7 @@ from shared_core.errors import (
 )
 
 if TYPE_CHECKING:
+    from laya_plugins.classifier.estimator import LayaClassifier
     from laya_plugins.client import AsyncClient, Client
     from laya_plugins.packing.pack import pack
     from shared_core.decision import Decision, Decisions
@@ -29,6 +30,7 @@ __all__ = [
     "Decision",
     "Decisions",
     "InvalidInput",
+    "LayaClassifier",
     "LayaError",
     "Overloaded",
     "RuleConflict",
@@ -45,6 +47,7 @@ _HOMES = {
     "Client": "laya_plugins.client",
     "Decision": "shared_core.decision",
     "Decisions": "shared_core.decision",
+    "LayaClassifier": "laya_plugins.classifier.estimator",
     "Runtime": "shared_core.runtime",
     "pack": "laya_plugins.packing.pack",
 }

@@ -16,7 +16,7 @@ from shared_core.bundle.folder import Folder
 from shared_core.models import onnx_session
 from shared_core.models.onnx_graph import Graph
 from shared_core.models.onnx_model import OnnxModel
-from shared_core.models.transformer import Run
+from shared_core.models.onnx_session import Run
 from shared_core.pipeline import Pipeline
 from shared_core.settings import Settings
 

@@ -8,11 +8,14 @@ from numpy.typing import NDArray
 Floats = Annotated[NDArray[np.float64], np.float64, 1]
 Ints = Annotated[NDArray[np.int64], np.int64, 1]
 Links = Annotated[NDArray[np.int32], np.int32, 1]
+Flags = Annotated[NDArray[np.bool_], np.bool_, 1]
+Floats32 = Annotated[NDArray[np.float32], np.float32, 1]
 Words = Annotated[NDArray[np.uint64], np.uint64, 1]
 
 Matrix = Annotated[NDArray[np.float64], np.float64, 2]
 Matrix32 = Annotated[NDArray[np.float32], np.float32, 2]
 IntMatrix = Annotated[NDArray[np.int64], np.int64, 2]
+Matrix8 = Annotated[NDArray[np.int8], np.int8, 2]
 Mask = Annotated[NDArray[np.bool_], np.bool_, 2]
 Bits = Annotated[NDArray[np.uint64], np.uint64, 2]
 

@@ -1,5 +1,6 @@
 """A batch on its way through the stages: the parsed columns, and what each stage adds."""
 
+import copy
 from typing import TYPE_CHECKING, Annotated, Any, Final, NamedTuple
 
 import numpy as np
@@ -14,11 +15,12 @@ if TYPE_CHECKING:
 PENDING: Final = 0
 MODEL: Final = 1
 EXACT: Final = 2
-RULE: Final = 3
-FALLBACK: Final = 4
-INVALID: Final = 5
-CONFLICT: Final = 6
-UNAVAILABLE: Final = 7
+SIMILAR: Final = 3
+RULE: Final = 4
+FALLBACK: Final = 5
+INVALID: Final = 6
+CONFLICT: Final = 7
+UNAVAILABLE: Final = 8
 
 NO_ACTION: Final = -1
 NO_RUNG: Final = -1
@@ -100,9 +102,17 @@ class Batch:
     def __len__(self) -> int:
         return len(self.values)
 
-    def strings(self, field: "Field") -> list[str]:
+    def part(self, rows: slice) -> "Batch":
+        """Some of the rows, as a batch that shares their memory."""
+        part = copy.copy(self)
+        for name in ("outcome", "values", "cells", "allowed", "scores", "signals", "gates"):
+            setattr(part, name, getattr(self, name)[rows])
+        return part
+
+    def strings(self, field: "Field", rows: Rows | None = None) -> list[str]:
         """The column of a text, id or category; `""` where it is missing."""
-        return field.strings([cells[field.index] for cells in self.cells])
+        records = self.cells if rows is None else map(self.cells.__getitem__, rows.tolist())
+        return field.strings([cells[field.index] for cells in records])
 
     def withdraw(self, rows: int | slice) -> None:
         """Keep rows from being decided."""

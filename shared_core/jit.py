@@ -67,3 +67,11 @@ def set_bit(bits: Bits, row: int, index: int) -> None:
 @inline
 def lowest_bit(word: np.uint64) -> int:
     return np.int64(trailing_zeros(word))  # type: ignore[return-value]
+
+
+@inline
+def mix(x: np.uint64) -> np.uint64:
+    """SplitMix64's finaliser."""
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))

@@ -1,12 +1,18 @@
 """One loaded bundle: its stages, and the way of a batch through them."""
 
+import copy
+from functools import partial
+from typing import Any, Self
+
 from shared_core.arbiter.arbiter import Arbiter
 from shared_core.arbiter.report import Reporter
 from shared_core.batch import Batch, Shape
 from shared_core.bundle.digest import digest_of
 from shared_core.bundle.folder import BundlePath, Folder
+from shared_core.bundle.manifest import CacheSection
 from shared_core.bundle.reading import read_manifest
-from shared_core.cache.exact import Cache, open_cache
+from shared_core.cache.opening import Memory, open_cache
+from shared_core.cache.seam import Subject
 from shared_core.ladder.ladder import Ladder
 from shared_core.models.loading import open_model
 from shared_core.parse.layout import lay_out
@@ -21,7 +27,7 @@ EXAMPLES = 16
 class Pipeline:
     """Never changed once built, so a reload is one assignment and no batch mixes two versions."""
 
-    def __init__(self, path: BundlePath, settings: Settings, cache: Cache | None = None) -> None:
+    def __init__(self, path: BundlePath, settings: Settings, kept: Memory | None = None) -> None:
         folder = Folder(path)
         self.manifest = manifest = read_manifest(folder)
         fields = lay_out(manifest.features, folder, settings)
@@ -41,16 +47,38 @@ class Pipeline:
         examples = self.parser.examples(EXAMPLES)
         model = open_model(folder, manifest.model, fields, examples, settings)
         self.ladder = Ladder(model, examples, settings)
-        self.cache = open_cache(manifest, model, cache)
         self.arbiter = Arbiter(manifest, self.policy, self.ladder.ends_in_rules)
+        self.subject = Subject(
+            digest_of(manifest.version, model.digest),
+            model.slots,
+            manifest.model,
+            manifest.all_actions,
+            self.arbiter.judge,
+            partial(_space, folder, manifest, fields, settings),
+            "" if manifest.cache.encoder else digest_of(manifest.features),
+        )
+        kept = kept if model.is_pinned else None
+        self.cache, self.memory = open_cache(manifest.cache, self.subject, kept)
 
         self.digest = digest_of(manifest, model.digest, policy.digest, [f.digest for f in fields])
         self.reporter = Reporter(manifest, self.policy, self.digest)
         self.spares: list[Batch] = []
         """Batches of one row that no call is using: making one costs as much as deciding it."""
 
+    def with_cache(self, section: CacheSection) -> Self:
+        """The same bundle with another cache, empty."""
+        other = copy.copy(self)
+        other.cache, other.memory = open_cache(section, self.subject)
+        return other
+
     def decide(self, batch: Batch) -> None:
         """Take a parsed batch through every other stage."""
         open_rows = self.policy.apply(batch)
         self.cache.fill(batch, open_rows, self.ladder.score)
         self.arbiter.decide(batch)
+
+
+def _space(*arguments: Any) -> Any:
+    from shared_core.cache.similar.features import space_of  # its kernels take a while to load
+
+    return space_of(*arguments)

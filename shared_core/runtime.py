@@ -80,10 +80,14 @@ class Runtime:
             raise failure[1]
         return report
 
+    def stats(self) -> dict[str, Any]:
+        """What has happened since this bundle was loaded, as plain data."""
+        return {"cache": self._current().cache.stats()}
+
     def reload(self, bundle: BundlePath) -> None:
         """Change to another bundle, between batches. If it fails to load, this one goes on."""
         with self._changing:
-            self._pipeline = Pipeline(bundle, self._settings, self._current().cache)
+            self._pipeline = Pipeline(bundle, self._settings, self._current().memory)
 
     def close(self) -> None:
         """Let go of the model and the cache."""

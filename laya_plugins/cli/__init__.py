@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from laya_plugins.cli import decide, demo, evaluate, export, pack, quantize, serve
+from laya_plugins.cli import decide, demo, evaluate, export, pack, quantize, replay, serve
 from shared_core.errors import LayaError
 from shared_core.extras import MissingExtraError
 
@@ -22,6 +22,7 @@ app.command()(demo.demo)
 app.command()(pack.pack)
 app.command()(decide.decide)
 app.command()(evaluate.evaluate)
+app.command()(replay.replay)
 app.command()(quantize.quantize)
 app.command()(serve.serve)
 app.add_typer(export.app, name="export")

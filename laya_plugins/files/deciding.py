@@ -2,8 +2,9 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -32,10 +33,15 @@ def chunks(rows: Iterator[Row]) -> Iterator[list[Row]]:
         yield chunk
 
 
+def records_of(rows: Iterable[Row]) -> list[Any]:
+    """What is not an object is kept as text, which a runtime refuses like any invalid record."""
+    return [row.record if isinstance(row.record, dict) else str(row.record) for row in rows]
+
+
 def decide_rows(runtime: Runtime, rows: Iterator[Row]) -> Iterator[tuple[Row, Decision]]:
     """Each row with its decision, whose error, if any, names the line."""
     for chunk in chunks(rows):
-        records = [row.record if isinstance(row.record, dict) else str(row.record) for row in chunk]
+        records = records_of(chunk)
         for row, decision in zip(chunk, runtime.decide_many(records, errors="keep"), strict=True):
             if decision.error:
                 kind, what = decision.error.split(" ")[0], decision.error.partition(": ")[2]

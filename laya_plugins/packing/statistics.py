@@ -11,11 +11,10 @@ from numpy.typing import NDArray
 
 from laya_plugins.packing.columns import Column
 from laya_plugins.packing.source import Frame
+from shared_core.bundle.statistics import FILE, FORMAT
 from shared_core.decision import Decisions
 from shared_core.runtime import Runtime
 
-FILE = "stats.json"
-FORMAT = 1
 EFFECT_ROWS = 200
 LEVELS = np.linspace(0.01, 0.99, 99)  # not the extremes, which are each one record's own value
 

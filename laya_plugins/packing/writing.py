@@ -16,7 +16,7 @@ _ADVICE = """
 # flag = "check"         # or: action = "review", with "review" added to `actions`
 
 [cache]
-mode = "exact"           # or "off"
+mode = "exact"           # or "off", or "similar": ask `laya-plugins replay` first
 """
 
 

@@ -9,12 +9,12 @@ import numpy as np
 from shared_core.arrays import Bits, Floats, Ints, Mask, Matrix, Records, Scores
 from shared_core.batch import (
     CONFLICT,
-    EXACT,
     FALLBACK,
     INVALID,
     MODEL,
     NO_ACTION,
     PENDING,
+    SIMILAR,
     UNAVAILABLE,
     Outcomes,
 )
@@ -30,7 +30,7 @@ BAND = np.dtype([("score", np.int64), ("below", np.float64), ("action", np.int64
 def _is_scored(scores: Scores, outcome: Outcomes, row: int) -> bool:
     """Whether the model answered a row. If it did not, the row's scores are blanked."""
     outcome[row].confidence = math.nan
-    scored = outcome[row].state == MODEL or outcome[row].state == EXACT
+    scored = MODEL <= outcome[row].state <= SIMILAR
     if not scored:
         for column in range(scores.shape[1]):
             scores[row, column] = math.nan
@@ -150,7 +150,7 @@ def choose(
     failures = 0
     for row in range(len(outcome)):
         result = outcome[row]
-        scored = result.state == MODEL or result.state == EXACT
+        scored = MODEL <= result.state <= SIMILAR
         if scored:
             for gate, action in enumerate(gate_actions):
                 if action != NO_ACTION and has_bit(gates, row, gate) and allowed[row, action]:

@@ -21,6 +21,7 @@ from shared_core.settings import RUNGS
 _NAMED: dict[int, Source] = {
     states.MODEL: "model",
     states.EXACT: "exact",
+    states.SIMILAR: "similar",
     states.RULE: "rule",
     states.FALLBACK: "fallback",
 }

@@ -3,6 +3,7 @@
 import datetime
 import itertools
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable
 from typing import Annotated, Literal
@@ -29,6 +30,7 @@ class BaseFeature(Section, frozen=True, kw_only=True, tag_field="type", tag=str.
     name: Name
     optional: bool = False
     model: bool = True
+    match: Literal["similar", "exact"] = "similar"
 
     @property
     def in_model(self) -> bool:
@@ -117,6 +119,14 @@ class Text(BaseFeature, frozen=True, kw_only=True):
     encoder: Name | None = None
     pooling: Literal["mean", "first"] = "mean"
     normalize: bool = True
+    mask: tuple[Name, ...] = ()
+
+    def __post_init__(self) -> None:
+        for pattern in self.mask:
+            try:
+                re.compile(pattern)
+            except (re.error, OverflowError, RecursionError) as error:
+                raise ValueError(f"mask {pattern!r} is not a regular expression: {error}") from None
 
 
 class Id(BaseFeature, frozen=True, kw_only=True):

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from shared_core.bundle.features import Feature, Finite, Name, Section, check_unique
+from shared_core.bundle.features import AboveZero, Feature, Finite, Name, Section, check_unique
 
 FORMAT = 1
 
@@ -80,10 +80,24 @@ class Gate(Section, frozen=True, kw_only=True):
 
 
 class CacheSection(Section, frozen=True, kw_only=True):
-    mode: Literal["off", "exact"] = "exact"
+    mode: Literal["off", "exact", "similar"] = "exact"
     size: Annotated[int, Meta(gt=0, le=1 << 30)] = 200_000
-    max_disagreement: Share = 0.001
+    max_bytes: Annotated[int, Meta(gt=0)] | None = None
+    ttl_seconds: AboveZero | None = None
     bypass: Literal["auto", "never"] = "auto"
+    max_disagreement: Share | Literal["off"] = 0.001
+    max_action_loss: Share = 0.05
+    never_reuse: tuple[Name, ...] = ()
+    similarity_threshold: Share | None = None
+    reuse_threshold: Share | None = None
+    min_observations: Annotated[int, Meta(ge=1, le=32)] | None = None
+    seed: Annotated[int, Meta(ge=0)] | None = None
+    encoder: Name | None = None
+    tokenizer: Name | None = None
+
+    def __post_init__(self) -> None:
+        if bool(self.encoder) != bool(self.tokenizer):
+            raise ValueError("`encoder` and `tokenizer` go together; give both")
 
 
 class Manifest(Section, frozen=True, kw_only=True):
@@ -111,6 +125,7 @@ class Manifest(Section, frozen=True, kw_only=True):
         used = [(own, name) for name in self.model.own_actions]
         used += [("fallback_actions", name) for name in self.fallback_actions]
         used += [(f"gate[{i}].action", g.action) for i, g in enumerate(self.gate) if g.action]
+        used += [("cache.never_reuse", name) for name in self.cache.never_reuse]
         actions = set(self.all_actions)
         for key, name in used:
             if name not in actions:

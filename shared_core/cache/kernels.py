@@ -10,13 +10,14 @@ from typing import Annotated
 import numpy as np
 
 from shared_core.arrays import Ints, Links, Matrix, Records, Rows, Scores, Words
-from shared_core.batch import EXACT, MODEL, Outcomes
-from shared_core.jit import inline, kernel
+from shared_core.batch import EXACT, MODEL, PENDING, Outcomes
+from shared_core.jit import inline, kernel, mix
 
 ENTRY = np.dtype(
     [
         ("high", np.uint64),  # the key: 128 bits of hash
         ("low", np.uint64),
+        ("born", np.float64),  # when it was stored, if entries expire
         ("next", np.int32),
         ("rung", np.int8),
         ("truncated", np.bool_),
@@ -32,19 +33,12 @@ MISS = np.dtype(
         ("low", np.uint64),
         ("row", np.int64),
         ("twin", np.int64),  # the first row of the batch that has this key, perhaps this one
+        ("place", np.int64),  # where it has been stored, or -1
     ]
 )
 
 Entries = Annotated[Records, ENTRY, 1]
 Misses = Annotated[Records, MISS, 1]
-
-
-@inline
-def _mix(x: np.uint64) -> np.uint64:
-    """SplitMix64's finaliser."""
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return x ^ (x >> np.uint64(31))
 
 
 @inline
@@ -61,6 +55,24 @@ def _find(entries: Entries, buckets: Links, high: np.uint64, low: np.uint64) -> 
     return place
 
 
+@inline
+def take(
+    entries: Entries,
+    scores: Scores,
+    place: int,
+    batch_scores: Scores,
+    outcome: Outcomes,
+    row: int,
+    state: int,
+) -> None:
+    """Give a row what is stored at a place."""
+    outcome[row].state = state
+    outcome[row].rung = entries[place].rung
+    outcome[row].truncated = entries[place].truncated
+    for column in range(scores.shape[1]):
+        batch_scores[row, column] = scores[place, column]
+
+
 @kernel
 def look_up(
     entries: Entries,
@@ -68,48 +80,58 @@ def look_up(
     scores: Scores,
     seed: Words,
     slots: Ints,
+    oldest: float,
     values: Matrix,
     rows: Rows,
     batch_scores: Scores,
     outcome: Outcomes,
     misses: Misses,
-    seen: Links,
-) -> tuple[int, int]:
-    """Answer those of `rows` whose `values`, at `slots`, are cached.
+) -> int:
+    """Answer those of `rows` whose `values`, at `slots`, were stored at `oldest` or later.
 
-    Writes a `MISS` for each of the others, and moves the distinct ones among them, which the model
-    must score, to the front of `rows`. Returns how many are distinct, and how many missed. `seen`
-    is zeros, for an open-addressed table of the misses: a power of two, and longer than `rows`.
+    Writes a `MISS` for each of the others, moves them to the front of `rows`, and counts them.
     """
-    missed = count = 0
+    missed = 0
     for row in rows:
         high, low = seed[0], seed[1]
         for slot in slots:
             word = np.float64(values[row, slot]).view(np.uint64)
-            high, low = _mix(high ^ word) + low, _mix(low + word) ^ high
+            high, low = mix(high ^ word) + low, mix(low + word) ^ high
 
         place = _find(entries, buckets, high, low)
-        if place >= 0:
+        if place >= 0 and entries[place].born >= oldest:
             entries[place].used = True
-            outcome[row].state = EXACT
-            outcome[row].rung = entries[place].rung
-            outcome[row].truncated = entries[place].truncated
-            for column in range(scores.shape[1]):
-                batch_scores[row, column] = scores[place, column]
-            continue
+            take(entries, scores, place, batch_scores, outcome, row, EXACT)
+        else:
+            miss = misses[missed]
+            miss.high, miss.low, miss.row, miss.twin, miss.place = high, low, row, row, -1
+            rows[missed] = row
+            missed += 1
+    return missed
 
-        at = _bucket(seen, low)
-        while seen[at] and (misses[seen[at] - 1].high != high or misses[seen[at] - 1].low != low):
+
+@kernel
+def pair(misses: Misses, outcome: Outcomes, seen: Links, rows: Rows) -> int:
+    """Find the twins among the pending `misses`. Lists the distinct in `rows`, and counts them.
+
+    `seen` is zeros, for an open-addressed table: a power of two, and longer than `misses`.
+    """
+    count = 0
+    for number, miss in enumerate(misses):
+        if outcome[miss.row].state != PENDING:
+            continue
+        at = _bucket(seen, miss.low)
+        while seen[at]:
+            other = misses[seen[at] - 1]
+            if other.high == miss.high and other.low == miss.low:
+                break
             at = (at + 1) & (len(seen) - 1)
-        miss = misses[missed]
-        miss.high, miss.low, miss.row = high, low, row
-        missed += 1
         if not seen[at]:
-            seen[at] = missed
-            rows[count] = row
+            seen[at] = number + 1
+            rows[count] = miss.row
             count += 1
         miss.twin = misses[seen[at] - 1].row
-    return count, missed
+    return count
 
 
 @inline
@@ -136,6 +158,7 @@ def store(
     buckets: Links,
     scores: Scores,
     hand: int,
+    now: float,
     misses: Misses,
     batch_scores: Scores,
     outcome: Outcomes,
@@ -150,14 +173,18 @@ def store(
             outcome[miss.row].truncated = outcome[miss.twin].truncated
             for column in range(scores.shape[1]):
                 batch_scores[miss.row, column] = batch_scores[miss.twin, column]
-        elif _find(entries, buckets, miss.high, miss.low) < 0:  # or another thread was first
+            continue
+        place = _find(entries, buckets, miss.high, miss.low)  # expired, or another thread's
+        if place < 0:
             place = _evict(entries, buckets, hand)
             entry, bucket = entries[place], _bucket(buckets, miss.low)
             entry.high, entry.low, entry.filled = miss.high, miss.low, True
-            entry.rung, entry.truncated = outcome[miss.row].rung, outcome[miss.row].truncated
             entry.next = buckets[bucket]
             buckets[bucket] = place + 1
-            for column in range(scores.shape[1]):
-                scores[place, column] = batch_scores[miss.row, column]
             hand = (place + 1) % len(entries)
+        entry, miss.place = entries[place], place
+        entry.rung, entry.truncated = outcome[miss.row].rung, outcome[miss.row].truncated
+        entry.born = now
+        for column in range(scores.shape[1]):
+            scores[place, column] = batch_scores[miss.row, column]
     return hand

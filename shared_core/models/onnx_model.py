@@ -19,7 +19,7 @@ from shared_core.models.onnx_graph import Graph
 from shared_core.models.onnx_inputs import feeds
 from shared_core.models.outputs import Outputs
 from shared_core.models.seam import Scorer, slots_of
-from shared_core.models.transformer import Run, Transformer
+from shared_core.models.transformer import Transformer
 from shared_core.parse.fields import Field
 from shared_core.settings import Settings
 
@@ -67,7 +67,7 @@ class OnnxModel:
                 "model has other features; if it is for rules only, add `model = false`"
             )
         graph = Graph(folder, feature.encoder, None) if feature.encoder else self._graph
-        return Transformer(graph, field, folder)
+        return Transformer(graph, feature, folder)
 
     def _load(self, provider: str) -> Scorer:
         score = self._scorer(provider)
@@ -85,9 +85,9 @@ class OnnxModel:
         blocks = {}
         for field, text in self._texts.items():
             if text.graph is self._graph:
-                classify = partial(text.outputs, run)
+                classify = partial(text.outputs, run, field)
                 return lambda batch, rows: to_scores(classify(batch, rows), len(rows))
-            embed = partial(text.outputs, self._open(text.graph, provider))
+            embed = partial(text.outputs, self._open(text.graph, provider), field)
             blocks[field] = Block(embed(self._examples, np.zeros(1, np.int64)).shape[1], embed)
         inputs = feeds(self._graph, self._inputs, self._input_name, blocks).items()
 
@@ -96,11 +96,8 @@ class OnnxModel:
 
         return score
 
-    def _open(self, graph: Graph, provider: str) -> Run:
+    def _open(self, graph: Graph, provider: str) -> onnx_session.Run:
         # ONNX Runtime's threads add trees up in an order that depends on the batch's size. Sharing
         # out rows instead gives a record the same scores, to the last bit, in any batch.
         threads = 1 if graph.has("TreeEnsemble") else self._threads
-        session = onnx_session.open_session(graph.serialized, provider, threads, self._device)
-        run = getattr(session, "_sess", session).run  # the wrapper's checks cost a fifth of a call
-        outputs = [graph.output]
-        return lambda inputs: run(outputs, inputs, None)[0]
+        return onnx_session.open_run(graph, provider, threads, self._device)

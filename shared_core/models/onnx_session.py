@@ -1,8 +1,12 @@
 """ONNX Runtime sessions that run where they were asked to, or say why not."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
+from numpy.typing import NDArray
+
+from shared_core.models.onnx_graph import Graph
 from shared_core.models.seam import RungDownError
 
 # Official builds upload usage events unless this is set before they load.
@@ -14,6 +18,16 @@ CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
 
 _MAIN_WORK = ("TreeEnsemble", "SVM", "Linear", "MatMul", "Gemm", "Conv", "Attention")
+
+Run = Callable[[dict[str, NDArray[Any]]], NDArray[Any]]
+"""From a graph's inputs to its one output."""
+
+
+def open_run(graph: Graph, provider: str, threads: int, device: int) -> Run:
+    session = open_session(graph.serialized, provider, threads, device)
+    run = getattr(session, "_sess", session).run  # the wrapper's checks cost a fifth of a call
+    outputs = [graph.output]
+    return lambda inputs: run(outputs, inputs, None)[0]
 
 
 def open_session(model: bytes, provider: str, threads: int, device: int) -> Any:

@@ -112,7 +112,7 @@ def _input(fields: Sequence[Field], wants_frame: bool) -> Callable[[Batch, Rows]
 
 def _column(field: Field) -> Callable[[Batch, Rows], list[Any]]:
     if field.type == "text":
-        return lambda batch, rows: field.strings([batch.cells[row][field.index] for row in rows])
+        return lambda batch, rows: batch.strings(field, rows)
     encoder = (
         StringEncoder([field], as_listed=True)
         if field.listed

@@ -1,6 +1,6 @@
 """Running a transformer's graph on a text feature: a sequence classifier, or a sentence encoder."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,50 +8,49 @@ from numpy.typing import NDArray
 
 from shared_core.arrays import Rows
 from shared_core.batch import Batch
+from shared_core.bundle.features import Text
 from shared_core.bundle.folder import Folder
 from shared_core.models import tokens
 from shared_core.models.onnx_graph import Graph
+from shared_core.models.onnx_session import Run
 from shared_core.parse.fields import Field
-
-Run = Callable[[dict[str, NDArray[Any]]], NDArray[Any]]
-"""From a graph's inputs to its one output."""
 
 INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 
 
 class Transformer:
-    def __init__(self, graph: Graph, field: Field, folder: Folder) -> None:
+    def __init__(self, graph: Graph, feature: Text, folder: Folder) -> None:
         names = {tensor.name for tensor in graph.inputs}
         if "input_ids" not in names or not names <= set(INPUTS):
             raise graph.error(f"takes {sorted(names)}; for a text, expected some of {INPUTS}")
         self.graph = graph
-        self._field = field
+        self._feature = feature
         self._can_pad = "attention_mask" in names
-        self.tokenizer = tokens.Tokenizer(
-            folder.path(field.feature.tokenizer), field.feature.max_tokens
-        )
+        self.tokenizer = tokens.Tokenizer(folder.path(str(feature.tokenizer)), feature.max_tokens)
 
-    def outputs(self, run: Run, batch: Batch, rows: Rows) -> NDArray[Any]:
-        """`[rows, size]`: a classifier's scores, or an encoder's pooled embeddings."""
-        field = self._field
-        ids, truncated = self.tokenizer(
-            field.strings([batch.cells[row][field.index] for row in rows])
-        )
+    def outputs(self, run: Run, field: Field, batch: Batch, rows: Rows) -> NDArray[Any]:
+        """For a field of some rows, which are marked if they were truncated."""
+        result, truncated = self.run(run, batch.strings(field, rows))
         if any(truncated):
             batch.outcome["truncated"][rows[truncated]] = True
+        if field.may_be_missing:
+            result[np.isnan(batch.values[rows, field.slot])] = np.nan
+        return result
+
+    def run(self, run: Run, texts: Sequence[str]) -> tuple[NDArray[Any], list[bool]]:
+        """A classifier's scores or an encoder's embeddings, and which texts were truncated."""
+        ids, truncated = self.tokenizer(texts)
         groups = list(tokens.by_length(ids)) if self._can_pad else [[at] for at in range(len(ids))]
         parts = np.concatenate([self._run(run, [ids[at] for at in group]) for group in groups])
         result = np.empty_like(parts)
         result[np.concatenate(groups)] = parts
-        if field.may_be_missing:
-            result[np.isnan(batch.values[rows, field.slot])] = np.nan
-        return result
+        return result, truncated
 
     def _run(self, run: Run, ids: list[list[int]]) -> NDArray[Any]:
         matrix, mask = tokens.pad(ids)
         given = dict(zip(INPUTS, (matrix, mask, np.zeros_like(matrix)), strict=True))
         output = run({t.name: given[t.name].astype(t.dtype, copy=False) for t in self.graph.inputs})
-        feature = self._field.feature
+        feature = self._feature
         if not feature.encoder:
             return output
         output = output.astype(np.float32, copy=False)

@@ -8,6 +8,7 @@ import numpy as np
 
 from shared_core.arrays import Bits, Floats, IntMatrix, Ints, Mask, Matrix, Rows, Words
 from shared_core.batch import NO_ACTION, NO_RUNG, PENDING, RULE, Outcomes
+from shared_core.intrinsics import pick
 from shared_core.jit import ONE, has_bit, inline, kernel, lowest_bit, set_bit
 
 # An instruction is `[op, a, b, c, d]`. Those that give a number put it in the register that has
@@ -47,9 +48,9 @@ def _bitset_row(numbers: Floats, start: int, count: int, value: float) -> int:
     if math.isnan(value):
         return 0
     base = start
-    while count > 1:  # written so that it compiles without a branch on the data
+    while count > 1:
         half = count >> 1
-        base += half * (numbers[np.uint64(base + half - 1)] <= value)
+        base = pick(numbers[np.uint64(base + half - 1)] <= value, base + half, base)
         count -= half
     return 1 + base - start + (numbers[np.uint64(base)] <= value)  # type: ignore[no-any-return]
 

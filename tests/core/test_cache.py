@@ -15,7 +15,7 @@ def column(*amounts):
 
 
 def test_case_4_a_small_cache_stays_right_and_flat(load):
-    runtime, plain = load(cache={"size": 2}), load(cache={"mode": "off"})
+    runtime, plain = load(cache={"size": 2, "bypass": "never"}), load(cache={"mode": "off"})
     for amount in [10, 100, 190] * 2:
         assert runtime.decide([amount]).probabilities == plain.decide([amount]).probabilities
     memory = []
@@ -25,7 +25,7 @@ def test_case_4_a_small_cache_stays_right_and_flat(load):
         )
         memory.append(psutil.Process().memory_info().rss)
     assert memory[-1] - memory[10] < 4_000_000
-    entries, buckets, _ = runtime._pipeline.cache._store.args
+    entries, buckets = runtime._pipeline.cache.entries, runtime._pipeline.cache.buckets
     links = [link for link in [*buckets, *entries["next"]] if link]
     assert sorted(links) == [1, 2], "each entry is in the index exactly once"
     assert runtime.decide_many(chunk[-3:]).sources == ["model", "exact", "exact"]
@@ -118,7 +118,7 @@ def test_fallback_answers_are_not_cached(load):
 
 
 def test_threads_share_a_cache(load):
-    runtime = load(cache={"size": 16})
+    runtime = load(cache={"size": 16, "bypass": "never"})
     expected = load().decide_many(column(*range(64))).probabilities
 
     def work(seed):

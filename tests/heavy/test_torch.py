@@ -1,12 +1,13 @@
 """Packing that needs PyTorch, and models from the hub. `.ci/run` has these as a step of its own."""
 
 import numpy as np
+import pytest
 import torch
 import transformers
 from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression
 
-from laya_plugins import Runtime, pack
+from laya_plugins import LayaClassifier, LayaError, Runtime, pack
 from tests import data
 
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -57,3 +58,15 @@ def test_chinese_through_a_multilingual_encoder(tmp_path):
     actions = Runtime.load(out).decide_many(frame[500:]).actions
     assert actions == head.predict(embeddings[500:]).tolist()
     assert np.mean(actions == frame["label"][500:]) > 0.6
+
+
+def test_a_module_behind_the_cache():
+    torch.manual_seed(0)
+    module, x = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.Dropout()), torch.randn(30, 4)
+    cached = LayaClassifier(module, model_version="v1")
+    with pytest.raises(LayaError, match="training mode"):
+        cached.predict(x)
+    expected = module.eval()(x).softmax(dim=1).detach()
+    for inputs in (x, x.numpy(), x.double().numpy()):
+        assert np.allclose(cached.predict_proba(inputs), expected, atol=1e-6)
+    assert cached.stats()["cache"]["misses"] == 30

@@ -1,0 +1,154 @@
+"""What the cache costs: bytes an entry, a hit beside GPTCache's and the encoder, and no hits."""
+
+import itertools
+import shutil
+from pathlib import Path
+
+import numpy as np
+import psutil
+from msgspec.structs import replace
+from sklearn.linear_model import LogisticRegression
+
+from benchmarks import streams
+from benchmarks.measure import batches, rate, report, run, take_turns
+from laya_plugins import Runtime, pack
+
+WIDTH = 128
+CHUNK = 10_000
+
+
+def with_cache(folder: Path, **keys: object) -> Runtime:
+    runtime = Runtime.load(folder)
+    pipeline = runtime._current()
+    runtime._pipeline = pipeline.with_cache(replace(pipeline.manifest.cache, **keys))
+    return runtime
+
+
+def vectors(chunk: int) -> np.ndarray:
+    return np.random.default_rng(chunk).standard_normal((CHUNK, WIDTH), np.float32)
+
+
+def filled(folder: Path, entries: int) -> Runtime:
+    """One neighbour is enough for a hit, and nothing is audited, so that any probe can hit."""
+    fixed = {"max_disagreement": "off", "reuse_threshold": 0.0, "min_observations": 1}
+    runtime = with_cache(folder, mode="similar", bypass="never", size=entries, seed=0, **fixed)
+    runtime.decide_many(vectors(0))
+    before = psutil.Process().memory_info().rss
+    for chunk in range(1, entries // CHUNK):
+        runtime.decide_many(vectors(chunk))
+    cache = runtime._current().memory
+    arrays = cache.exact.entries, cache.exact.buckets, cache.exact.scores, *cache.lsh._insert.args
+    held = sum(getattr(array, "nbytes", 0) for array in arrays)
+    grown = psutil.Process().memory_info().rss - before
+    print(
+        f"{runtime.stats()['cache']['entries']:,} entries: {held / entries:.0f} bytes each "
+        f"allocated; the process grew by {grown / (entries - CHUNK):.0f}"
+    )
+    return runtime
+
+
+def probes(entries: int, count: int) -> np.ndarray:
+    """Stored vectors from all over the cache, each moved a little: to a cosine of about 0.99."""
+    chunks = np.linspace(0, entries // CHUNK - 1, 10).astype(int)
+    stored = np.concatenate([vectors(chunk)[: count // 10] for chunk in chunks])
+    random = np.random.default_rng(0)
+    return random.permutation(stored + 0.14 * random.standard_normal(stored.shape, np.float32))
+
+
+def gptcache(work: Path, entries: int):
+    """Its own `get`, on faiss and SQLite. The embedding is handed to it, so is not counted."""
+    from gptcache import Cache, Config
+    from gptcache.adapter import api
+    from gptcache.manager import manager_factory
+    from gptcache.processor.pre import get_prompt
+    from gptcache.similarity_evaluation.distance import SearchDistanceEvaluation
+
+    shutil.rmtree(work / "gptcache", ignore_errors=True)
+    manager = manager_factory(
+        "sqlite,faiss",
+        str(work / "gptcache"),
+        eviction_params={"max_size": 2 * entries},
+        vector_params={"dimension": WIDTH},
+    )
+    for chunk in range(entries // CHUNK):
+        texts = [f"{chunk} {row}" for row in range(CHUNK)]
+        manager.import_data(texts, texts, list(vectors(chunk)), [None] * CHUNK)
+    cache, asked = Cache(), probes(entries, 20)
+    cache.init(
+        pre_embedding_func=get_prompt,
+        embedding_func=lambda prompt, **_: asked[int(prompt)],
+        data_manager=manager,
+        similarity_evaluation=SearchDistanceEvaluation(),
+        config=Config(disable_report=True),
+    )
+
+    def hit(number: int) -> None:
+        assert api.get(str(number), cache_obj=cache)
+
+    return rate(hit, range(len(asked)))
+
+
+def vector_hits(work: Path) -> None:
+    sample, folder = vectors(999)[:1000], work / "vectors"
+    model = LogisticRegression().fit(sample, sample[:, 0] > 0)
+    pack(model, data=sample, out=folder, overwrite=True)
+    caches = {entries: filled(folder, entries) for entries in (200_000, 2_000_000)}
+    one, many = {"GPTCache, 200,000 entries": gptcache(work, 200_000)}, {}
+    for entries, runtime in caches.items():
+        asked = probes(entries, 20_000)
+        hits = np.array(runtime.decide_many(asked).sources) == "similar"
+        print(f"{entries:,} entries: LSH finds {hits.mean():.0%} of the probes; those are timed")
+        asked = asked[hits]
+        one[f"decide, {entries:,} entries"] = rate(runtime.decide, asked[:5000])
+        many[f"decide_many, {entries:,} entries"] = rate(
+            runtime.decide_many, batches(asked, 256), 256
+        )
+    report("A similar hit", take_turns(one, 5))
+    report("Similar hits in batches of 256", take_turns(many, 5))
+
+
+def text_hits(data: Path, work: Path) -> None:
+    folder, traffic, _ = streams.stream(data, work, "banking77")
+    texts = traffic["text"][:300].tolist()
+    fixed = {"max_disagreement": "off", "reuse_threshold": 0.0, "min_observations": 1}
+    cached = with_cache(folder, mode="similar", bypass="never", similarity_threshold=0.6, **fixed)
+    cached.decide_many([{"text": text} for text in texts])
+    asked = [{"text": f"Hi, {text}"} for text in texts]
+    asked = [record for record in asked if cached.decide(record).source == "similar"]
+    rounds = {
+        "the bundle with no cache": rate(with_cache(folder, mode="off").decide, asked),
+        "a similar hit": rate(cached.decide, asked),
+    }
+    report("One text of Banking77", take_turns(rounds, 5))
+
+
+def no_repeats(data: Path, work: Path) -> None:
+    """Each column is drawn apart from the others, so no record repeats or has a near one."""
+    folder, traffic, _ = streams.stream(data, work, "bank_marketing")
+    random = np.random.default_rng(0)
+    for size, rows in ((1, 30_000), (256, 150_000)):
+        frame = traffic.apply(lambda column, rows=rows: random.choice(column.unique(), rows))
+        records, fresh = frame.to_dict("records"), itertools.count()
+
+        def timed(runtime: Runtime, size: int = size, records: list = records, fresh=fresh):
+            def round_() -> float:
+                shift = next(fresh) * 1e-6
+                own = [record | {"euribor3m": record["euribor3m"] + shift} for record in records]
+                if size == 1:
+                    return rate(runtime.decide, own)()
+                return rate(runtime.decide_many, batches(own, size), size)()
+
+            return round_
+
+        modes = {mode: timed(with_cache(folder, mode=mode)) for mode in ("off", "exact", "similar")}
+        report(f"No repeats, bypass on, {size} a call", take_turns(modes, 7))
+
+
+def main(data: Path, work: Path) -> None:
+    vector_hits(work)
+    text_hits(data, work)
+    no_repeats(data, work)
+
+
+if __name__ == "__main__":
+    run(main)

@@ -1,0 +1,86 @@
+"""Hit rate and disagreement on public streams, in batches of 32, over 20 seeds."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from benchmarks import streams
+from benchmarks.measure import run
+from shared_core.batch import MODEL
+from shared_core.bundle.manifest import CacheSection
+from shared_core.pipeline import Pipeline
+from shared_core.settings import Settings
+
+SEEDS = range(20)
+BATCH = 32
+WINDOW = 1000
+
+
+class Replay:
+    """The model's scores are worked out once, and looked up whenever the cache asks for them."""
+
+    def __init__(self, folder: Path, traffic: pd.DataFrame, scores: np.ndarray) -> None:
+        self._pipeline = Pipeline(folder, Settings())
+        self._batch = self._pipeline.parser.many(traffic)
+        assert len(self._pipeline.policy.apply(self._batch)) == len(traffic)
+        self._start, self._scores = self._batch.outcome.copy(), scores
+
+    def __call__(self, **keys: object) -> tuple[np.ndarray, np.ndarray]:
+        """For each record: whether it was a hit, and whether its action was changed."""
+        section = CacheSection(**{"mode": "similar", "bypass": "never", "seed": 0} | keys)
+        cache, batch = self._pipeline.with_cache(section).cache, self._batch
+        batch.outcome[:] = self._start
+        for start in range(0, len(batch), BATCH):
+
+            def model(part, rows, start=start):
+                part.scores[rows], part.outcome["state"][rows] = self._scores[rows + start], MODEL
+
+            part = batch.part(slice(start, start + BATCH))
+            cache.fill(part, np.arange(len(part)), model)
+        changed = batch.scores.argmax(axis=1) != self._scores.argmax(axis=1)
+        return batch.outcome["state"] != MODEL, changed
+
+
+def budgets(name: str, replay: Replay) -> None:
+    print(f"\n{name}\n  exact only        {replay(mode='exact')[0].mean():6.1%}")
+    hits, changed = replay(max_disagreement="off")
+    print(f"  fixed thresholds  {hits.mean():6.1%} at {changed.mean():.3%}")
+    for budget in (0.001, 0.005) if name in streams.TABLES else (0.005,):
+        runs = [replay(max_disagreement=budget, seed=seed) for seed in SEEDS]
+        hits, changed = np.mean(runs, axis=2).T
+        print(
+            f"  budget {budget:.1%}       {np.median(hits):6.1%} at {np.median(changed):.3%}, "
+            f"worst {changed.max():.3%}, kept in {sum(changed <= budget)} of {len(SEEDS)}",
+            flush=True,
+        )
+
+
+def abrupt(folder: Path, traffic: pd.DataFrame, scores: np.ndarray) -> None:
+    """The half of the records that the model is surest of comes first, then the other half."""
+    doubt = 1 - scores.max(axis=1)
+    order = np.argsort(doubt > np.median(doubt), kind="stable")
+    replay, half = Replay(folder, traffic.iloc[order], scores[order]), len(order) // 2
+    for budget in (0.001, 0.005):
+        changed = np.array([replay(max_disagreement=budget, seed=seed)[1] for seed in SEEDS])
+        windows = np.array([np.convolve(own, np.ones(WINDOW), "valid") for own in changed])
+        # Recovered: from here on, the mean over seeds of the next window is within the budget.
+        recovered = int(np.argmax(windows.mean(axis=0)[half:] <= budget * WINDOW))
+        print(
+            f"  sorted, {budget:.1%}: worst {WINDOW:,}: {np.median(windows.max(axis=1)):.0f} "
+            f"changed (of all seeds, {windows.max():.0f}); within budget after {recovered:,}; "
+            f"whole stream kept in {sum(changed.mean(axis=1) <= budget)} of {len(SEEDS)}",
+            flush=True,
+        )
+
+
+def main(data: Path, work: Path) -> None:
+    for name in (*streams.TABLES, *streams.TEXTS):
+        parts = streams.stream(data, work, name)
+        budgets(name, Replay(*parts))
+        if name in streams.TABLES:
+            abrupt(*parts)
+
+
+if __name__ == "__main__":
+    run(main)

@@ -1,0 +1,1 @@
+"""`LayaClassifier`: the cache stage alone, around a model in this process."""

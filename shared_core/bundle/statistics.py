@@ -1,0 +1,48 @@
+"""`stats.json`: what a bundle's sample was like. `pack` writes it, and a bundle may have none."""
+
+import msgspec
+
+from shared_core.bundle.features import Finite
+from shared_core.bundle.folder import Folder
+from shared_core.bundle.manifest import Share
+from shared_core.errors import BundleError
+
+FILE = "stats.json"
+FORMAT = 1
+
+
+class FeatureStatistics(msgspec.Struct, frozen=True, omit_defaults=True):
+    effect: Finite
+    """How far the scores move, on average, when the feature is shuffled among records."""
+    missing: Share = 0.0
+    quantiles: list[Finite] = []
+    """Of a number, from 1% to 99%."""
+    shares: dict[str, Share] = {}
+    """Of a category's values, or of "false" and "true"."""
+    mean: list[Finite] = []
+    std: list[Finite] = []
+    """Of each element of a vector."""
+    length_quantiles: list[Finite] = []
+    """Of a text, in characters."""
+
+
+class Statistics(msgspec.Struct, frozen=True):
+    format: int
+    rows: int
+    actions: dict[str, Share]
+    features: dict[str, FeatureStatistics]
+
+
+def read_statistics(folder: Folder) -> Statistics | None:
+    if not folder.has(FILE):
+        return None
+    try:
+        statistics = msgspec.json.decode(folder.text(FILE), type=Statistics)
+    except msgspec.DecodeError as error:
+        raise BundleError(f"{FILE}: {error}; pack the model again, or delete the file") from None
+    if statistics.format != FORMAT:
+        raise BundleError(
+            f"{FILE}: format is {statistics.format}, and this release reads {FORMAT}; "
+            "upgrade laya-plugins, or delete the file"
+        )
+    return statistics

@@ -1,0 +1,61 @@
+"""Putting together the cache that a `[cache]` section asks for."""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from shared_core.bundle.manifest import CacheSection
+from shared_core.cache import exact
+from shared_core.cache.bypass import STINT_ROWS, Bypass
+from shared_core.cache.seam import Cache, NoCache, Subject
+from shared_core.errors import BundleError
+
+if TYPE_CHECKING:
+    from shared_core.cache.similar.index import Index
+
+
+class Memory(NamedTuple):
+    """What a cache holds, which a reload keeps for as long as the scores stand."""
+
+    exact: exact.ExactCache
+    space_key: str = ""
+    lsh: "Index | None" = None
+
+
+def open_cache(
+    section: CacheSection, subject: Subject, kept: Memory | None = None
+) -> tuple[Cache, Memory | None]:
+    if section.mode == "off":
+        return NoCache(), None
+    cache: Cache
+    if section.mode == "exact" or section.max_disagreement == 0:
+        memory = Memory(_exact(section, subject, 0, kept))
+        cache, warm_up_rows = memory.exact, STINT_ROWS
+    else:
+        cache, memory = _similar(section, subject, kept)
+        warm_up_rows = 4 * STINT_ROWS
+    return Bypass(cache, warm_up_rows) if section.bypass == "auto" else cache, memory
+
+
+def _exact(
+    section: CacheSection, subject: Subject, more_bytes: int, kept: Memory | None
+) -> exact.ExactCache:
+    width = len(subject.model.classes)
+    each = exact.bytes_an_entry(width) + more_bytes
+    size = min(section.size, section.max_bytes // each) if section.max_bytes else section.size
+    if not size:
+        raise BundleError(f"cache: one entry takes {each} bytes; raise max_bytes")
+    if kept and kept.exact.identity == (subject.key, size, section.ttl_seconds):
+        return kept.exact
+    return exact.ExactCache(subject.key, subject.slots, width, size, section.ttl_seconds)
+
+
+def _similar(section: CacheSection, subject: Subject, kept: Memory | None) -> tuple[Cache, Memory]:
+    from shared_core.cache.similar import index, stage  # their kernels take a while to load
+
+    random = np.random.default_rng(section.seed)
+    space = subject.space(random)
+    store = _exact(section, subject, index.bytes_an_entry(space.dimensions), kept)
+    is_same = kept and kept.exact is store and kept.space_key == subject.space_key != ""
+    own = kept.lsh if kept and kept.lsh and is_same else index.Index(store, space)
+    return stage.SimilarCache(own, section, subject, random), Memory(store, subject.space_key, own)

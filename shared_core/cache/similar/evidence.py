@@ -1,0 +1,76 @@
+"""From a batch's misses to what their neighbours suggest, past the thresholds that apply."""
+
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from shared_core.arrays import Matrix, Scores
+from shared_core.batch import Batch, Outcomes
+from shared_core.bundle.manifest import CacheSection
+from shared_core.cache.kernels import Misses
+from shared_core.cache.seam import Subject
+from shared_core.cache.similar import evidence_kernels as kernels
+from shared_core.cache.similar.index import Index
+from shared_core.cache.similar.index_kernels import Neighbours
+from shared_core.cache.similar.space import Points
+
+NEIGHBOURS = 6
+"""How many the guard draws its clues from."""
+
+
+class Suggestions(NamedTuple):
+    # For each miss:
+    neighbours: Neighbours
+    cases: kernels.Cases
+    clues: Matrix
+    # For each row of the batch, as it would be if every suggestion were taken:
+    scores: Scores
+    outcome: Outcomes
+
+
+class Evidence:
+    def __init__(self, index: Index, section: CacheSection, subject: Subject) -> None:
+        self._index, self._judge = index, subject.judge
+        cosine, confidence, observations = _thresholds(section)
+        is_guarded = section.max_disagreement != "off"
+        self._wanted = max(observations, NEIGHBOURS) if is_guarded else observations
+        kind, edges = kernels.KINDS.index(subject.model.kind), _edges(subject)
+        self.labels = edges if kind == kernels.LABELS else edges[:0]
+        stored = index.exact.entries, index.exact.scores
+        never_reuse = np.isin(subject.actions, section.never_reuse)
+        self._suggest = partial(kernels.suggest, kind, edges, cosine, observations, *stored)
+        self._screen = partial(
+            kernels.screen, self.labels, never_reuse, confidence, observations > 1
+        )
+
+    def gather(self, batch: Batch, misses: Misses, points: Points) -> Suggestions:
+        cases, clues = np.empty(len(misses), kernels.CASE), np.empty((len(misses), kernels.CLUES))
+        scores, rivals, outcome = batch.scores.copy(), batch.scores.copy(), batch.outcome.copy()
+        with self._index.exact.lock:
+            neighbours = self._index.nearest(points, self._wanted)
+            self._suggest(misses, neighbours, batch.allowed, scores, rivals, outcome, cases, clues)
+        rival_outcome = outcome.copy()
+        self._judge(batch, scores, outcome)
+        self._judge(batch, rivals, rival_outcome)
+        self._screen(misses, batch.allowed, scores, outcome, rival_outcome, cases, clues)
+        return Suggestions(neighbours, cases, clues, scores, outcome)
+
+
+def _thresholds(section: CacheSection) -> tuple[float, float, int]:
+    """The least cosine, confidence and count of agreeing neighbours. A guard needs none."""
+    cosine, confidence, count = (0.92, 0.95, 5) if section.max_disagreement == "off" else (0, 0, 0)
+    cosine = cosine if section.similarity_threshold is None else section.similarity_threshold
+    confidence = confidence if section.reuse_threshold is None else section.reuse_threshold
+    return float(cosine), float(confidence), section.min_observations or count or int(cosine > 0)
+
+
+def _edges(subject: Subject) -> kernels.Edges:
+    model = subject.model
+    if model.kind == "scores":
+        ends = [band for band in model.bands if band.below is not None]
+        edges = [(model.classes.index(b.score or model.classes[0]), b.below, 0) for b in ends]
+    else:
+        pairs = enumerate(zip(model.classes, model.each_threshold, strict=True))
+        edges = [(column, at, subject.actions.index(name)) for column, (name, at) in pairs]
+    return np.array(edges, kernels.EDGE)

@@ -1,0 +1,155 @@
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import lightgbm
+import numpy as np
+import onnxruntime
+import pandas as pd
+import pytest
+import scipy.sparse
+import xgboost
+from skl2onnx import to_onnx
+from sklearn.base import clone, is_classifier
+from sklearn.compose import make_column_transformer
+from sklearn.datasets import make_classification, make_multilabel_classification
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import FixedThresholdClassifier, GridSearchCV
+from sklearn.multiclass import OneVsRestClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from sklearn.svm import LinearSVC
+
+from laya_plugins import LayaClassifier, LayaError
+
+X, Y = make_classification(6000, 6, n_informative=3, n_classes=3, class_sep=2, random_state=0)
+NAMES = np.array(["allow", "block", "review"])[Y]
+LINEAR = LogisticRegression().fit(X[:500], NAMES[:500])
+
+
+def cached(model, **options):
+    return LayaClassifier(
+        model, **{"model_version": "v1", "bypass": "never", "random_state": 0} | options
+    )
+
+
+def check(model, inputs, expected=None, **options):
+    """The first answers and the repeated ones are the model's own, and only the first reach it."""
+    own = cached(model, **options)
+    expected = model.predict_proba(inputs) if expected is None else expected
+    for _ in range(2):
+        np.testing.assert_allclose(own.predict_proba(inputs), expected, atol=1e-6)
+    stats = own.stats()["cache"]
+    assert stats["hits"] >= stats["misses"] > 0
+    if hasattr(model, "classes_"):
+        np.testing.assert_array_equal(own.predict(inputs), model.predict(inputs))
+    np.testing.assert_allclose(
+        pickle.loads(pickle.dumps(own)).predict_proba(inputs), expected, atol=1e-6
+    )
+
+
+def test_each_library():
+    some = X[:40]
+    check(LINEAR, some)
+    check(LINEAR, some.tolist())
+    trees = xgboost.XGBClassifier(n_estimators=5).fit(X[:500], Y[:500])
+    check(trees, some)
+    check(trees.get_booster(), some, trees.predict_proba(some))
+    leaves = lightgbm.train({"objective": "binary", "verbose": -1}, lightgbm.Dataset(X, Y == 1), 5)
+    check(leaves, some, np.stack([1 - leaves.predict(some), leaves.predict(some)], axis=1))
+    graph = to_onnx(LINEAR, some.astype(np.float32)).SerializeToString()
+    check(onnxruntime.InferenceSession(graph), some, LINEAR.predict_proba(some))
+    check(LINEAR.decision_function, some, LINEAR.predict_proba(some))
+
+
+def test_each_form_of_input():
+    frame = pd.DataFrame(X[:500]).add_prefix("c").assign(city=NAMES[::-1][:500])
+    columns = make_column_transformer((OneHotEncoder(), ["city"]), remainder="passthrough")
+    check(make_pipeline(columns, LogisticRegression()).fit(frame, Y[:500]), frame[100:140])
+    sparse = scipy.sparse.random(300, 5000, 0.01, "csr", random_state=0)
+    model = LogisticRegression().fit(sparse, Y[:300])
+    for inputs in (sparse[:40], sparse[:40].tocoo(), sparse[:40].toarray()):
+        check(model, inputs)
+    said = ["turn on alerts", "turn off alerts", "我要退款", "我不要退款", "", "refund 10 euros"]
+    reader = make_pipeline(TfidfVectorizer(analyzer="char"), LogisticRegression())
+    for inputs in (said, np.array(said), pd.Series(said, index=range(7, 13))):
+        check(reader.fit(said, [0, 1] * 3), inputs)
+
+
+def test_multi_label():
+    x, y = make_multilabel_classification(200, random_state=0)
+    check(RandomForestClassifier(5, random_state=0).fit(x, y), x[:40])
+    check(OneVsRestClassifier(LogisticRegression(max_iter=500)).fit(x, y), x[:40])
+
+
+def test_a_tuned_threshold_is_followed():
+    check(FixedThresholdClassifier(LogisticRegression(), threshold=0.1).fit(X, Y == 1), X[:60])
+
+
+def test_outputs_that_turn_out_not_to_be_classes():
+    own = cached(lambda rows: rows)
+    assert own.predict([[0.25, 0.75]]).tolist() == [1]
+    assert own.predict([[0.25, 0.75], [0.75, 0.75]]).tolist() == [[0, 1], [1, 1]]
+    assert own.predict_proba([[0.25, 0.75], [-3, 3]]).sum(axis=1) == pytest.approx(1)
+
+
+def test_inputs_that_differ_only_in_fine_print_are_kept_apart():
+    def parity(rows):
+        return np.eye(2)[[int(value) % 2 for value in np.asarray(rows)[:, 0]]]
+
+    own = cached(parity, max_disagreement=0)
+    for base in (2.0**24, 2**53):
+        assert own.predict(np.array([[base], [base + 1]])).tolist() == [0, 1]
+    frame = pd.DataFrame({"a": [0], "b": [1]})
+    assert [
+        own.predict(frame)[0],
+        own.predict(frame.set_axis(["b", "a"], axis=1)[["a", "b"]])[0],
+    ] == [0, 1]
+
+
+@pytest.mark.parametrize("reference", [None, X[:500]], ids=["from traffic", "from a reference"])
+def test_it_keeps_its_budget_from_many_threads(reference):
+    own = cached(LINEAR, max_disagreement=0.01, reference=reference)
+    with ThreadPoolExecutor(4) as pool:
+        answers = np.concatenate(list(pool.map(own.predict, np.split(X, 300))))
+    assert np.mean(answers != LINEAR.predict(X)) <= 0.01
+    assert own.stats()["cache"]["similar_hits"] > 1500
+
+
+def test_case_5_a_change_of_model_or_version_empties_it():
+    own, other = cached(LINEAR), LogisticRegression().fit(X[:500], Y[:500] == 0)
+    own.predict(X[:5])
+    own.model = other
+    np.testing.assert_array_equal(own.predict(X[:5]), other.predict(X[:5]))
+    assert own.set_params(model_version="v2").stats() == {"cache": {}}
+
+
+def test_in_a_pipeline_and_a_search():
+    pipeline = make_pipeline(StandardScaler(), cached(LogisticRegression()))
+    search = GridSearchCV(pipeline, {"layaclassifier__model__C": [1e-9, 1]}, cv=2)
+    search.fit(X[:300], NAMES[:300])
+    assert is_classifier(clone(pipeline))
+    assert search.best_params_ == {"layaclassifier__model__C": 1}
+    assert search.classes_.tolist() == ["allow", "block", "review"]
+    assert search.score(X[300:400], NAMES[300:400]) > 0.8
+
+
+def test_the_models_own_errors_come_through_and_nan_is_not_kept():
+    own = cached(LINEAR)
+    own.predict(X[:2])
+    for inputs in (X[:2, :3], X[0], np.full((1, 6), np.nan)):
+        with pytest.raises(ValueError, match=r"X has 3 features|Expected 2D|contains NaN"):
+            own.predict(inputs)
+    answers = iter([[[np.nan, np.nan]], [[0.5, 0.5]]])
+    own = cached(lambda _: next(answers))
+    assert [np.isnan(own.predict_proba([[1]])).all() for _ in range(3)] == [True, False, False]
+
+
+def test_mistakes():
+    with pytest.raises(LayaError, match="gives no probabilities"):
+        cached(LinearSVC())
+    with pytest.raises(LayaError, match=r"cache_size: Expected `int` >= 1"):
+        cached(LINEAR, cache_size=0)
+    with pytest.raises(LayaError, match="expected a row of probabilities"):
+        cached(LINEAR.predict).predict(X[:2])
