@@ -30,7 +30,7 @@ _BLANK = np.array((PENDING, NO_RUNG, False, False, NO_ACTION, 0), OUTCOME)
 
 
 class _MisreadError(Exception):
-    """The model has given what the cached answers' reading does not fit."""
+    """The model has given something that the cached answers are not of a kind with."""
 
 
 class _Stage:
@@ -87,9 +87,8 @@ class CachedModel:
         self.reading = models.first_reading(model)
         self.dtype: Any = np.float32
         self.gives_lists = False
-        # A classifier with a tuned threshold says "yes" from there, and not from a half.
-        threshold = getattr(model, "best_threshold_", getattr(model, "threshold", None))
-        self.threshold = threshold if isinstance(threshold, float) and 0 < threshold < 1 else None
+        self.threshold = models.threshold_of(model)
+        self._width = len(getattr(model, "classes_", "01"))
 
     def scores(self, given: Any) -> Scores:
         read = inputs.read(given)
@@ -98,11 +97,14 @@ class CachedModel:
         count = len(read.values)
         if stage := self._stages.get((read.form, read.layout)):
             try:
-                return stage.scores(read, partial(self._score_rows, given, count, self.reading))
+                return stage.scores(read, partial(self._score_rows, given, count, self._stages))
             except _MisreadError:
                 return self.scores(given)
-        first = self._score(given, count)
-        return self._open(read, first.shape[1]).scores(read, first.__getitem__)
+        first, reading = self._score(given, count), self.reading
+        stage = self._open(read, first.shape[1])  # the reference may show another reading
+        return (
+            stage.scores(read, first.__getitem__) if self.reading == reading else self.scores(given)
+        )
 
     def stats(self) -> dict[str, Any]:
         stages = list(self._stages.values())
@@ -113,25 +115,26 @@ class CachedModel:
 
     def _read(self, output: Any, count: int) -> Scores:
         matrix, reading = models.read(output, count, self.reading)
-        if reading != self.reading:
-            self.reading, self._stages = reading, {}
+        scores = models.probabilities(matrix, reading)
+        if (reading, scores.shape[1]) != (self.reading, self._width):
+            self.reading, self._width, self._stages = reading, scores.shape[1], {}
         self.dtype = np.result_type(matrix.dtype, np.float32)
         self.gives_lists = models.is_list_of_labels(output)
-        return models.probabilities(matrix, reading)
+        return scores
 
-    def _score_rows(self, given: Any, count: int, reading: Reading, rows: Rows) -> Scores:
+    def _score_rows(self, given: Any, count: int, stages: object, rows: Rows) -> Scores:
         scores = self._score(given if len(rows) == count else inputs.take(given, rows), len(rows))
-        if self.reading != reading:
+        if self._stages is not stages:
             raise _MisreadError
         return scores
 
     def _uncached(self, given: Any) -> Scores:
         output = self._call(given)
-        if not self._has_warned:
+        rows = len(output[0] if models.is_list_of_labels(output) else output)
+        if rows and not self._has_warned:
             self._has_warned = True
             log.warning("a %s of this form is not cached", type(given).__name__)
-        rows = len(output[0] if models.is_list_of_labels(output) else output)
-        return self._read(output, rows) if rows else np.asarray(output, np.float32)
+        return self._read(output, rows) if rows else np.empty((0, self._width), np.float32)
 
     def _open(self, read: inputs.Inputs, width: int) -> _Stage:
         key = read.form, read.layout
@@ -147,7 +150,8 @@ class CachedModel:
         if self.reading == Reading.LABELS:
             return ModelSection(kind="labels", classes=names, thresholds=ABOVE_HALF)
         if self.threshold:
-            both = {"0": 1 - self.threshold, "1": self.threshold}
+            column, at = self.threshold
+            both = {str(column): at, str(1 - column): 1 - at}
             return ModelSection(kind="labels", classes=names, thresholds=both)
         return ModelSection(classes=names)
 

@@ -1,6 +1,7 @@
 """`LayaClassifier`, which follows scikit-learn's conventions and needs none of its code."""
 
 import inspect
+import math
 import threading
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -69,6 +70,9 @@ class LayaClassifier:
         """The likeliest class or, for a multi-label model, a 0 or 1 for each label."""
         cached = self._cached or self._open()
         scores = cached.scores(X)
+        if math.isnan(scores.sum()):
+            row = np.isnan(scores).any(axis=1).argmax()
+            raise UsageError(f"the model gave NaN for row {row}; predict_proba shows which rows")
         classes = getattr(self.model, "classes_", None)
         if cached.reading == models.Reading.LABELS:
             chosen = (scores >= ABOVE_HALF).astype(np.int64)
@@ -78,7 +82,8 @@ class LayaClassifier:
                 )
             return chosen
         if cached.threshold:
-            chosen = (scores[:, 1] >= np.float32(cached.threshold)).astype(np.int64)
+            column, at = cached.threshold
+            chosen = np.where(scores[:, column] >= np.float32(at), column, 1 - column)
         else:
             chosen = scores.argmax(axis=1)
         return chosen if classes is None else np.asarray(classes)[chosen]

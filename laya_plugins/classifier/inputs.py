@@ -50,6 +50,12 @@ def read(given: Any) -> Inputs | None:
         array = np.asarray(given.detach().cpu() if hasattr(given, "detach") else given)
     except (TypeError, ValueError):
         return None
+    if (
+        hasattr(given, "iloc")
+        and array.dtype.kind == "f"
+        and (np.abs(array) >= EXACT_INTEGERS).any()
+    ):
+        array = given.astype(object).to_numpy()  # its integers may have been rounded
     if array.ndim == 1 and array.dtype.kind in "OUT":
         return _texts(array.tolist())
     if array.ndim < 2 or not array.size or isinstance(given, np.ma.MaskedArray):

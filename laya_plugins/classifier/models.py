@@ -39,6 +39,8 @@ def caller(model: Any) -> Callable[[Any], Any]:
     if is_session(model):
         return _onnx(model)
     if _is(model, "xgboost", "Booster"):
+        if "multi:softmax" in model.save_config():
+            raise UsageError("multi:softmax gives no probabilities; train with multi:softprob")
         return model.inplace_predict  # type: ignore[no-any-return]
     if _is(model, "lightgbm", "Booster"):
         return model.predict  # type: ignore[no-any-return]
@@ -88,21 +90,46 @@ def _torch(module: Any) -> Callable[[Any], Any]:
     return call
 
 
+def _last(model: Any) -> Any:
+    """The estimator that has the last word, inside any pipelines and searches."""
+    while hasattr(model, "steps") or hasattr(model, "best_estimator_"):
+        model = model.steps[-1][1] if hasattr(model, "steps") else model.best_estimator_
+    return model
+
+
 def first_reading(model: Any) -> Reading:
     """What a model says of itself. Its outputs may yet show more."""
-    while hasattr(model, "steps"):
-        model = model.steps[-1][1]
+    model = _last(model)
+    booster = model.get_booster() if hasattr(model, "get_booster") else model
     is_multi_label = (
         getattr(model, "multilabel_", False)
         or getattr(getattr(model, "_label_binarizer", None), "y_type_", "").startswith("multilabel")
         or type(model).__name__ == "ClassifierChain"
+        or (_is(booster, "xgboost", "Booster") and '"num_target":"1"' not in booster.save_config())
     )
     return Reading.LABELS if is_multi_label else Reading.CLASSES
 
 
+def threshold_of(model: Any) -> tuple[int, float] | None:
+    """For a classifier with a tuned threshold: the class that it gives from there on, and where."""
+    model = _last(model)
+    if not _is(model, "sklearn", "BaseThresholdClassifier"):
+        return None
+    threshold = getattr(model, "best_threshold_", None)
+    threshold = model.threshold if threshold is None else threshold
+    if model.response_method == "decision_function":
+        raise UsageError(
+            "its threshold is not on probabilities; use response_method='predict_proba'"
+        )
+    scorer = getattr(model, "_curve_scorer", None)
+    positive = scorer._get_pos_label() if scorer else model.pos_label
+    column = 1 if positive is None else list(model.classes_).index(positive)
+    return column, 0.5 if threshold == "auto" else float(threshold)
+
+
 def is_list_of_labels(output: Any) -> bool:
     """As scikit-learn's forests and `MultiOutputClassifier` give them."""
-    return isinstance(output, list) and np.ndim(output[0]) == 2
+    return isinstance(output, list) and bool(output) and np.ndim(output[0]) == 2
 
 
 def read(output: Any, rows: int, least: Reading) -> tuple[NDArray[Any], Reading]:
@@ -114,7 +141,10 @@ def read(output: Any, rows: int, least: Reading) -> tuple[NDArray[Any], Reading]
             )
         least = max(least, Reading.LABELS)
     matrix = as_matrix(output)
-    if matrix.dtype.kind not in "fiub" or matrix.shape[:1] != (rows,):
+    are_classes = (
+        matrix.dtype.kind in "iu" and matrix.size == rows and not np.isin(matrix, (0, 1)).all()
+    )
+    if are_classes or matrix.dtype.kind not in "fiub" or matrix.shape[:1] != (rows,):
         raise UsageError(
             f"the model gave {matrix.dtype} of shape {list(matrix.shape)} for {rows} rows; "
             "expected a row of probabilities for each"

@@ -46,7 +46,9 @@ def replay(
     from laya_plugins.reports.page import Page
     from shared_core.runtime import Runtime
 
-    if report and (not report.parent.is_dir() or report.resolve() == file.resolve()):
+    if report and (
+        report.is_dir() or not report.parent.is_dir() or report.resolve() == file.resolve()
+    ):
         raise UsageError(f"cannot write {report}; name a new file in a folder that exists")
     with Runtime.load(bundle) as runtime:
         page = Page(f"The cache for {runtime.name} {runtime.version}") if report else None

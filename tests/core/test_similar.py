@@ -151,6 +151,12 @@ def test_statistics_say_which_features_matter(table):
     assert sources(runtime, *records) == ["model", "similar", "model"]
 
 
+def test_a_cyclic_feature_counts_by_its_phase(table):
+    features = [feature("at", "time", period=86400), feature("x")]
+    runtime = table(features=features)
+    assert sources(runtime, [3600, 1], [3601 + 86400 * 999, 1]) == ["model", "similar"]
+
+
 def test_a_scale_is_learned_and_learned_again(table):
     """As they come, these records differ only in `y`, which the model ignores."""
     runtime = table(onnx=linear([[0, 3000], [0, 0], [0, 0]], [0, 0]), cache={"min_observations": 5})
@@ -235,6 +241,12 @@ TURNED = [
     ("请帮我打开消息提醒", "请帮我关闭消息提醒"),
     ("我要退款十元", "我要退款一百元"),
     ("我要退款１０元", "我要退款１００元"),
+    ("我的余额是-50元", "我的余额是50元"),
+    ("my balance is -$50", "my balance is $50"),
+    ("send 5k to the shop", "send 5m to the shop"),
+    ("I can´t log in today", "I can log in today"),
+    ("this app is useful to me", "this app is useless to me"),
+    ("move it from savings to checking", "move it from checking to savings"),
     ("", " hello"),
 ]
 

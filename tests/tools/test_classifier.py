@@ -15,7 +15,11 @@ from sklearn.datasets import make_classification, make_multilabel_classification
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
-from sklearn.model_selection import FixedThresholdClassifier, GridSearchCV
+from sklearn.model_selection import (
+    FixedThresholdClassifier,
+    GridSearchCV,
+    TunedThresholdClassifierCV,
+)
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
@@ -80,11 +84,30 @@ def test_each_form_of_input():
 def test_multi_label():
     x, y = make_multilabel_classification(200, random_state=0)
     check(RandomForestClassifier(5, random_state=0).fit(x, y), x[:40])
+    trees = xgboost.XGBClassifier(n_estimators=3).fit(x, y[:, :2])
+    check(trees, x[[np.abs(trees.predict_proba(x).sum(axis=1) - 1).argmin()]])
     check(OneVsRestClassifier(LogisticRegression(max_iter=500)).fit(x, y), x[:40])
 
 
-def test_a_tuned_threshold_is_followed():
-    check(FixedThresholdClassifier(LogisticRegression(), threshold=0.1).fit(X, Y == 1), X[:60])
+@pytest.mark.parametrize("positive", [None, False])
+def test_a_tuned_threshold_is_followed(positive):
+    tuned = FixedThresholdClassifier(LogisticRegression(), threshold=0.1, pos_label=positive)
+    check(make_pipeline(StandardScaler(), tuned).fit(X, Y == 1), X[:60])
+    check(TunedThresholdClassifierCV(LogisticRegression(), cv=2).fit(X[:300], Y[:300] == 1), X[:60])
+
+
+def test_a_reference_that_is_a_frame_and_shows_the_outputs_to_be_logits():
+    frame = pd.DataFrame(X[:300])
+    own = cached(lambda rows: np.asarray(rows)[:, :1], reference=frame)
+    assert own.predict(frame[:1] * 0 + 0.3).tolist() == [1]
+    assert own.predict(frame[:0]).shape == (0,)
+
+
+def test_a_model_that_changes_its_classes_in_place():
+    own = cached(model := LogisticRegression().fit(X[:99], Y[:99] == 0))
+    own.predict(X[:5])
+    model.fit(X[:99], Y[:99])
+    np.testing.assert_array_equal(own.predict(X[:20]), model.predict(X[:20]))
 
 
 def test_outputs_that_turn_out_not_to_be_classes():
@@ -101,6 +124,8 @@ def test_inputs_that_differ_only_in_fine_print_are_kept_apart():
     own = cached(parity, max_disagreement=0)
     for base in (2.0**24, 2**53):
         assert own.predict(np.array([[base], [base + 1]])).tolist() == [0, 1]
+    wide = pd.DataFrame({"id": [2**60, 2**60 + 1], "x": 0.5})
+    assert cached(lambda rows: np.eye(2)[rows["id"] % 2]).predict(wide).tolist() == [0, 1]
     frame = pd.DataFrame({"a": [0], "b": [1]})
     assert [
         own.predict(frame)[0],
@@ -152,4 +177,4 @@ def test_mistakes():
     with pytest.raises(LayaError, match=r"cache_size: Expected `int` >= 1"):
         cached(LINEAR, cache_size=0)
     with pytest.raises(LayaError, match="expected a row of probabilities"):
-        cached(LINEAR.predict).predict(X[:2])
+        cached(lambda rows: LINEAR.predict_proba(rows).argmax(axis=1)).predict(X[:20])

@@ -67,7 +67,8 @@ def _slots(field: Field) -> range:
 def _columns(field: Field) -> list[Column]:
     if field.type == "category":
         return [Column.category(field.slot, len(field.listed) or field.feature.size)]
-    numbers = [Column(NUMBER, slot) for slot in _slots(field)]
+    period = getattr(field.feature, "period", None) or 0.0
+    numbers = [Column(NUMBER, slot, 1, period) for slot in _slots(field)]
     return numbers + [Column(MAGNITUDE, field.slot, field.width)] * (field.type == "vector")
 
 
@@ -85,7 +86,7 @@ def _sample(statistics: Statistics, fields: Sequence[Field], slots: int) -> Samp
     values, effects = np.zeros((SAMPLE_ROWS, slots)), np.zeros(slots)
     for field in fields:
         own = statistics.features.get(field.name)
-        if own is None:
+        if own is None or getattr(field.feature, "period", None):
             return None
         if own.quantiles:
             column = np.array(own.quantiles)[(levels * len(own.quantiles)).astype(int), None]

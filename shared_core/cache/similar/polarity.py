@@ -9,17 +9,25 @@ from functools import lru_cache
 
 _NEGATIONS = re.compile(
     "not?|never|none|nobody|nothing|nowhere|neither|nor|without|cannot|nope|hardly|barely|.+n't"
-    "|(?:ca|do|does|did|wo|would|could|should|is|are|was|were|has|have|had|ai)nt"
+    "|(?:ca|do|does|did|wo|would|could|should|is|are|was|were|has|have|had|ai|must|need|sha)nt"
 )
-_NEGATED = re.compile(r"(?:un(?!der|til|less|i[tvoqf])|dis|non|anti|mis(?!s))[a-z]{3,}")
+_APOSTROPHE = re.compile(r"n(?:[’‘ʼ`´]| \u0301?)t\b")
+_FILLERS = {"a", "an", "the", "my", "be", "been", "yet", "even", "really"}
+_NEGATED = re.compile(
+    r"(?:un(?!der|til|less|i[tvoqf])|dis|non|anti|mis(?!s))[a-z]{3,}|(?!unless).{3,}less$"
+)
 _CHINESE_NEGATION = "[不没沒无無非未别別莫勿否甭].?"
 
 _NUMBERS = re.compile(
     "zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|hundred|thousand"
     "|(?:twen|thir|four|for|fif|six|seven|eigh|nine)(?:teen|ty)|half|dozen|once|twice|double|triple"
-    "|[mb]illion|first|second|third|(?:four|fif|six|seven|eigh|nin|ten)th"
+    "|[mb]illion|first|second|third|(?:four|fif|six|seven|eigh|nin|ten|eleven|twelf)th|.+t(?:een|ie)th"
+    "|(?:ten|dozen|hundred|thousand|[mb]illion)s|minus|quarter"
 )
-_NUMERAL = r"(?:(?<!\w)[-+−])?\d+(?:[.,:]\d+)*|[零〇一二两兩三四五六七八九十百千万萬亿億半]+"
+_NUMERAL = (
+    r"(?:(?<![a-z0-9])[-+−][$€£¥]?|[负負])?\.?\d+(?:[.,:]\d+)*(?:[kmb]\b|%)?"
+    "|[负負]?[零〇一二两兩三四五六七八九十百千万萬亿億半俩仨壹贰叁肆伍陆柒捌玖拾佰仟]+"
+)
 _HARDLY_NUMBERS = {"one", "once", "first", "一"}
 """Alone, as in "a new one", they are left out. Any other number in their place still differs."""
 
@@ -32,7 +40,7 @@ in inside enter login signin incoming inbound import 进 進 入 登录 登錄 |
 to into toward | from
 more most max maximum many 多 | less least min minimum few fewer 少
 before early earlier previous last 前 早 | after late later next 后 後 晚
-above over | below under
+above over overcharge overpaid | below under undercharge underpaid
 add include attach create link join 加 绑定 綁定 | remove delete exclude detach leave 删 刪 移除 解绑 解綁
 large larger big bigger long longer 大 长 長 | small smaller short shorter 小 短
 fast faster quick 快 | slow slower 慢
@@ -44,7 +52,7 @@ buy bought 买 買 | sell sold 卖 賣
 send sent upload push pay lend lent 发 發 付 借 | receive download pull borrow 收 还 還
 deposit credit 存 充值 | withdraw withdrew withdrawal debit 取款 取钱 取錢 提现 提現
 arrive arrival 到达 到達 | depart departure 离开 離開
-accept approve allow permit agree grant yes 同意 接受 允许 允許 批准 | reject deny decline refuse forbid ban block 拒 禁
+accept approve allow permit agree grant yes 同意 接受 允许 允許 批准 | reject deny decline refuse forbid ban block oppose 反对 反對 拒 禁
 confirm keep book renew 确认 確認 保留 预订 預訂 | cancel revoke 取消 撤销 撤銷 退订 退訂
 lock freeze froze frozen 冻结 凍結 锁定 鎖定 | thaw release 解冻 解凍 解锁 解鎖
 show visible public 显示 顯示 | hide hidden invisible private 隐藏 隱藏
@@ -53,7 +61,7 @@ win won find found gain profit 赢 贏 | lose lost loss 输 輸 丢 丟
 good better best great excellent positive nice 好 | bad worse worst terrible awful poor negative 坏 壞 差
 like love enjoy happy glad 喜欢 喜歡 爱 愛 | hate sad angry 讨厌 討厭 恨
 true correct right accurate real genuine 真 对 對 | false incorrect wrong inaccurate fake 假 错 錯
-valid legal active possible complete regular | invalid illegal inactive impossible incomplete irregular
+valid eligible legal active possible complete regular | invalid ineligible illegal inactive impossible incomplete irregular
 safe secure 安全 | dangerous insecure risky 危险 危險
 sufficient enough relevant direct able | insufficient irrelevant indirect
 always often all 总是 總是 | sometimes rarely seldom some 偶尔 偶爾
@@ -94,14 +102,17 @@ def _classify(token: str) -> tuple[int, bool, bool]:
 
 def polarity(text: str) -> tuple[str, int]:
     """Of a case-folded text: what another must share, and a bit for each side that it takes."""
-    tokens = _TOKEN.findall(text.replace("’", "'"))
-    shared, sides, is_negated = [], 0, False
+    tokens = _TOKEN.findall(_APOSTROPHE.sub("n't", text))
+    shared, sides, binds = [], 0, False
+    has_route = "from" in tokens and "to" in tokens[tokens.index("from") :]
     for token in tokens:
         bits, negates, counts = _classify(token[:40])
         sides |= bits
-        if counts or is_negated:
+        if token in _FILLERS:
+            continue
+        if counts or binds:
             shared.append("not" if negates else token)
-        is_negated = negates
+        binds = negates or (has_route and token in ("from", "to"))
     if _HARDLY_NUMBERS.issuperset(shared):
         shared.clear()
     if both := (sides & sides >> 1 & SIDES) * 3:  # "buy A, sell B" is not "sell A, buy B"

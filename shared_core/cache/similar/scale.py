@@ -31,6 +31,11 @@ class Column(NamedTuple):
     kind: int
     slot: int
     width: int = 1
+    period: float = 0.0
+    """If it has one, a number counts by its phase."""
+
+    def of(self, values: Matrix) -> Floats:
+        return values[:, self.slot] % self.period if self.period else values[:, self.slot]
 
     @classmethod
     def category(cls, slot: int, codes: int | None) -> "Column":
@@ -61,14 +66,15 @@ class Scale:
     def __init__(self, columns: Sequence[Column], sample: Sample | None, edition: int) -> None:
         size = dimensions_of(columns)
         table = np.zeros(len(columns), kernels.COLUMN)
-        table["kind"], table["slot"], table["width"] = np.reshape(columns, (-1, 3)).T
+        for name, values in zip(Column._fields, zip(*columns, strict=True), strict=False):
+            table[name] = values
         widths = np.array([column.dimensions for column in columns], np.int64)
         starts = np.cumsum(widths) - widths
         table["start"] = np.minimum(starts % max(size, 1), size - widths)
         for at in np.flatnonzero(table["kind"] == OPEN).tolist():
             codes = sample.values[:, columns[at].slot] if sample else np.zeros(1)
             table["kind"][at] = HASHED if 4 * len(np.unique(codes)) <= len(codes) else EQUAL
-        knots = [_knots(sample, column.slot) for column in columns if column.kind == NUMBER]
+        knots = [_knots(sample, column) for column in columns if column.kind == NUMBER]
         curves, numbers = list(map(_pieces, knots)), table["kind"] == NUMBER
         table["first_piece"][numbers] = np.arange(len(curves)) * PIECES
         table["weight"] = _weights(columns, sample) if sample else 1
@@ -76,19 +82,20 @@ class Scale:
         table["weight"] *= np.where(starts < size, 1, signs)
         origin, pieces = np.zeros(size, np.float32), np.hstack([np.empty((4, 0)), *curves])
         self.place = partial(kernels.place, table, pieces, origin, 2 * edition)
-        self._slots = table["slot"][numbers]
+        self._numbers = [column for column in columns if column.kind == NUMBER]
         self._range = [np.array([own[0, end] for own in knots]) for end in (0, -1)]
         if sample:  # centre the points, and make their norm about 1
             count = len(sample.values)
             points = np.empty((count, size), np.float32)
-            self.place(sample.values, np.arange(count), points, np.empty(count, SPOT))
+            values = np.ascontiguousarray(sample.values, np.float64)
+            self.place(values, np.arange(count), points, np.empty(count, SPOT))
             spread = float(np.sqrt(points.var(axis=0, dtype=np.float64).sum())) or 1.0
             table["weight"] /= spread
             origin[:] = points.mean(axis=0) / spread
 
     def covers(self, values: Matrix) -> bool:
         """False if, for some number, most of these records are outside the fitted range."""
-        numbers = values[:, self._slots]
+        numbers = np.reshape([column.of(values) for column in self._numbers], (-1, len(values))).T
         outside = (numbers < self._range[0]) | (numbers > self._range[1])
         return bool((outside.mean(axis=0) <= 0.5).all())
 
@@ -104,9 +111,9 @@ def _pieces(knots: Matrix) -> Matrix:
     return pieces
 
 
-def _knots(sample: Sample | None, slot: int) -> Matrix:
+def _knots(sample: Sample | None, column: Column) -> Matrix:
     """`[2, knots]`: a number's distinct quantiles, and their ranks from -0.5 to 0.5."""
-    values = np.clip(sample.values[:, slot], -1e300, 1e300) if sample else np.empty(0)
+    values = np.clip(column.of(sample.values), -1e300, 1e300) if sample else np.empty(0)
     values = np.sort(values[~np.isnan(values)])
     if not len(values):
         return np.array([[-1.0, 1.0], [-1.0, 1.0]])
@@ -136,7 +143,7 @@ def observed(columns: Sequence[Column], values: Matrix, scores: Scores) -> Sampl
     total = float(np.square(targets).sum())
     effects = np.zeros(values.shape[1])
     for column in columns if total else ():
-        own = values[:, column.slot]
+        own = column.of(values)
         _, bins = np.unique(own, return_inverse=True)
         if bins.max() >= 2 * EFFECT_BINS:
             below = np.cumsum(np.bincount(bins))[bins] - 1

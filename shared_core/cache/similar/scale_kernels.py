@@ -23,6 +23,7 @@ COLUMN = np.dtype(
         ("kind", np.int64),
         ("slot", np.int64),
         ("width", np.int64),
+        ("period", np.float64),
         ("start", np.int64),  # its first coordinate
         ("first_piece", np.uint64),
         ("weight", np.float64),
@@ -68,6 +69,7 @@ def place(
             value = source[np.uint64(column.slot)]
             word = np.float64(-2.0 if math.isnan(value) else value + 0.0).view(np.uint64)
             if column.kind == NUMBER:
+                value = value % column.period if column.period else value
                 rank = _rank(curves, column.first_piece, value)
                 point[np.uint64(column.start)] += column.weight * rank
             elif column.kind == ONE_HOT:
