@@ -13,6 +13,7 @@ from laya_plugins.errors import UsageError
 from laya_plugins.export.files import copy_bundle, new_folder
 from shared_core.bundle.features import Text
 from shared_core.bundle.folder import Folder
+from shared_core.cpus import threads_for
 from shared_core.models import onnx_session
 from shared_core.models.onnx_graph import Graph
 from shared_core.models.onnx_model import OnnxModel
@@ -97,18 +98,17 @@ def _inputs(
     """What each graph is given for these records."""
     seen: dict[str, list[Any]] = {}
 
-    class Watched(OnnxModel):
-        def _open(self, graph: Graph, provider: str) -> Run:
-            run, calls = super()._open(graph, provider), seen.setdefault(graph.file, [])
-            return lambda inputs: run(calls.append(inputs) or inputs)  # type: ignore[func-returns-value]
+    def watched(graph: Graph, provider: str) -> Run:
+        run = onnx_session.open_run(graph, provider, threads_for(settings), 0)
+        calls = seen.setdefault(graph.file, [])
+        return lambda inputs: run(calls.append(inputs) or inputs)  # type: ignore[func-returns-value]
 
     fields = [field for field in pipeline.parser.fields.values() if field.in_model]
     batch = pipeline.parser.records(records)
     if batch.problems or not records:
         raise UsageError("INT8 is calibrated on the data, so give some hundreds of valid records")
-    score = Watched(Folder(root), pipeline.manifest.model, fields, batch, settings)._scorer(
-        onnx_session.CPU
-    )
+    model = OnnxModel(Folder(root), pipeline.manifest.model, fields, batch)
+    score = model._scorer(watched, onnx_session.CPU)
     for row in np.arange(len(batch))[:, None]:  # one at a time, so that no padding is measured
         score(batch, row)
     return seen

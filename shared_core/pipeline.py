@@ -4,6 +4,7 @@ import copy
 from functools import partial
 from typing import Any, Self
 
+from shared_core import cpus
 from shared_core.arbiter.arbiter import Arbiter
 from shared_core.arbiter.report import Reporter
 from shared_core.batch import Batch, Shape
@@ -17,6 +18,7 @@ from shared_core.ladder.ladder import Ladder
 from shared_core.models.loading import open_model
 from shared_core.parse.layout import lay_out
 from shared_core.parse.parser import Parser
+from shared_core.profiles import with_profile
 from shared_core.rules.compiler import SIGNALS
 from shared_core.rules.policy import Policy
 from shared_core.settings import Settings
@@ -28,6 +30,8 @@ class Pipeline:
     """Never changed once built, so a reload is one assignment and no batch mixes two versions."""
 
     def __init__(self, path: BundlePath, settings: Settings, kept: Memory | None = None) -> None:
+        if settings.pin_cores:
+            cpus.pin(settings)
         folder = Folder(path)
         self.manifest = manifest = read_manifest(folder)
         fields = lay_out(manifest.features, folder, settings)
@@ -46,7 +50,8 @@ class Pipeline:
 
         examples = self.parser.examples(EXAMPLES)
         model = open_model(folder, manifest.model, fields, examples, settings)
-        self.ladder = Ladder(model, examples, settings)
+        self.ladder = Ladder(model, examples, with_profile(settings, folder.root, model.digest))
+        self.model_digest = model.digest
         self.arbiter = Arbiter(manifest, self.policy, self.ladder.ends_in_rules)
         self.subject = Subject(
             digest_of(manifest.version, model.digest),

@@ -12,7 +12,7 @@ log = logging.getLogger("laya_plugins")
 
 ENV_PREFIX = "LAYA_PLUGINS_"
 
-RUNGS = ("cuda", "cpu", "rules")
+RUNGS = ("cuda", "compiled", "cpu", "rules")
 """The ladder, from the top."""
 
 Positive = Annotated[int, msgspec.Meta(gt=0)]
@@ -24,8 +24,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     rungs: Annotated[tuple[str, ...], msgspec.Meta(min_length=1)] | None = None
     threads: Positive | None = None
     replicas: Positive = 1
-    device: Annotated[int, msgspec.Meta(ge=0)] = 0
-    batch_rows: Positive = 256
+    device: Annotated[int, msgspec.Meta(ge=-1)] = 0
+    batch_rows: Positive | None = None
+    pin_cores: bool = False
+    profiles: str | None = None
     model: str | None = None
     route_by: str | None = None
     api_key: Annotated[str, msgspec.Meta(pattern=r"^[!-~]+\Z")] | None = None

@@ -13,7 +13,7 @@ from shared_core.decision import Decisions
 from shared_core.errors import BundleError, InvalidInput, LayaError
 from shared_core.serving import jobs
 from shared_core.serving.service import Service
-from shared_core.settings import RUNGS, Settings
+from shared_core.settings import Settings
 from shared_core.wire import tensors
 
 BUNDLE = "bundle"
@@ -99,11 +99,10 @@ def _settings(config: dict[str, Any], args: dict[str, str]) -> Settings:
         if name.startswith("laya.")
     }
     given.setdefault("replicas", sum(group["count"] for group in config["instance_group"]))
-    if args["model_instance_kind"] == "GPU":
-        given["device"] = args["model_instance_device_id"]
+    if args["model_instance_kind"] != "MODEL":
+        on_gpu = args["model_instance_kind"] == "GPU"
+        given["device"] = args["model_instance_device_id"] if on_gpu else -1
     settings = Settings.resolve(**given)
     if settings.route_by:
         raise BundleError("route_by does not work on Triton; name the model in each request")
-    if args["model_instance_kind"] == "CPU" and not settings.rungs:
-        return Settings.resolve(**given | {"rungs": [rung for rung in RUNGS if rung != "cuda"]})
     return settings

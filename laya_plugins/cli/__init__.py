@@ -7,7 +7,18 @@ import sys
 
 import typer
 
-from laya_plugins.cli import decide, demo, evaluate, export, pack, quantize, replay, serve
+from laya_plugins.cli import (
+    bench,
+    decide,
+    demo,
+    evaluate,
+    export,
+    pack,
+    quantize,
+    replay,
+    serve,
+    tune,
+)
 from shared_core.errors import LayaError
 from shared_core.extras import MissingExtraError
 
@@ -23,6 +34,8 @@ app.command()(pack.pack)
 app.command()(decide.decide)
 app.command()(evaluate.evaluate)
 app.command()(replay.replay)
+app.command()(bench.bench)
+app.command()(tune.tune)
 app.command()(quantize.quantize)
 app.command()(serve.serve)
 app.add_typer(export.app, name="export")

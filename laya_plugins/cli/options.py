@@ -32,6 +32,7 @@ File = Annotated[
 Encoding = Annotated[str | None, typer.Option(help="The file's, such as cp1252 or gbk.")]
 Delimiter = Annotated[str | None, typer.Option(help="Between its cells: one character, or tab.")]
 Decimal = Annotated[str | None, typer.Option(help="Its decimal mark: . or ,")]
+Data = Annotated[Path | None, typer.Option(help="A file of records.  [default: made up]")]
 Force = Annotated[bool, typer.Option("--overwrite", help="Replace a bundle that is there.")]
 
 

@@ -4,10 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-ROWS_SHOWN = 20
 
-
-def show(report: Mapping[str, Any], as_json: bool) -> None:
+def show(report: Mapping[str, Any], as_json: bool, most_rows: int = 20) -> None:
     if as_json:
         print(json.dumps(report, ensure_ascii=False))
         return
@@ -29,10 +27,10 @@ def show(report: Mapping[str, Any], as_json: bool) -> None:
         rows = (
             [row.values() for row in part] if listed else [(_words(k), v) for k, v in part.items()]
         )
-        for row in rows[:ROWS_SHOWN]:
+        for row in rows[:most_rows]:
             table.add_row(*(Text(_cell(value)) for value in row))
         if title:
-            more = f" (the first {ROWS_SHOWN}; --json has all)" if len(rows) > ROWS_SHOWN else ""
+            more = f" (the first {most_rows}; --json has all)" if len(rows) > most_rows else ""
             console.print(f"\n{_words(title).capitalize()}{more}", style="bold")
         console.print(table)
 
@@ -43,6 +41,6 @@ def _words(key: str) -> str:
 
 def _cell(value: Any) -> str:
     if isinstance(value, float):
-        return f"{value:.4g}"
+        return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
     text = "none" if value is None else str(value)
     return text if text.isprintable() else repr(text)

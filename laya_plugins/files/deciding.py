@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import msgspec
 from laya_plugins.files.options import Options, Row
 from laya_plugins.files.reader import read_rows
 from shared_core.decision import Decision
+from shared_core.parse.fields import Field
 from shared_core.runtime import Runtime
 
 CHUNK_ROWS = 2048
@@ -20,12 +21,13 @@ def rows_for(
     runtime: Runtime, path: Path, options: Options, more: Mapping[str, str] = {}
 ) -> Iterator[Row]:
     """A file's records, read as this bundle's features and `more` columns."""
-    fields = runtime._current().parser.fields.values()
+    return read_rows(path, typed(list(runtime._current().parser.fields.values()), options, more))
+
+
+def typed(fields: Sequence[Field], options: Options, more: Mapping[str, str] = {}) -> Options:
     required = [f.name for f in fields if not f.feature.optional and f.feature.default is None]
     types = {**more, **{field.name: field.type for field in fields}}
-    return read_rows(
-        path, dataclasses.replace(options, types=types, required=frozenset([*required, *more]))
-    )
+    return dataclasses.replace(options, types=types, required=frozenset([*required, *more]))
 
 
 def chunks(rows: Iterator[Row]) -> Iterator[list[Row]]:

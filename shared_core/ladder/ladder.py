@@ -16,6 +16,7 @@ from shared_core.settings import RUNGS, Settings
 
 log = logging.getLogger("laya_plugins")
 
+BATCH_ROWS = 256
 SECONDS_BETWEEN_WARNINGS = 10
 
 
@@ -39,21 +40,21 @@ class Ladder:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._examples = examples
-        self._batch_rows = settings.batch_rows
+        self._batch_rows = settings.batch_rows or BATCH_ROWS
         self._clock = clock
         self._rungs: list[Rung] = []
         self.status: dict[str, str] = {}
         """For each rung that was wanted: "up", or "down: " and the reason."""
 
         wanted = settings.rungs or RUNGS
-        loaders = {name: load for name, load in model.rungs().items() if name in wanted}
+        loaders = {name: load for name, load in model.rungs(settings).items() if name in wanted}
         for name, load in loaders.items():
             try:
                 self._rungs.append(self._mount(name, load()))
                 self.status[name] = "up"
             except RungDownError as reason:
                 self.status[name] = f"down: {reason}"
-                level = logging.WARNING if settings.rungs else logging.INFO
+                level = logging.WARNING if set(wanted) != set(RUNGS) else logging.INFO
                 log.log(level, "rung %s is down: %s", name, reason)
         self.ends_in_rules = "rules" in wanted
         # Serving without the model is never a default, and a model that the CPU fails is broken.

@@ -8,7 +8,8 @@ from shared_core.arrays import Rows, Scores
 from shared_core.batch import Batch
 from shared_core.models.seam import Scorer
 
-ROWS_WORTH_A_THREAD = 64
+SECONDS_WORTH_A_THREAD = 300e-6
+FEWEST_ROWS_A_THREAD = 64
 
 
 def row_by_row(score: Scorer, copies: int = 1) -> Scorer:
@@ -20,16 +21,17 @@ def row_by_row(score: Scorer, copies: int = 1) -> Scorer:
     return score_each
 
 
-def across_threads(score: Scorer, threads: int) -> Scorer:
+def across_threads(score: Scorer, threads: int, seconds_a_row: float = 1.0) -> Scorer:
     """A share of the rows for each thread, where there are enough to repay the hand-over."""
     if threads == 1:
         return score
     pool = ThreadPoolExecutor(threads - 1, "laya-score")
+    fewest = max(FEWEST_ROWS_A_THREAD, int(SECONDS_WORTH_A_THREAD / seconds_a_row))
 
     def score_shares(batch: Batch, rows: Rows) -> Scores:
-        if len(rows) < 2 * ROWS_WORTH_A_THREAD:
+        if len(rows) < 2 * fewest:
             return score(batch, rows)
-        own, *others = np.array_split(rows, min(threads, len(rows) // ROWS_WORTH_A_THREAD))
+        own, *others = np.array_split(rows, min(threads, len(rows) // fewest))
         futures = [pool.submit(score, batch, share) for share in others]
         return np.concatenate([score(batch, own), *(future.result() for future in futures)])
 

@@ -25,4 +25,4 @@ def open_model(
         raise BundleError(f"{MANIFEST}: no feature reaches the model; list those that it takes")
     if section.path is None:
         return PythonModel(settings.model, folder.root, section, inputs, examples)
-    return OnnxModel(folder, section, inputs, examples, settings)
+    return OnnxModel(folder, section, inputs, examples)

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -16,18 +16,21 @@ from shared_core.encode.encoder import Block
 from shared_core.errors import BundleError
 from shared_core.models import batching, onnx_session
 from shared_core.models.onnx_graph import Graph
-from shared_core.models.onnx_inputs import feeds
+from shared_core.models.onnx_inputs import Feed, feeds
 from shared_core.models.outputs import Outputs
-from shared_core.models.seam import Scorer, slots_of
+from shared_core.models.seam import RungDownError, Scorer, slots_of
 from shared_core.models.transformer import Transformer
 from shared_core.parse.fields import Field
 from shared_core.settings import Settings
 
 PROVIDERS = {"cuda": onnx_session.CUDA, "cpu": onnx_session.CPU}
 
+Opener = Callable[[Graph, str], onnx_session.Run]
+"""From a graph and a provider to a session, which rungs share."""
+
 
 class OnnxModel:
-    """A `Model` whose rungs are ONNX Runtime's providers."""
+    """A `Model` whose rungs are ONNX Runtime's providers and, for trees, our own kernels."""
 
     is_pinned = True
 
@@ -37,7 +40,6 @@ class OnnxModel:
         section: ModelSection,
         inputs: Sequence[Field],
         examples: Batch,
-        settings: Settings,
     ) -> None:
         self._graph = Graph(folder, str(section.path), section)
         self._inputs, self._input_name = inputs, section.input
@@ -45,8 +47,6 @@ class OnnxModel:
         self._graphs = list({self._graph, *(text.graph for text in self._texts.values())})
         self._outputs = Outputs(section, self._graph.file)
         self._examples = examples
-        self._threads = threads_for(settings)
-        self._device = settings.device
         self.width = len(section.classes)
         self.slots = slots_of(inputs)
         self.digest = digest_of(
@@ -56,8 +56,21 @@ class OnnxModel:
             [(field.feature, field.digest) for field in inputs],
         )
 
-    def rungs(self) -> Mapping[str, Callable[[], Scorer]]:
-        return {rung: partial(self._load, provider) for rung, provider in PROVIDERS.items()}
+    def rungs(self, settings: Settings) -> Mapping[str, Callable[[], Scorer]]:
+        threads = threads_for(settings)
+
+        @cache
+        def open_(graph: Graph, provider: str) -> onnx_session.Run:
+            # ONNX Runtime's threads add trees up in an order that depends on the batch's size.
+            # Sharing out rows instead gives a record the very same scores in any batch.
+            own = 1 if graph.has("TreeEnsemble") else threads
+            return onnx_session.open_run(graph, provider, own, settings.device)
+
+        return {
+            "cuda": partial(self._load, open_, PROVIDERS["cuda"], threads),
+            "compiled": partial(self._compile, open_, threads),
+            "cpu": partial(self._load, open_, PROVIDERS["cpu"], threads),
+        }
 
     def _transformer(self, field: Field, folder: Folder) -> Transformer:
         feature = field.feature
@@ -69,35 +82,58 @@ class OnnxModel:
         graph = Graph(folder, feature.encoder, None) if feature.encoder else self._graph
         return Transformer(graph, feature, folder)
 
-    def _load(self, provider: str) -> Scorer:
-        score = self._scorer(provider)
-        shapes = [tensor.shape for graph in self._graphs for tensor in graph.inputs if tensor.shape]
-        fixed_rows = max((shape[0] or 0 for shape in shapes), default=0)
-        # Dynamic quantisation takes its range from the whole batch, which examples may not show.
-        coupled = bool(fixed_rows) or any(graph.has("DynamicQuantize") for graph in self._graphs)
-        checked = self._outputs.checked(score, self._examples, coupled, fixed_rows or 1)
+    def _load(self, open_: Opener, provider: str, threads: int) -> Scorer:
+        score = self._scorer(open_, provider)
+        coupled = self._copies_alone(self._graphs)
+        checked = self._outputs.checked(score, self._examples, bool(coupled), coupled or 1)
         if checked is score and self._graph.has("TreeEnsemble") and not self._texts:
-            return batching.across_threads(score, self._threads)
+            return batching.across_threads(score, threads)
         return checked
 
-    def _scorer(self, provider: str) -> Scorer:
-        run, to_scores = self._open(self._graph, provider), self._outputs.scores
-        blocks = {}
+    @staticmethod
+    def _copies_alone(graphs: Sequence[Graph]) -> int:
+        """If rows cannot share a call: how many copies of a row one call takes. Or else 0."""
+        shapes = [tensor.shape for graph in graphs for tensor in graph.inputs if tensor.shape]
+        # Dynamic quantisation takes its range from the whole batch, which examples may not show.
+        quantises = any(graph.has("DynamicQuantize") for graph in graphs)
+        return max((int(quantises), *(shape[0] or 0 for shape in shapes)))
+
+    def _scorer(self, open_: Opener, provider: str) -> Scorer:
+        run, to_scores = open_(self._graph, provider), self._outputs.scores
         for field, text in self._texts.items():
             if text.graph is self._graph:
                 classify = partial(text.outputs, run, field)
                 return lambda batch, rows: to_scores(classify(batch, rows), len(rows))
-            embed = partial(text.outputs, self._open(text.graph, provider), field)
-            blocks[field] = Block(embed(self._examples, np.zeros(1, np.int64)).shape[1], embed)
-        inputs = feeds(self._graph, self._inputs, self._input_name, blocks).items()
+        inputs = self._feeds(open_, provider).items()
 
         def score(batch: Batch, rows: Rows) -> Scores:
             return to_scores(run({name: feed(batch, rows) for name, feed in inputs}), len(rows))
 
         return score
 
-    def _open(self, graph: Graph, provider: str) -> onnx_session.Run:
-        # ONNX Runtime's threads add trees up in an order that depends on the batch's size. Sharing
-        # out rows instead gives a record the same scores, to the last bit, in any batch.
-        threads = 1 if graph.has("TreeEnsemble") else self._threads
-        return onnx_session.open_run(graph, provider, threads, self._device)
+    def _compile(self, open_: Opener, threads: int) -> Scorer:
+        graph, to_scores = self._graph, self._outputs.scores
+        if not graph.has("TreeEnsemble"):
+            raise RungDownError("it is for tree ensembles, and the graph has none")
+        from shared_core.models.compiled.rung import compile_graph  # slow to load
+
+        run = open_(graph, onnx_session.CPU)
+        feed, *others = self._feeds(open_, onnx_session.CPU).values()
+        examples = feed(self._examples, np.arange(len(self._examples)))
+        if others or examples.ndim != 2 or examples.dtype not in (np.float32, np.float64):
+            raise RungDownError("it is for graphs whose one input is a matrix of floats")
+        program, seconds = compile_graph(graph, run, examples)
+
+        def score(batch: Batch, rows: Rows) -> Scores:
+            return to_scores(program(feed(batch, rows)), len(rows))
+
+        coupled = self._copies_alone([text.graph for text in self._texts.values()])
+        checked = self._outputs.checked(score, self._examples, bool(coupled), coupled or 1)
+        return checked if self._texts else batching.across_threads(checked, threads, seconds)
+
+    def _feeds(self, open_: Opener, provider: str) -> dict[str, Feed]:
+        blocks = {}
+        for field, text in self._texts.items():
+            embed = partial(text.outputs, open_(text.graph, provider), field)
+            blocks[field] = Block(embed(self._examples, np.zeros(1, np.int64)).shape[1], embed)
+        return feeds(self._graph, self._inputs, self._input_name, blocks)

@@ -23,6 +23,10 @@ Run = Callable[[dict[str, NDArray[Any]]], NDArray[Any]]
 """From a graph's inputs to its one output."""
 
 
+def providers() -> list[str]:
+    return list(onnxruntime.get_available_providers())
+
+
 def open_run(graph: Graph, provider: str, threads: int, device: int) -> Run:
     session = open_session(graph.serialized, provider, threads, device)
     run = getattr(session, "_sess", session).run  # the wrapper's checks cost a fifth of a call
@@ -31,8 +35,10 @@ def open_run(graph: Graph, provider: str, threads: int, device: int) -> Run:
 
 
 def open_session(model: bytes, provider: str, threads: int, device: int) -> Any:
-    if provider not in onnxruntime.get_available_providers():
+    if provider not in providers():
         raise RungDownError(f"this build of ONNX Runtime has no {provider}")
+    if provider == CUDA and device < 0:
+        raise RungDownError("this replica has been given no GPU")
     if os.environ["ORT_DISABLE_TELEMETRY"] == "1":  # in case it had been loaded before
         onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()

@@ -20,6 +20,7 @@ from shared_core.extras import require
 from shared_core.models.outputs import Outputs
 from shared_core.models.seam import Scorer, slots_of
 from shared_core.parse.fields import Field
+from shared_core.settings import Settings
 
 
 def make(spec: str, bundle: Path) -> Any:
@@ -85,7 +86,7 @@ class PythonModel:
             [(field.feature, field.digest) for field in inputs],
         )
 
-    def rungs(self) -> Mapping[str, Callable[[], Scorer]]:
+    def rungs(self, settings: Settings) -> Mapping[str, Callable[[], Scorer]]:
         return {"cpu": lambda: self._outputs.checked(self._score, self._examples)}
 
     def _score(self, batch: Batch, rows: Rows) -> Scores:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from shared_core.arrays import Rows, Scores
 from shared_core.batch import Batch
 from shared_core.parse.fields import Field
+from shared_core.settings import Settings
 
 Scorer = Callable[[Batch, Rows], Scores]
 """One way of running a model. It gives FP32 and C-contiguous, as kernels take it on trust, and no
@@ -29,7 +30,7 @@ class Model(Protocol):
     slots: NDArray[np.int64]
     """The columns of `Batch.values` that settle the scores."""
 
-    def rungs(self) -> Mapping[str, Callable[[], Scorer]]:
+    def rungs(self, settings: Settings) -> Mapping[str, Callable[[], Scorer]]:
         """How to load each rung, warmed up. A loader may raise `RungDownError`."""
 
 

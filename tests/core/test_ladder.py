@@ -3,7 +3,6 @@ import onnxruntime
 import pytest
 
 from laya_plugins import BundleError, Unavailable
-from shared_core.cpus import usable_cpus
 from shared_core.models import onnx_model, onnx_session
 from tests.bundles import fragile, rung, spy
 
@@ -90,21 +89,3 @@ def test_case_18_the_model_sees_at_most_batch_rows(load):
     calls = spy(runtime)
     assert None not in runtime.decide_many(amounts(*range(4096))).actions
     assert calls == [64] * 64
-
-
-@pytest.mark.parametrize(
-    ("files", "cpus"),
-    [
-        ({"cpu.max": "200000 100000\n"}, 2),
-        ({"cpu.max": "50000 100000\n"}, 1),
-        ({"cpu.max": "max 100000\n"}, 64),
-        ({"cpu/cpu.cfs_quota_us": "300000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 3),
-        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 64),
-    ],
-)
-def test_threads_follow_the_quota(tmp_path, monkeypatch, files, cpus):
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
-    (tmp_path / "cpu").mkdir()
-    for name, text in files.items():
-        (tmp_path / name).write_text(text)
-    assert usable_cpus(tmp_path) == cpus

@@ -66,8 +66,8 @@ class Scale:
     def __init__(self, columns: Sequence[Column], sample: Sample | None, edition: int) -> None:
         size = dimensions_of(columns)
         table = np.zeros(len(columns), kernels.COLUMN)
-        for name, values in zip(Column._fields, zip(*columns, strict=True), strict=False):
-            table[name] = values
+        for name, each in zip(Column._fields, zip(*columns, strict=True), strict=False):
+            table[name] = each
         widths = np.array([column.dimensions for column in columns], np.int64)
         starts = np.cumsum(widths) - widths
         table["start"] = np.minimum(starts % max(size, 1), size - widths)

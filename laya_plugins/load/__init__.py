@@ -1,0 +1,1 @@
+"""Putting load on a bundle or a server, for `bench` and `tune`."""

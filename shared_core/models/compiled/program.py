@@ -1,0 +1,90 @@
+"""Steps over registers: writing them, and running them."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shared_core.arrays import Floats, Ints, Matrix, Scores
+from shared_core.models.compiled import arithmetic_kernels as kernels
+from shared_core.models.compiled.ensemble import Ensemble
+from shared_core.models.compiled.forest import Forest
+
+ROWS_AT_ONCE = 256
+"""So that the registers stay in the processor's cache."""
+
+Step = Callable[[Matrix], None]
+
+
+class Writer:
+    """Gives each distinct calculation a register of its own, after those of the input."""
+
+    def __init__(self, inputs: int) -> None:
+        self.registers = self._inputs = inputs
+        self.thresholds: dict[int, Floats] = {}
+        """For each column of the input that trees split as it is: where they do."""
+        self._steps: list[Step] = []
+        self._known: dict[tuple[Any, ...], int] = {}
+        self._code: list[tuple[int, ...]] = []
+        self._numbers: list[float] = []
+
+    def apply(self, op: int, *operands: int) -> int:
+        if (op, *operands) not in self._known:
+            self._known[op, *operands] = self._write(op, *operands)
+        return self._known[op, *operands]
+
+    def constant(self, number: float) -> int:
+        if (key := (float(number).hex(),)) not in self._known:
+            self._known[key] = self._write(kernels.CONSTANT, self._pool([number]))
+        return self._known[key]
+
+    def look_up(self, index: int, table: Floats) -> int:
+        return self._write(kernels.LOOK_UP, index, self._pool(table.tolist()), len(table))
+
+    def trees(self, ensemble: Ensemble, inputs: Ints) -> Ints:
+        """The registers that get its sums."""
+        sums = [self._write(kernels.CONSTANT, self._pool([base])) for base in ensemble.base]
+        self._steps = [*self.steps(), Forest(ensemble, inputs, sums[0])]
+        self._code, self._numbers = [], []
+        splits = np.flatnonzero(~ensemble.is_leaf)
+        splits = splits[np.argsort(inputs[ensemble.feature[splits]], kind="stable")]
+        columns, starts = np.unique(inputs[ensemble.feature[splits]], return_index=True)
+        each = zip(columns.tolist(), np.split(ensemble.threshold[splits], starts[1:]), strict=False)
+        self.thresholds |= {column: own for column, own in each if column < self._inputs}
+        return np.array(sums, np.int64)
+
+    def steps(self) -> list[Step]:
+        code, numbers = np.array(self._code, kernels.INSTRUCTION), np.array(self._numbers, float)
+        return self._steps + ([partial(kernels.calculate, code, numbers)] if self._code else [])
+
+    def _pool(self, numbers: list[float]) -> int:
+        self._numbers += numbers
+        return len(self._numbers) - len(numbers)
+
+    def _write(self, op: int, a: int, b: int = 0, c: int = 0) -> int:
+        self._code.append((op, self.registers, a, b, c))
+        self.registers += 1
+        return self.registers - 1
+
+
+class Program:
+    """From the input of a graph, `[rows, width]` and C-contiguous, to its output."""
+
+    def __init__(self, writer: Writer, dtype: np.dtype[Any], outputs: Ints) -> None:
+        self.thresholds = writer.thresholds
+        self._registers, self._steps, self._outputs = writer.registers, writer.steps(), outputs
+        self._load: Any = kernels.load32 if dtype == np.float32 else kernels.load64
+
+    def __call__(self, matrix: NDArray[Any]) -> Scores:
+        if (rows := len(matrix)) > ROWS_AT_ONCE:
+            starts = range(0, rows, ROWS_AT_ONCE)
+            return np.concatenate([self(matrix[at : at + ROWS_AT_ONCE]) for at in starts])
+        registers = np.empty((self._registers, rows))
+        self._load(matrix, registers)
+        for step in self._steps:
+            step(registers)
+        scores = np.empty((rows, len(self._outputs)), np.float32)
+        kernels.unload(self._outputs, registers, scores)
+        return scores

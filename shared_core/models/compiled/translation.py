@@ -1,0 +1,163 @@
+"""From an ONNX graph to a `Program`, for the operators that exporters put around trees."""
+
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from shared_core.models.compiled import arithmetic_kernels as ops
+from shared_core.models.compiled.ensemble import OPERATORS, read_ensemble
+from shared_core.models.compiled.program import Program, Writer
+from shared_core.models.onnx_graph import Graph
+from shared_core.models.seam import RungDownError
+
+SINGLE, DOUBLE, BOOL = np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.bool_)
+_BINARY = {"Add": ops.ADD, "Sub": ops.SUBTRACT, "Mul": ops.MULTIPLY, "Div": ops.DIVIDE}
+_BINARY |= {"Max": ops.MAXIMUM, "Min": ops.MINIMUM, "Equal": ops.EQUAL}
+
+
+class Tensor(NamedTuple):
+    """A register for each element. Its first axis, of length 1, stands for the rows."""
+
+    registers: NDArray[np.int64]
+    dtype: np.dtype[Any]
+
+
+Value = Tensor | NDArray[Any]
+"""Or a constant."""
+
+
+def translate(graph: Graph, width: int) -> Program:
+    """For a graph that ONNX Runtime has loaded, and so is valid, with one input of this `width`."""
+    given, proto = graph.inputs[0], onnx.load_from_string(graph.serialized).graph
+    translator = _Translator(width)
+    values: dict[str, Value] = {given.name: Tensor(np.arange(width)[None], given.dtype)}
+    values |= {own.name: onnx.numpy_helper.to_array(own) for own in proto.initializer}
+    try:
+        for node in proto.node:
+            values[node.output[-1]] = translator.node(node, [values[name] for name in node.input])
+        outputs = translator.tensor(values[graph.output]).registers.ravel()
+    except (KeyError, IndexError, ValueError, TypeError, AttributeError) as error:
+        raise RungDownError(f"its graph has a form that is not covered ({error!r})") from None
+    return Program(translator.writer, given.dtype, outputs)
+
+
+class _Translator:
+    def __init__(self, width: int) -> None:
+        self.writer = Writer(width)
+
+    def node(self, node: onnx.NodeProto, inputs: list[Any]) -> Value:
+        if node.op_type in OPERATORS:
+            return self._trees(node, inputs[0])
+        keys = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
+        first, axis = inputs[0] if inputs else None, keys.get("axis", 0)
+        match node.op_type:
+            case "Identity":
+                return inputs[0]  # type: ignore[no-any-return]
+            case op if op in _BINARY:
+                return reduce(partial(self._binary, _BINARY[op]), inputs)  # type: ignore[no-any-return]
+            case "Cast":
+                kind = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(keys["to"]))
+                return self._cast(self.tensor(inputs[0]), kind)
+            case "IsNaN":
+                is_number = self._binary(ops.EQUAL, inputs[0], inputs[0])
+                return self._binary(ops.EQUAL, is_number, np.array(0))
+            case "Where":
+                return self._each(ops.WHERE, inputs[1].dtype, *inputs)
+            case "Gather" if isinstance(first, np.ndarray) and axis == 0:
+                return self._look_up(first, inputs[1])
+            case "Gather" | "ArrayFeatureExtractor" if isinstance(first, Tensor) and keys.get(
+                "axis", -1
+            ):
+                indices = inputs[1] if node.op_type == "Gather" else inputs[1].ravel()
+                return Tensor(first.registers.take(indices, axis or -1), first.dtype)
+            case "Concat" if axis:
+                return Tensor(np.concatenate([t.registers for t in inputs], axis), inputs[0].dtype)
+            case "Reshape" if isinstance(first, Tensor) and inputs[1][0] in (0, -1):
+                return Tensor(first.registers.reshape(1, *inputs[1][1:]), first.dtype)
+            case "Scaler":
+                offset, scale = (np.array(keys[key], SINGLE) for key in ("offset", "scale"))
+                moved = self._binary(ops.SUBTRACT, inputs[0], offset)
+                return self._cast(self._binary(ops.MULTIPLY, moved, scale), SINGLE)
+            case "Exp":
+                return self._each(ops.EXP, inputs[0].dtype, inputs[0])
+            case "Sigmoid":
+                return self._sigmoid(inputs[0])
+            case "Softmax" if keys.get("axis", -1) in (1, -1):
+                return self._softmax(inputs[0])
+            case "Normalizer" if keys["norm"] == b"L1":  # of probabilities, so none is negative
+                return self._shares(inputs[0])
+        raise RungDownError(f"its graph has the operator {node.op_type}, which is not covered")
+
+    def tensor(self, value: Value) -> Tensor:
+        if isinstance(value, Tensor):
+            return value
+        return Tensor(_over(self.writer.constant, value.astype(np.float64)), value.dtype)
+
+    def _each(self, op: int, dtype: np.dtype[Any], *values: Value) -> Tensor:
+        operands = [self.tensor(value).registers for value in values]
+        return Tensor(_over(partial(self.writer.apply, op), *operands), dtype)
+
+    def _binary(self, op: int, first: Value, second: Value) -> Tensor:
+        if first.dtype.kind not in "fb":
+            raise RungDownError("its graph has arithmetic on integers, which is not covered")
+        if op == ops.EQUAL:
+            return self._each(op, BOOL, first, second)
+        # FP32's own arithmetic is FP64's, rounded.
+        return self._cast(self._each(op, DOUBLE, first, second), first.dtype)
+
+    def _cast(self, tensor: Tensor, dtype: np.dtype[Any]) -> Tensor:
+        if dtype == SINGLE and tensor.dtype not in (SINGLE, BOOL):
+            return self._each(ops.SINGLE, dtype, tensor)
+        # An integer is not truncated here, so it may serve only as a table's index.
+        if dtype not in (SINGLE, DOUBLE, np.int64) or (
+            tensor.dtype.kind == "i" and dtype.kind == "f"
+        ):
+            raise RungDownError(f"its graph casts {tensor.dtype} to {dtype}, which is not covered")
+        return Tensor(tensor.registers, dtype)
+
+    def _look_up(self, table: NDArray[Any], indices: Tensor) -> Tensor:
+        columns = table.reshape(len(table), -1).T.astype(np.float64)
+        found = [
+            [self.writer.look_up(int(at), c) for c in columns] for at in indices.registers.flat
+        ]
+        return Tensor(np.reshape(found, indices.registers.shape + table.shape[1:]), table.dtype)
+
+    def _sigmoid(self, logits: Tensor) -> Tensor:
+        odds = self._each(ops.EXP, DOUBLE, self._each(ops.SUBTRACT, DOUBLE, np.array(0), logits))
+        total = self._each(ops.ADD, DOUBLE, np.array(1), odds)
+        return self._each(ops.DIVIDE, logits.dtype, np.array(1), total)
+
+    def _softmax(self, logits: Tensor) -> Tensor:
+        shifted = self._each(ops.SUBTRACT, DOUBLE, logits, self._across(ops.MAXIMUM, logits))
+        return self._shares(self._each(ops.EXP, logits.dtype, shifted))
+
+    def _shares(self, parts: Tensor) -> Tensor:
+        return self._each(ops.DIVIDE, parts.dtype, parts, self._across(ops.ADD, parts))
+
+    def _across(self, op: int, tensor: Tensor) -> Tensor:
+        (registers,) = tensor.registers.tolist()
+        return Tensor(np.array(reduce(partial(self.writer.apply, op), registers)), DOUBLE)
+
+    def _trees(self, node: onnx.NodeProto, features: Tensor) -> Tensor:
+        if features.dtype not in (SINGLE, DOUBLE):
+            raise RungDownError(f"its trees take {features.dtype}, which is not covered")
+        ensemble = read_ensemble(node, features.dtype.type)
+        sums = Tensor(self.writer.trees(ensemble, features.registers.ravel())[None], SINGLE)
+        if ensemble.is_binary:
+            is_share = ensemble.transform == "NONE" and bool((ensemble.weight >= 0).all())
+            other = self._each(ops.SUBTRACT, DOUBLE, np.array(int(is_share)), sums)
+            sums = Tensor(np.hstack([other.registers, sums.registers]), SINGLE)
+        if ensemble.transform not in ("NONE", "LOGISTIC", "SOFTMAX"):
+            raise RungDownError(f"its trees end in {ensemble.transform}, which is not covered")
+        link = {"LOGISTIC": self._sigmoid, "SOFTMAX": self._softmax}.get(ensemble.transform)
+        return link(sums) if link else sums
+
+
+def _over(function: Callable[..., int], *arrays: NDArray[Any]) -> NDArray[np.int64]:
+    spread = np.broadcast_arrays(*arrays)
+    results = map(function, *(array.ravel().tolist() for array in spread))
+    return np.array(list(results), np.int64).reshape(spread[0].shape)
