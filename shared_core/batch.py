@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Final, NamedTuple
 
 import numpy as np
 
-from shared_core.arrays import Bits, Floats, Ints, Mask, Matrix, Records, Rows, Scores, Words
+from shared_core.arrays import Bits, Ints, Mask, Matrix, Records, Rows, Scores
 from shared_core.errors import InvalidInput, too_large
 
 if TYPE_CHECKING:
@@ -40,6 +40,8 @@ Outcomes = Annotated[Records, OUTCOME, 1]
 
 BLOCK_TERMS: Final = 2048
 """How many terms of the rules are decided at once."""
+LANES: Final = 32
+"""And for how many rows."""
 
 
 class Problem(NamedTuple):
@@ -96,8 +98,8 @@ class Batch:
 
         # Kernels' working space.
         self.faults: Ints = np.empty(rows, np.int64)
-        self.registers: Floats = np.empty(shape.registers)
-        self.terms: Words = np.empty(BLOCK_TERMS // 64, np.uint64)
+        self.registers: Matrix = np.empty((shape.registers, min(rows, LANES)))
+        self.terms: Bits = np.empty((BLOCK_TERMS // 64 + 1, min(rows, LANES)), np.uint64)
 
     def __len__(self) -> int:
         return len(self.values)

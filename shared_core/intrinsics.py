@@ -22,15 +22,16 @@ def _prefetch(_: Any, array: Any, offset: Any) -> Any:
     return numba.void(array, numba.int64), build
 
 
-def _pick(_: Any, condition: Any, yes: Any, no: Any) -> Any:
+def _pick(context: Any, condition: Any, yes: Any, no: Any) -> Any:
     """`pick(condition, yes, no)` never becomes a branch, which a search would mispredict."""
 
-    def build(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+    def build(_: Any, builder: Any, __: Any, arguments: Any) -> Any:
         choice = builder.select(*arguments)
         choice.set_metadata("unpredictable", builder.module.add_metadata([]))
         return choice
 
-    return yes(numba.boolean, yes, yes), build
+    kind = context.unify_pairs(yes, no)
+    return kind(numba.boolean, kind, kind), build
 
 
 prefetch: Callable[[Any, int], None] = intrinsic(_prefetch)

@@ -17,10 +17,10 @@ def _indices(names: Iterable[str | None], actions: Sequence[str]) -> NDArray[np.
     return np.array([actions.index(name) if name else NO_ACTION for name in names], np.int64)
 
 
-def weigher(model: ModelSection, actions: Sequence[str]) -> Callable[..., None]:
+def weigher(model: ModelSection, actions: Sequence[str], takes_logs: bool = False) -> Callable[..., None]:
     """The `weigh_` kernel for a kind of model, given all but a batch's arrays."""
     if model.kind == "classes":
-        return partial(kernels.weigh_classes, _indices(model.classes, actions))
+        return partial(kernels.weigh_classes, _indices(model.classes, actions), takes_logs)
     if model.kind == "labels":
         thresholds = np.array(model.each_threshold, np.float64)
         return partial(kernels.weigh_labels, _indices(model.classes, actions), thresholds)
@@ -34,7 +34,8 @@ def weigher(model: ModelSection, actions: Sequence[str]) -> Callable[..., None]:
 class Arbiter:
     def __init__(self, manifest: Manifest, policy: Policy, rules_rung: bool) -> None:
         model, actions = manifest.model, manifest.all_actions
-        self._weigh = weigher(model, actions)
+        read = {name for gate in policy.gates for name in gate.when.names()}
+        self._weigh = weigher(model, actions, not read.isdisjoint(("logit_margin", "entropy")))
         self._gates = policy.gate_program
         gates = _indices((gate.force for gate in policy.gates), actions)
         fallbacks = _indices(manifest.fallback_actions, actions)

@@ -18,6 +18,7 @@ from shared_core.batch import (
     UNAVAILABLE,
     Outcomes,
 )
+from shared_core.intrinsics import pick
 from shared_core.jit import has_bit, inline, kernel
 
 SUMMARIES: Final = 4
@@ -49,30 +50,31 @@ def _surprise(probability: float) -> float:
 
 @kernel
 def weigh_classes(
-    actions: Ints, scores: Scores, allowed: Mask, outcome: Outcomes, signals: Matrix
+    actions: Ints, takes_logs: bool, scores: Scores, allowed: Mask, outcome: Outcomes, signals: Matrix
 ) -> None:
     """Give each scored row its best allowed class. Nothing is renormalised.
 
     `actions` is each class's action, and `allowed` is `[rows, actions]`. Unless it has no columns,
     `signals` is written for the gates: confidence, margin, logit margin, entropy, and each score.
+    The two that need logarithms are left out unless it `takes_logs`.
     """
     for row in range(len(outcome)):
         if not _is_scored(scores, outcome, row):
             continue
-        best = second = 0.0
+        best, second, choice = 0.0, 0.0, NO_ACTION
         for column, action in enumerate(actions):
             probability = _probability(scores, row, column)
-            if allowed[row, action] and probability > best:
-                best, second = probability, best
-                outcome[row].action = action
-            elif allowed[row, action] and probability > second:
-                second = probability
-        outcome[row].confidence = best
+            probability = pick(allowed[row, action], probability, 0.0)
+            choice = pick(probability > best, action, choice)
+            best, second = max(best, probability), max(second, min(best, probability))
+        outcome[row].action, outcome[row].confidence = choice, best
         if signals.shape[1]:
             signals[row, 0], signals[row, 1], signals[row, 3] = best, best - second, 0.0
-            signals[row, 2] = min(math.log(best / second), LARGEST) if best else 0.0
             for column in range(len(actions)):
                 signals[row, SUMMARIES + column] = _probability(scores, row, column)
+        if takes_logs:
+            signals[row, 2] = min(math.log(best / second), LARGEST) if best else 0.0
+            for column in range(len(actions)):
                 signals[row, 3] += _surprise(signals[row, SUMMARIES + column])
 
 

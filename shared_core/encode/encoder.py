@@ -39,7 +39,7 @@ class NumberEncoder:
             for field, start in zip(fields, starts, strict=False)
             if field in blocks
         ]
-        self._tables = np.array(list(map(tuple, steps)), kernels.STEP), np.array(edges, np.float64)
+        self._tables = np.array(_joined(steps), kernels.STEP), np.array(edges, np.float64)
         self._dtype = np.dtype(dtype)
         self._written_as = np.dtype(np.float32 if self._dtype == np.float32 else np.float64)
         self._encode: Any = kernels.encode32 if self._dtype == np.float32 else kernels.encode64
@@ -76,6 +76,18 @@ class StringEncoder:
     def __call__(self, batch: Batch, rows: Rows) -> NDArray[Any]:
         codes = np.nan_to_num(batch.values[rows][:, self._slots], nan=-2).astype(np.intp)
         return np.stack([values[codes[:, i]] for i, values in enumerate(self._values)], axis=1)
+
+
+def _joined(steps: Sequence[kernels.Step]) -> list[tuple[Any, ...]]:
+    """With each run of copies as one, which is many times faster."""
+    joined = [steps[0]]
+    for step in steps[1:]:
+        last = joined[-1]
+        if last.op == step.op == kernels.COPY and last.slot + last.width == step.slot:
+            joined[-1] = last._replace(width=last.width + step.width)
+        else:
+            joined.append(step)
+    return list(map(tuple, joined))
 
 
 def _lookup(field: Field, table: NDArray[Any]) -> Block:

@@ -3,6 +3,7 @@
 import math
 import struct
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import starmap
 from typing import Any
 
@@ -14,7 +15,7 @@ from shared_core.batch import Batch, Problem, Shape
 from shared_core.errors import InvalidInput
 from shared_core.parse import forms
 from shared_core.parse.fields import Field
-from shared_core.parse.kernels import SLOT, settle
+from shared_core.parse.kernels import Slots, settle
 from shared_core.parse.records import Cells, RecordReader
 from shared_core.settings import Settings
 
@@ -35,13 +36,16 @@ class Parser:
         self._reader = RecordReader(fields, settings.max_json_depth)
         self._indirect = [field for field in fields if not field.direct]
         self._row = struct.Struct(f"{len(fields)}d")
-        self._slots = np.array(
-            [
-                (f.low, f.high, f.default, f.may_be_missing, f.type == "bool", f.type == "vector")
-                for f in self._owners
-            ],
-            SLOT,
+        owners = self._owners
+        slots = Slots(
+            np.array([field.low for field in owners], np.float64),
+            np.array([field.high for field in owners], np.float64),
+            np.array([field.default for field in owners], np.float64),
+            np.array([field.may_be_missing for field in owners], np.bool_),
+            np.array([field.type == "bool" for field in owners]),
+            np.array([field.type == "vector" for field in owners]),
         )
+        self._check = partial(settle, *slots)
 
     def one(self, record: Any, spare: Batch) -> Batch:
         """A batch of one record. For the common kinds of record this is `spare`, filled anew."""
@@ -74,11 +78,12 @@ class Parser:
             batch.withdraw(row)
         return batch
 
-    def array(self, array: NDArray[Any]) -> Batch:
-        """`[rows, slots]`: every feature, unscaled, in manifest order."""
-        self.check_array(array.shape)
-        batch = Batch(len(array), self._shape)
-        batch.values[:] = array
+    def array(self, *arrays: NDArray[Any]) -> Batch:
+        """Each is `[rows, slots]`: every feature, unscaled, in manifest order."""
+        for array in arrays:
+            self.check_array(array.shape)
+        batch = Batch(sum(map(len, arrays)), self._shape)
+        np.concatenate(arrays, out=batch.values)
         return self._settle(batch)
 
     def check_array(self, shape: tuple[int, ...]) -> None:
@@ -113,7 +118,7 @@ class Parser:
             values[:] = cells
 
     def _settle(self, batch: Batch) -> Batch:
-        if settle(self._slots, batch.values, batch.outcome, batch.faults):
+        if self._check(batch.values, batch.outcome, batch.faults):
             for row in np.flatnonzero(batch.faults >= 0).tolist():
                 batch.problems[row] = self._problem(batch.values[row], batch.faults[row])
         return batch

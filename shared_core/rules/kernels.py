@@ -28,6 +28,7 @@ BEGIN: Final = 10  # start with a terms, all true
 TEST: Final = 11  # find register a among the c edges at numbers[b]; AND that row of bitsets[d:]
 FINISH: Final = 12  # each term i that is still true matches its condition, links[a + i]
 
+FEW_EDGES: Final = 12
 LARGEST: Final = sys.float_info.max
 
 
@@ -43,16 +44,23 @@ def _calculate(op: int, x: float, y: float) -> float:
 
 
 @inline
-def _bitset_row(numbers: Floats, start: int, count: int, value: float) -> int:
-    """0 for a missing value, else 1 + how many of the sorted edges are at or below it."""
-    if math.isnan(value):
-        return 0
-    base = start
-    while count > 1:
-        half = count >> 1
-        base = pick(numbers[np.uint64(base + half - 1)] <= value, base + half, base)
-        count -= half
-    return 1 + base - start + (numbers[np.uint64(base)] <= value)  # type: ignore[no-any-return]
+def _find_pieces(numbers: Floats, first: int, count: int, values: Floats, pieces: Words) -> None:
+    """For each value: 0 if it is missing, else 1 + how many of the edges are at or below it."""
+    if count <= FEW_EDGES and len(values) >= FEW_EDGES:  # try each edge on all values in parallel
+        for lane in range(len(values)):
+            pieces[lane] = values[lane] == values[lane]
+        for edge in numbers[first : first + count]:
+            for lane in range(len(values)):
+                pieces[lane] += np.uint64(edge <= values[lane])
+        return
+    for lane in range(len(values)):
+        value, at, left = values[lane], np.uint64(first), np.uint64(count)
+        while left > ONE:
+            half = left >> ONE
+            at = pick(numbers[at + half - ONE] <= value, at + half, at)
+            left -= half
+        below = at - np.uint64(first) + np.uint64(numbers[at] <= value)
+        pieces[lane] = below + np.uint64(value == value)
 
 
 @kernel
@@ -64,53 +72,65 @@ def match(
     values: Matrix,
     probes: Matrix,
     signals: Matrix,
-    registers: Floats,
-    terms: Words,
+    registers: Matrix,
+    terms: Bits,
     matched: Bits,
 ) -> None:
     """Run `code`, which is `[instructions, 5]`, on each row of `values`, `probes` and `signals`.
 
     `matched`, `[rows, words]`, gets a bit for each condition that holds. `numbers`, `bitsets` and
-    `links` are flat pools that instructions point into, and `registers` and `terms` are scratch.
+    `links` are flat pools that instructions point into. `registers` and `terms` are scratch, with
+    a column for each *lane*: each instruction is run on that many rows before the next.
     """
-    words = 0
-    for row in range(len(values)):
+    words, pieces = 0, terms[-1]
+    for row in range(len(matched)):
         for word in range(matched.shape[1]):
             matched[row, word] = 0
+    for start in range(0, len(values), max(terms.shape[1], 1)):
+        lanes = min(terms.shape[1], len(values) - start)
         for at in range(len(code)):
-            op, a, b, c = code[at, 0], code[at, 1], code[at, 2], code[at, 3]
+            op, a, b, c, out = code[at, 0], code[at, 1], code[at, 2], code[at, 3], registers[at]
             if op == TEST:
-                start = code[at, 4] + words * _bitset_row(numbers, b, c, registers[a])
+                _find_pieces(numbers, b, c, registers[a, :lanes], pieces)
                 for word in range(words):
-                    terms[word] &= bitsets[np.uint64(start + word)]
+                    table, own = bitsets[code[at, 4] + word :], terms[word]
+                    for lane in range(lanes):
+                        own[lane] &= table[pieces[lane] * np.uint64(words)]
             elif op == FEATURE:
-                registers[at] = values[row, a]
+                for lane in range(lanes):
+                    out[lane] = values[np.uint64(start + lane), np.uint64(a)]
             elif op == BEGIN:
                 words = (a + 63) >> 6
                 for word in range(words):
-                    terms[word] = ~np.uint64(0)
-                terms[words - 1] >>= np.uint64(-a & 63)
+                    for lane in range(lanes):
+                        terms[word, lane] = ~np.uint64(0) >> np.uint64(max(word * 64 + 64 - a, 0))
             elif op == FINISH:
                 for word in range(words):
-                    bits = terms[word]
-                    while bits:
-                        set_bit(matched, row, links[a + word * 64 + lowest_bit(bits)])
-                        bits &= bits - ONE
+                    for lane in range(lanes):
+                        bits = terms[word, lane]
+                        while bits:
+                            set_bit(matched, start + lane, links[a + word * 64 + lowest_bit(bits)])
+                            bits &= bits - ONE
             elif op == PROBE:
-                absent = math.isnan(registers[b]) or math.isnan(registers[c])
-                registers[at] = math.nan if absent else probes[row, a]
+                for lane in range(lanes):
+                    absent = math.isnan(registers[b, lane]) or math.isnan(registers[c, lane])
+                    out[lane] = math.nan if absent else probes[start + lane, a]
             elif op == SIGNAL:
-                registers[at] = signals[row, a]
+                for lane in range(lanes):
+                    out[lane] = signals[start + lane, a]
             elif op == CONSTANT:
-                registers[at] = numbers[a]
+                for lane in range(lanes):
+                    out[lane] = numbers[a]
             elif op == PICK:
-                registers[at] = math.nan
-                for choice in range(b):
-                    if has_bit(matched, row, links[a + choice]):
-                        registers[at] = numbers[c + choice]
-                        break
+                for lane in range(lanes):
+                    out[lane] = math.nan
+                    for choice in range(b):
+                        if has_bit(matched, start + lane, links[a + choice]):
+                            out[lane] = numbers[c + choice]
+                            break
             else:
-                registers[at] = _calculate(op, registers[a], registers[b])
+                for lane in range(lanes):
+                    out[lane] = _calculate(op, registers[a, lane], registers[b, lane])
 
 
 @kernel

@@ -104,7 +104,7 @@ class _Joined:
 def _parse(parts: list[Part]) -> Batch:
     parser = parts[0].pipeline.parser
     if isinstance(parts[0].records, np.ndarray):
-        return parser.array(np.concatenate([part.records for part in parts]))
+        return parser.array(*[part.records for part in parts])  # type: ignore[arg-type]
     vectors = {name: np.concatenate([p.vectors[name] for p in parts]) for name in parts[0].vectors}
     return parser.records([record for part in parts for record in part.records], vectors)
 
