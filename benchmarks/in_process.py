@@ -1,11 +1,11 @@
 """`Runtime` beside hand-written glue: bank_marketing, 200 trees, 50 rules, cache off."""
 
-import tempfile
 from pathlib import Path
 
-from benchmarks import workload
+from benchmarks import streams, workload
 from benchmarks.glue import Glue
-from benchmarks.measure import arguments, batches, rate, report, take_turns
+from benchmarks.measure import batches, rate, report, run, take_turns
+from benchmarks.streams import with_cache
 from laya_plugins import Runtime
 
 
@@ -25,12 +25,22 @@ def compare(folder: Path, records: list[dict], threads: int) -> None:
     report(f"256 dicts, {threads} thread(s)", take_turns(rounds))
 
 
-def main(data: Path) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        records = workload.build(workload.bank_marketing(data), Path(folder))
-        for threads in (1, 2):
-            compare(Path(folder), records, threads)
+def packed(data: Path, work: Path, records: list[dict]) -> None:
+    """A pipeline as `pack` converts it, which has its one-hot encoder in the graph, and no rules."""
+    folder = streams.stream(data, work, "bank_marketing")[0]
+    rounds = {
+        rung: rate(with_cache(folder, {"rungs": [rung], "threads": 1}).decide, records[:3000])
+        for rung in ("cpu", "compiled")
+    }
+    report("One dict, a packed pipeline, by rung", take_turns(rounds))
+
+
+def main(data: Path, work: Path) -> None:
+    records = workload.build(workload.bank_marketing(data), work / "table")
+    for threads in (1, 2):
+        compare(work / "table", records, threads)
+    packed(data, work, records)
 
 
 if __name__ == "__main__":
-    main(arguments(__doc__).parse_args().data)
+    run(main)

@@ -6,22 +6,15 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-from msgspec.structs import replace
 from sklearn.linear_model import LogisticRegression
 
 from benchmarks import streams
 from benchmarks.measure import batches, rate, report, run, take_turns
+from benchmarks.streams import with_cache
 from laya_plugins import Runtime, pack
 
 WIDTH = 128
 CHUNK = 10_000
-
-
-def with_cache(folder: Path, **keys: object) -> Runtime:
-    runtime = Runtime.load(folder)
-    pipeline = runtime._current()
-    runtime._pipeline = pipeline.with_cache(replace(pipeline.manifest.cache, **keys))
-    return runtime
 
 
 def vectors(chunk: int) -> np.ndarray:

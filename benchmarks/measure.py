@@ -43,9 +43,14 @@ def take_turns(rounds: dict[str, Callable[[], float]], count: int = 9) -> dict[s
     return {name: [result[name] for result in results[1:]] for name in rounds}
 
 
+RESULTS: dict[str, dict[str, list[float]]] = {}
+"""All that has been reported in this run, by title, for the chart."""
+
+
 def report(title: str, rates: dict[str, list[float]]) -> dict[str, float]:
     """Print each contender's median, and its ratio to the first's with the range over rounds."""
     print(f"\n{title}")
+    RESULTS[title] = rates
     peer, medians = next(iter(rates.values())), {}
     for name, own in rates.items():
         ratios = [mine / theirs for mine, theirs in zip(own, peer, strict=True)]

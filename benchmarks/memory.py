@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import pandas as pd
 import psutil
 
 from benchmarks import workload
-from benchmarks.measure import arguments
+from benchmarks.measure import run
 
 
 def peak_megabytes(bundle: Path, file: Path) -> float:
@@ -24,18 +23,17 @@ def peak_megabytes(bundle: Path, file: Path) -> float:
     return peak / 1e6
 
 
-def main(data: Path) -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        bundle, file = Path(scratch, "bundle"), Path(scratch, "records.csv")
-        frame = pd.DataFrame(workload.build(workload.bank_marketing(data), bundle, cache="exact"))
-        peaks = []
-        for rows in (100_000, 1_000_000):
-            frame.sample(rows, replace=True, random_state=0).to_csv(file, index=False)
-            start = time.perf_counter()
-            peaks.append(peak_megabytes(bundle, file))
-            print(f"{rows:9,} rows: {peaks[-1]:.0f} MB, {time.perf_counter() - start:.0f} s")
-        print(f"ratio {peaks[1] / peaks[0]:.2f}")
+def main(data: Path, work: Path) -> None:
+    bundle, file = work / "cached", work / "records.csv"
+    frame = pd.DataFrame(workload.build(workload.bank_marketing(data), bundle, cache="exact"))
+    print("\n`laya-plugins decide` on a CSV file")
+    for rows in (100_000, 1_000_000):
+        frame.sample(rows, replace=True, random_state=0).to_csv(file, index=False)
+        start = time.perf_counter()
+        peak = peak_megabytes(bundle, file)
+        print(f"  {rows:9,} rows: {peak:.0f} MB, {time.perf_counter() - start:.0f} s", flush=True)
+    file.unlink()
 
 
 if __name__ == "__main__":
-    main(arguments(__doc__).parse_args().data)
+    run(main)

@@ -1,51 +1,95 @@
 """The served bundle beside a no-op handler, and on Ray beside the batching tutorial's deployment.
 
-One distinct record a request, 16 in flight, over gRPC on loopback, with the cache off.
+Distinct records over gRPC on loopback, with the cache off.
 """
 
+import asyncio
+import dataclasses
 import statistics
-import tempfile
 from functools import partial
 from pathlib import Path
 
-from benchmarks import servers, workload
-from benchmarks.measure import arguments, batches, report, take_turns
+import pandas as pd
+from tritonclient.grpc import service_pb2
 
+from benchmarks import servers, text, workload
+from benchmarks.measure import batches, report, run, take_turns
+from laya_plugins.load.driving import Tally
+
+PLATFORMS = ("ray-default", "ray", "bento", "triton")
 IN_FLIGHT = 16
-REQUESTS = {"ray-default": 200, "ray": 500, "bento": 1200, "triton": 1200}
 ROUNDS = 21  # many short ones, so that a neighbour's burst of work falls on few
+OPEN_SECONDS = 6
 
 
-def compare(platform: str, folder: Path, records: list[dict]) -> dict[str, list[float]]:
-    singles = batches(records[: REQUESTS[platform]], 1)
-    with servers.start(platform, folder) as targets:
-        rounds = {
-            name: partial(target.closed_loop, target.requests(singles), IN_FLIGHT)
-            for name, target in targets.items()
-        }
-        rates = take_turns(rounds, ROUNDS)
-        report(f"{platform}: requests", rates)
-        for name, target in targets.items():
-            before = target.cpu_seconds()
-            rounds[name]()
-            cpu = (target.cpu_seconds() - before) / len(singles)
-            lone = 1e3 / target.closed_loop(target.requests(singles[:100]), 1)
-            print(f"  {name}: server CPU {cpu * 1e6:,.0f} us a request; then alone, {lone:.2f} ms")
-    return rates
+def per_second(tally: Tally) -> float:
+    return len(tally.latencies) / tally.seconds
 
 
-def main(data: Path, platforms: list[str]) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        records = workload.build(workload.bank_marketing(data), Path(folder))
-        rates = {platform: compare(platform, Path(folder), records) for platform in platforms}
-    if {"ray", "ray-default"} <= rates.keys():
-        ours, peer = rates["ray"]["laya"], rates["ray-default"]["tutorial"]
-        ratio = statistics.median(ours) / statistics.median(peer)
-        print(f"\nray: {ratio:.2f}x the tutorial's deployment on default settings")
+def latency(title: str, tally: Tally) -> None:
+    own = tally.summary(1)
+    print(
+        f"  {title:44} {per_second(tally):7,.0f} /s  p50 {own['p50_ms']:6.1f} ms  "
+        f"p99 {own['p99_ms']:6.1f} ms  errors {own['errors']}",
+        flush=True,
+    )
+
+
+def throughput(platform: str, targets: dict, records: list[dict]) -> dict[str, float]:
+    singles = {name: own.requests(batches(records[:3000], 1)) for name, own in targets.items()}
+
+    def round_(name: str) -> float:
+        return per_second(targets[name].closed_loop(singles[name], IN_FLIGHT, 0.4))
+
+    rates = take_turns({name: partial(round_, name) for name in targets}, ROUNDS)
+    report(f"{platform}: one record a request", rates)
+    for name, target in targets.items():
+        before = target.cpu_seconds()
+        answered = len(target.closed_loop(singles[name], IN_FLIGHT, 2).latencies)
+        spent = (target.cpu_seconds() - before) / answered
+        print(f"  {name}: server CPU {spent * 1e6:,.0f} us a request")
+    return {name: statistics.median(own) for name, own in rates.items()}
+
+
+def latencies(targets: dict, capacity: float, records: list[dict], texts: list[dict]) -> None:
+    ours = targets["laya"]
+    for size, rate in ((1, capacity / 2), (64, 200)):
+        for name in ("no-op", "laya"):
+            requests = targets[name].requests(batches(records[:12_800], size))
+            tally = targets[name].open_loop(requests, rate, OPEN_SECONDS)
+            latency(f"{name}, {size} a request, open loop", tally)
+    minilm = dataclasses.replace(ours, model="text")
+    requests = minilm.requests(batches(texts, 1))
+    rate = per_second(minilm.closed_loop(requests, IN_FLIGHT, 3)) / 2
+    latency("MiniLM, at half of capacity", minilm.open_loop(requests, rate, OPEN_SECONDS))
+
+
+def handle_calls(target: servers.Target, record: dict) -> None:
+    async def ask(whom: str) -> float:
+        async with target.connect() as call:
+            answer = await call(target.requests([[record | {"whom": whom}]])[0])
+        return float(service_pb2.ModelInferResponse.FromString(answer).raw_output_contents[0][4:])
+
+    rounds = {whom: lambda whom=whom: asyncio.run(ask(whom)) for whom in ("no_op", "laya")}
+    report("ray: calls through a handle", take_turns(rounds, 5))
+
+
+def main(data: Path, work: Path) -> None:
+    records = workload.build(workload.bank_marketing(data), work / "table")
+    messages = pd.read_csv(data / "sms_spam.csv.gz").sample(frac=1, random_state=0)
+    text.build(messages, work / "text")
+    medians = {}
+    for platform in PLATFORMS:
+        with servers.start(platform, work / "table", work / "text") as targets:
+            handles = targets.pop("handles", None)
+            medians[platform] = own = throughput(platform, targets, records)
+            if "laya" in own:
+                latencies(targets, own["laya"], records, messages[:2000].to_dict("records"))
+            if handles:
+                handle_calls(handles, records[0])
+    ratio = medians["ray"]["laya"] / medians["ray-default"]["tutorial"]
+    print(f"\nray: {ratio:.2f}x the tutorial's deployment on default settings")
 
 
 if __name__ == "__main__":
-    parser = arguments(__doc__)
-    parser.add_argument("--on", nargs="+", choices=list(REQUESTS), default=list(REQUESTS))
-    options = parser.parse_args()
-    main(options.data, options.on)
+    run(main)

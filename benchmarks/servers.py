@@ -5,15 +5,16 @@ import contextlib
 import dataclasses
 import shutil
 import sys
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import grpc
+import numpy as np
 
 from laya_plugins.launch import bento, ray, triton
 from laya_plugins.launch.plan import Command, Plan
 from laya_plugins.launch.server import Server, launch
+from laya_plugins.load import driving
 from shared_core.wire import calls, protocol
 
 ROOT = Path(__file__).parents[1]
@@ -38,20 +39,20 @@ class Target:
     def cpu_seconds(self) -> float:
         return sum(sum(process.cpu_times()[:2]) for process in self.server.processes())
 
-    def closed_loop(self, requests: list[bytes], in_flight: int) -> float:
-        """Send each request once. Returns requests a second."""
+    def closed_loop(self, requests: list[bytes], in_flight: int, seconds: float) -> driving.Tally:
+        return self._drive(requests, driving.flat_out_async, in_flight, seconds)
 
-        async def send() -> float:
+    def open_loop(self, requests: list[bytes], rate: float, seconds: float) -> driving.Tally:
+        times = driving.arrivals(rate, seconds, 1, np.random.default_rng(0))
+        return self._drive(requests, driving.on_schedule_async, times)
+
+    def _drive(self, requests: list[bytes], driver, *arguments) -> driving.Tally:
+        async def send() -> driving.Tally:
             async with self.connect() as call:
-
-                async def caller() -> None:
-                    for request in waiting:
-                        await call(request)
-
                 await call(requests[0])
-                waiting, start = iter(requests), time.perf_counter()
-                await asyncio.gather(*(caller() for _ in range(in_flight)))
-                return len(requests) / (time.perf_counter() - start)
+                return await driver(
+                    lambda number: call(requests[number % len(requests)]), *arguments
+                )
 
         return asyncio.run(send())
 
@@ -90,7 +91,8 @@ def start(platform: str, *bundles: Path) -> Iterator[dict[str, Target]]:
             yield {"tutorial": Target(server, "table")}
     elif platform == "ray":
         with launch(_ray("tuned"), plan) as server:
-            yield {name: Target(server, "table", name) for name in ("no-op", "laya", "tutorial")}
+            names = ("no-op", "laya", "tutorial", "handles")
+            yield {name: Target(server, "table", name) for name in names}
     elif platform == "bento":
         with (
             launch(bento.command, plan) as ours,

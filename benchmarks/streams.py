@@ -12,7 +12,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 from xgboost import XGBClassifier
 
-from laya_plugins import pack
+from laya_plugins import Runtime, pack
+from shared_core.bundle.manifest import CacheSection
 from shared_core.models import tokens
 
 TABLES = ("bank_marketing", "shuttle", "phishing_websites")
@@ -26,6 +27,13 @@ def read(data: Path, name: str) -> pd.DataFrame:
         parts = [pd.read_csv(data / f"{name}_{part}.csv.gz") for part in ("train", "test")]
         return pd.concat(parts).sample(frac=1, random_state=0, ignore_index=True)
     return pd.read_csv(data / f"{name}.csv.gz").drop(columns="duration", errors="ignore")
+
+
+def with_cache(folder: Path, settings: dict | None = None, **keys: object) -> Runtime:
+    """The bundle with other keys in its `[cache]`, which is off unless they give a mode."""
+    runtime = Runtime.load(folder, **settings or {})
+    runtime._pipeline = runtime._current().with_cache(CacheSection(**{"mode": "off"} | keys))
+    return runtime
 
 
 def trees() -> XGBClassifier:

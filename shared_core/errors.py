@@ -78,6 +78,10 @@ def too_large(message: str) -> InvalidInput:
     return error
 
 
+def overloaded(limit: int) -> Overloaded:
+    return Overloaded(f"over {limit:,} records are waiting (max_queue_rows); try again")
+
+
 def from_text(text: str) -> LayaError | None:
     """The error whose text this is, even where a platform has put words of its own in front."""
     sent = (InvalidInput, RuleConflict, Unauthorized, UnknownModel, Overloaded, Unavailable)

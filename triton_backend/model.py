@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from shared_core.decision import Decisions
-from shared_core.errors import BundleError, InvalidInput, LayaError
+from shared_core.errors import BundleError, InvalidInput, LayaError, overloaded
 from shared_core.serving import jobs
 from shared_core.serving.service import Service
 from shared_core.settings import Settings
@@ -40,12 +40,21 @@ class TritonPythonModel:
 
     def execute(self, requests: list[Any]) -> list[Any]:
         warming_up, self._warm_ups = self._warm_ups > 0, self._warm_ups - 1
-        admitted = [self._admit(request, warming_up) for request in requests]
+        admitted: list[jobs.Job | LayaError] = []
+        rows, limit = 0, self._service.settings.max_queue_rows
+        for request in requests:
+            job = self._admit(request, warming_up) if rows <= limit else None
+            rows += job.rows if isinstance(job, jobs.Job) else 0
+            if job is not None and (rows <= limit or not admitted):
+                admitted.append(job)
+            else:  # at once, not when the others have been decided
+                final = self._triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+                request.get_response_sender().send(self._respond(request, overloaded(limit)), final)
         answers = iter(jobs.run([job for job in admitted if isinstance(job, jobs.Job)]))
         return [
             self._respond(request, next(answers) if isinstance(job, jobs.Job) else job)
-            for request, job in zip(requests, admitted, strict=True)
-        ]
+            for request, job in zip(requests, admitted, strict=False)
+        ] + [None] * (len(requests) - len(admitted))
 
     def _admit(self, request: Any, warming_up: bool) -> jobs.Job | LayaError:
         try:

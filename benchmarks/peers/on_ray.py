@@ -7,6 +7,7 @@ from ray import serve
 
 from benchmarks.glue import Glue
 from benchmarks.peers.messages import record_of, response_of
+from laya_plugins.load import driving
 from ray_deployment import LayaDeployment, local
 from ray_deployment.ingress import grpc_options
 from shared_core.settings import Settings
@@ -38,6 +39,23 @@ class NoOp:
     async def ModelInfer(self, request: bytes):  # noqa: N802
         return self.response
 
+    async def decide(self, record: dict) -> str:
+        return "allow"
+
+
+@serve.deployment
+class Handles:
+    """Calls a deployment through its handle for a second, and answers with the calls a second."""
+
+    def __init__(self, **handles) -> None:
+        self.handles = handles
+
+    async def ModelInfer(self, request: bytes):  # noqa: N802
+        record = record_of(request)
+        decide = self.handles[record.pop("whom")].decide
+        tally = await driving.flat_out_async(lambda _: decide.remote(record), 16, 1)
+        return response_of(str(len(tally.latencies) / tally.seconds))
+
 
 def main(mode: str, http_port: str, folder: str, *bundles: str) -> None:
     port = Settings.resolve().grpc_port
@@ -51,6 +69,9 @@ def main(mode: str, http_port: str, folder: str, *bundles: str) -> None:
             "laya": local.tuned(LayaDeployment).bind(*bundles),
             "no-op": local.tuned(NoOp).bind(),
             "tutorial": local.tuned(Tutorial).bind(bundles[0], tuned=True),
+            "handles": local.tuned(Handles).bind(
+                no_op=local.tuned(NoOp).bind(), laya=local.tuned(LayaDeployment).bind(bundles[0])
+            ),
         }
     local.run_until_stopped(apps, folder)
 

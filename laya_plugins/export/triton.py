@@ -27,7 +27,9 @@ _CONFIG = """\
 # Written by `laya-plugins export triton`, which never changes it again: edit it as you like.
 name: {name}
 backend: "python"
-max_batch_size: {settings.max_records}  # the most records in a request
+# The model is handed all that is waiting, and refuses what is past max_records or max_queue_rows.
+# Triton's own max_queue_size would stall some requests for up to half a second.
+max_batch_size: 16777216
 
 input [
 {inputs}
@@ -37,7 +39,7 @@ output [
 ]
 
 # No queue delay: it would be added to each lone request, and batches form under load without it.
-dynamic_batching {{ default_queue_policy {{ max_queue_size: {settings.max_queue_rows} }} }}
+dynamic_batching {{}}
 instance_group [{{ kind: {kind}, count: {settings.replicas} }}]
 model_warmup [{{
   name: "zeros"

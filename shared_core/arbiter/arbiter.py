@@ -17,7 +17,9 @@ def _indices(names: Iterable[str | None], actions: Sequence[str]) -> NDArray[np.
     return np.array([actions.index(name) if name else NO_ACTION for name in names], np.int64)
 
 
-def weigher(model: ModelSection, actions: Sequence[str], takes_logs: bool = False) -> Callable[..., None]:
+def weigher(
+    model: ModelSection, actions: Sequence[str], takes_logs: bool = False
+) -> Callable[..., None]:
     """The `weigh_` kernel for a kind of model, given all but a batch's arrays."""
     if model.kind == "classes":
         return partial(kernels.weigh_classes, _indices(model.classes, actions), takes_logs)

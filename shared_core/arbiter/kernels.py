@@ -50,7 +50,12 @@ def _surprise(probability: float) -> float:
 
 @kernel
 def weigh_classes(
-    actions: Ints, takes_logs: bool, scores: Scores, allowed: Mask, outcome: Outcomes, signals: Matrix
+    actions: Ints,
+    takes_logs: bool,
+    scores: Scores,
+    allowed: Mask,
+    outcome: Outcomes,
+    signals: Matrix,
 ) -> None:
     """Give each scored row its best allowed class. Nothing is renormalised.
 

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 
 from shared_core.decision import Decisions
-from shared_core.errors import LayaError, Overloaded
+from shared_core.errors import LayaError, overloaded
 from shared_core.serving import jobs
 from shared_core.serving.jobs import Job
 from shared_core.settings import Settings
@@ -39,7 +39,7 @@ class Batcher:
     async def submit(self, job: Job) -> Decisions:
         limit = self._settings.max_queue_rows
         if self._queue and self._queued_rows + job.rows > limit:
-            raise Overloaded(f"over {limit:,} records are waiting (max_queue_rows); try again")
+            raise overloaded(limit)
         loop = asyncio.get_running_loop()
         future: asyncio.Future[Decisions | LayaError] = loop.create_future()
         self._queue.append((job, future))

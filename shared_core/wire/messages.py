@@ -17,6 +17,7 @@ from shared_core.wire import protocol
 from shared_core.wire.protocol import OUTPUTS, Tensor
 
 LARGEST_KEPT = 1024
+LARGEST_ACTION = 64
 
 
 def parse(method: str, payload: bytes) -> Any:
@@ -61,6 +62,14 @@ def _head(model: str, version: str, names: tuple[str, ...], *shapes: tuple[int, 
     return message.SerializeToString()  # type: ignore[no-any-return]
 
 
+def _tail(id_: str, *raws: bytes) -> bytes:
+    message = service_pb2.ModelInferResponse(id=id_, raw_output_contents=raws)
+    return message.SerializeToString()  # type: ignore[no-any-return]
+
+
+_known_tail = lru_cache(1024)(_tail)
+
+
 class Request:
     def __init__(self, payload: bytes) -> None:
         self._message = message = parse("ModelInfer", payload)
@@ -101,5 +110,5 @@ class Request:
             shapes.append((len(data), 1) if isinstance(data, list) else data.shape)
             raws.append(protocol.pack_strings(data) if isinstance(data, list) else data.tobytes())
         head = _head(self.envelope.model[:256], version, self.envelope.outputs, *shapes)
-        rest = service_pb2.ModelInferResponse(id=self._id, raw_output_contents=raws)
-        return head + rest.SerializeToString()  # type: ignore[no-any-return]  # joined, they merge
+        is_common = not self._id and len(raws) == 1 and len(raws[0]) <= LARGEST_ACTION
+        return head + (_known_tail if is_common else _tail)(self._id, *raws)  # joined, they merge
