@@ -1,4 +1,4 @@
-"""Every figure in docs/performance.md, and the README's chart. It takes about half an hour."""
+"""Every figure in docs/performance.md, and the README's chart. It takes about 45 minutes."""
 
 import importlib
 from pathlib import Path
@@ -7,7 +7,7 @@ from benchmarks import chart
 from benchmarks.measure import run
 
 PARTS = ["in_process", "text", "rules", "scaling", "memory", "platforms"]
-PARTS += ["reuse", "classifier", "lookups"]
+PARTS += ["reuse", "classifier", "lookups", "faults", "soak"]
 
 
 def main(data: Path, work: Path) -> None:

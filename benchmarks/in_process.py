@@ -26,7 +26,7 @@ def compare(folder: Path, records: list[dict], threads: int) -> None:
 
 
 def packed(data: Path, work: Path, records: list[dict]) -> None:
-    """A pipeline as `pack` converts it, which has its one-hot encoder in the graph, and no rules."""
+    """A pipeline as `pack` converts it, with its one-hot encoder in the graph, and no rules."""
     folder = streams.stream(data, work, "bank_marketing")[0]
     rounds = {
         rung: rate(with_cache(folder, {"rungs": [rung], "threads": 1}).decide, records[:3000])

@@ -1,10 +1,10 @@
 """What the cache costs: bytes an entry, a hit beside GPTCache's and the encoder, and no hits."""
 
-import itertools
 import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import psutil
 from sklearn.linear_model import LogisticRegression
 
@@ -116,25 +116,26 @@ def text_hits(data: Path, work: Path) -> None:
 
 
 def no_repeats(data: Path, work: Path) -> None:
-    """Each column is drawn apart from the others, so no record repeats or has a near one."""
+    """Each column is drawn apart from the others. Warm-up and the cache's retries all count."""
     folder, traffic, _ = streams.stream(data, work, "bank_marketing")
     random = np.random.default_rng(0)
-    for size, rows in ((1, 30_000), (256, 150_000)):
-        frame = traffic.apply(lambda column, rows=rows: random.choice(column.unique(), rows))
-        records, fresh = frame.to_dict("records"), itertools.count()
-
-        def timed(runtime: Runtime, size: int = size, records: list = records, fresh=fresh):
-            def round_() -> float:
-                shift = next(fresh) * 1e-6
-                own = [record | {"euribor3m": record["euribor3m"] + shift} for record in records]
-                if size == 1:
-                    return rate(runtime.decide, own)()
-                return rate(runtime.decide_many, batches(own, size), size)()
-
-            return round_
-
-        modes = {mode: timed(with_cache(folder, mode=mode)) for mode in ("off", "exact", "similar")}
-        report(f"No repeats, bypass on, {size} a call", take_turns(modes, 7))
+    values = {name: column.unique() for name, column in traffic.items()}
+    for size, turns, rows in ((1, 600, 512), (256, 500, 2048)):
+        runtimes = {mode: with_cache(folder, mode=mode) for mode in ("off", "exact", "similar")}
+        seconds = dict.fromkeys(runtimes, 0.0)
+        for _ in range(turns):
+            drawn = {name: random.choice(own, rows) for name, own in values.items()}
+            records = pd.DataFrame(drawn).to_dict("records")
+            for mode in random.permutation(list(runtimes)):
+                own = runtimes[mode]
+                given = (
+                    (own.decide, records)
+                    if size == 1
+                    else (own.decide_many, batches(records, size))
+                )
+                seconds[mode] += rows / rate(*given, size)()
+        rates = {mode: [turns * rows / spent] for mode, spent in seconds.items()}
+        report(f"{turns * rows:,} records with no repeats, bypass on, {size} a call", rates)
 
 
 def main(data: Path, work: Path) -> None:

@@ -1,6 +1,7 @@
 """A bundle as a service to put behind your own, with `bentoml.depends`."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 import bentoml
@@ -18,11 +19,11 @@ from shared_core.wire.endpoint import Endpoint
 def make_runner(bundle: BundlePath, **settings: Any) -> "bentoml.Service[Any]":
     """A service with one batchable API, `decide_many`, from records to decisions as dicts."""
     resolved = Settings.resolve(**settings)
-    folder = Folder(bundle)
+    folder, path = Folder(bundle), Path(bundle).expanduser().absolute()
 
     class Runner:
         def __init__(self) -> None:
-            self._endpoint = Endpoint(Service.load([folder.root], resolved))
+            self._endpoint = Endpoint(Service.load([path], resolved))
 
         @bentoml.on_startup
         def never_wait_for_a_batch(self) -> None:

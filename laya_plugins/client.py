@@ -1,13 +1,16 @@
 """Calling a served bundle over gRPC, on any platform."""
 
+import asyncio
 import os
-from collections.abc import Mapping
+import time
+from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any, Literal, Self
 
 import grpc
 import numpy as np
 
+from laya_plugins.retrying import Attempts, Servers
 from shared_core.decision import Decision, Decisions, keeps_errors
 from shared_core.parse import forms
 from shared_core.settings import ENV_PREFIX
@@ -15,6 +18,12 @@ from shared_core.wire import calls, protocol
 
 _ONE = ("details",)
 _MANY = ("details", "probabilities")
+_OPTIONS = {
+    "grpc.max_receive_message_length": -1,
+    "grpc.initial_reconnect_backoff_ms": 100,
+    "grpc.max_reconnect_backoff_ms": 1000,
+    "grpc.min_reconnect_backoff_ms": 3000,  # despite its name, how long connecting may take
+}
 
 
 class _Connection:
@@ -22,51 +31,58 @@ class _Connection:
 
     def __init__(
         self,
-        address: str,
+        address: str | Sequence[str],
         model: str = "",
         *,
         timeout: float | None = 10.0,
+        retries: int = 5,
         api_key: str | None = None,
         tls: bool | grpc.ChannelCredentials = False,
         metadata: Mapping[str, str] | None = None,
     ) -> None:
-        """Connect, when first used, to the bundle named `model` at "host:port".
+        """Connect, when first used, to the bundle named `model` at "host:port", or at several.
 
-        `timeout` is each call's deadline in seconds. `api_key` defaults to `LAYA_PLUGINS_API_KEY`.
+        `timeout` is each call's deadline in seconds, which covers up to `retries` more tries if a
+        server is unavailable or overloaded. `api_key` defaults to `LAYA_PLUGINS_API_KEY`.
         `tls` is `True` to trust the system's authorities, or a `grpc.ssl_channel_credentials(...)`.
         `metadata` goes with each call: `{"application": name}` picks a Ray Serve application.
         """
-        self._address, self._model, self._timeout = address, model, timeout
+        self._servers = Servers([address] if isinstance(address, str) else address, retries)
+        self._model, self._timeout = model, timeout
         key = api_key or os.environ.get(f"{ENV_PREFIX}API_KEY")
         headers = {**(metadata or {}), **({protocol.API_KEY_HEADER: key} if key else {})}
         self._metadata = tuple(headers.items()) or None
         self._credentials = grpc.ssl_channel_credentials() if tls is True else tls
-        self._channel: Any = None
-        self._infer: Any = None
+        self._channels: dict[str, tuple[Any, Any]] = {}
+        """For each address: its channel, and `ModelInfer` on that."""
 
-    def _call(self, request: bytes, timeout: float | None) -> Any:
-        if self._infer is None:  # not before: an asyncio channel belongs to the loop that runs
-            self._connect()
-        timeout = self._timeout if timeout is None else timeout
-        return self._infer(request, timeout=timeout, metadata=self._metadata)
+    def _attempts(self, timeout: float | None) -> Attempts:
+        return Attempts(self._servers, self._timeout if timeout is None else timeout)
 
-    def _connect(self) -> None:
-        options = [("grpc.max_receive_message_length", -1), ("grpc.max_reconnect_backoff_ms", 1000)]
-        if self._address.startswith(("127.", "localhost:", "[::1]")):
+    def _call(self, request: bytes, attempts: Attempts) -> Any:
+        address, timeout = attempts.next()
+        # Not before its first use: an asyncio channel belongs to the loop that runs.
+        _, infer = self._channels.get(address) or self._connect(address)
+        return infer(request, timeout=timeout, metadata=self._metadata)
+
+    def _connect(self, address: str) -> tuple[Any, Any]:
+        options = list(_OPTIONS.items())
+        if address.startswith(("127.", "localhost:", "[::1]")):
             options.append(("grpc.enable_http_proxy", 0))
         if self._credentials:
-            self._channel = self._grpc.secure_channel(self._address, self._credentials, options)
+            channel = self._grpc.secure_channel(address, self._credentials, options)
         else:
-            self._channel = self._grpc.insecure_channel(self._address, options)
-        self._infer = self._channel.unary_unary(f"/{protocol.SERVICE}/ModelInfer")
+            channel = self._grpc.insecure_channel(address, options)
+        infer = channel.unary_unary(f"/{protocol.SERVICE}/ModelInfer")
+        return self._channels.setdefault(address, (channel, infer))
 
     def _request(self, records: Any, outputs: tuple[str, ...], errors: str) -> bytes | None:
         rows, partial = forms.rows(records), keeps_errors(errors)
         return calls.request(self._model, rows, outputs, partial) if len(rows) else None
 
-    def _disconnect(self) -> Any:
-        channel, self._channel, self._infer = self._channel, None, None
-        return channel and channel.close()
+    def _disconnect(self) -> list[Any]:
+        channels, self._channels = self._channels, {}
+        return [channel.close() for channel, _ in channels.values()]
 
 
 def _nothing() -> Decisions:
@@ -96,10 +112,12 @@ class Client(_Connection):
         return calls.decisions(self._send(request, timeout)) if request else _nothing()
 
     def _send(self, request: Any, timeout: float | None) -> bytes:
-        try:
-            return self._call(request, timeout)  # type: ignore[no-any-return]
-        except grpc.RpcError as failure:
-            raise calls.error_from(failure, self._address) from None
+        attempts = self._attempts(timeout)
+        while True:
+            try:
+                return self._call(request, attempts)  # type: ignore[no-any-return]
+            except grpc.RpcError as failure:
+                time.sleep(attempts.pause_after(calls.error_from(failure, attempts.address)))
 
     def close(self) -> None:
         self._disconnect()
@@ -135,14 +153,16 @@ class AsyncClient(_Connection):
         return calls.decisions(await self._send(request, timeout)) if request else _nothing()
 
     async def _send(self, request: Any, timeout: float | None) -> bytes:
-        try:
-            return await self._call(request, timeout)  # type: ignore[no-any-return]
-        except grpc.RpcError as failure:
-            raise calls.error_from(failure, self._address) from None
+        attempts = self._attempts(timeout)
+        while True:
+            try:
+                return await self._call(request, attempts)  # type: ignore[no-any-return]
+            except grpc.RpcError as failure:
+                error = calls.error_from(failure, attempts.address)
+                await asyncio.sleep(attempts.pause_after(error))
 
     async def close(self) -> None:
-        if closing := self._disconnect():
-            await closing
+        await asyncio.gather(*self._disconnect())
 
     async def __aenter__(self) -> Self:
         return self

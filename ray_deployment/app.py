@@ -9,7 +9,7 @@ import click
 import ray
 from ray import serve
 
-from ray_deployment.deployment import LayaDeployment
+from ray_deployment.deployment import LayaDeployment, folders
 from ray_deployment.ingress import grpc_options
 from shared_core.errors import BundleError
 from shared_core.settings import Settings
@@ -25,8 +25,7 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
         raise BundleError("name the bundle, as in: serve run ray_deployment:build_app bundle=DIR")
     _start_grpc_for_serve_run(Settings.resolve(**settings).grpc_port)
     # A replica starts in another folder. A path that is not here is left for its own machine.
-    bundles = named.split(",") if isinstance(named, str) else named
-    paths = [str(Path(bundle).resolve()) if Path(bundle).exists() else bundle for bundle in bundles]
+    paths = [str(Path(own).absolute()) if Path(own).exists() else own for own in folders(named)]
     return LayaDeployment.bind(*paths, **settings)
 
 

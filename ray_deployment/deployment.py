@@ -1,6 +1,8 @@
 """The deployment that holds the bundles. It is also the ready ingress, so there is no extra hop."""
 
-from collections.abc import Mapping
+import asyncio
+import logging
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from ray import serve
@@ -10,14 +12,22 @@ from starlette.responses import JSONResponse, Response
 from ray_deployment.ingress import GrpcIngress
 from shared_core.bundle.folder import BundlePath
 from shared_core.decision import Decision, Decisions
-from shared_core.errors import BundleError, LayaError
+from shared_core.errors import BundleError, LayaError, suggest
 from shared_core.parse import forms
+from shared_core.runtime import Runtime
 from shared_core.serving.service import Service
 from shared_core.settings import Settings
 from shared_core.wire import http
 from shared_core.wire.endpoint import Endpoint
 
+log = logging.getLogger("laya_plugins")
+
+USER_CONFIG = ("bundle", "candidate", "revision")
 MAX_ONGOING_REQUESTS = 1024  # Serve's default of 5 would also be the largest batch
+
+
+def folders(named: str | Iterable[str]) -> list[str]:
+    return named.split(",") if isinstance(named, str) else list(named)
 
 
 def refuse_tls(settings: Settings) -> Settings:
@@ -34,6 +44,27 @@ class Laya(GrpcIngress):
     def __init__(self, *bundles: BundlePath, **settings: Any) -> None:
         self._endpoint = Endpoint(Service.load(bundles, refuse_tls(Settings.resolve(**settings))))
         self._serve(self._endpoint)
+        self._tried: Runtime | None = None
+
+    async def reconfigure(self, config: Mapping[str, Any]) -> None:
+        """Serve calls this with `user_config`, at the start and whenever that changes."""
+        await asyncio.to_thread(self._change, config)
+
+    def _change(self, config: Mapping[str, Any]) -> None:
+        """If this raised, Serve would replace the replica, and the old bundle would go with it."""
+        service, candidate = self._endpoint.service, config.get("candidate")
+        try:
+            if unknown := config.keys() - set(USER_CONFIG):
+                raise BundleError(f"no key {min(unknown)!r}; {suggest(min(unknown), USER_CONFIG)}")
+            for bundle in folders(config.get("bundle") or ()):
+                service.runtime_for(bundle).reload(bundle)
+            if self._tried:
+                self._tried.roll_out(None)
+            self._tried = service.runtime_for(candidate) if candidate else None
+            if self._tried:
+                self._tried.roll_out(candidate)
+        except Exception as error:
+            log.error("user_config is refused, and what was serving goes on: %s", error)
 
     async def decide(
         self, record: Mapping[str, Any] | Any, *, model: str | None = None

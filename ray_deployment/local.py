@@ -5,6 +5,7 @@ Its launcher sets the environment that keeps Ray local and tunes it.
 """
 
 import logging
+import math
 import signal
 import sys
 import threading
@@ -53,11 +54,12 @@ def run_until_stopped(apps: dict[str, serve.Application], folder: str) -> None:
         ray.shutdown()
 
 
-def tuned(deployment: serve.Deployment, replicas: int = 1) -> serve.Deployment:
+def tuned(deployment: serve.Deployment, replicas: int = 1, gpus: float = 0) -> serve.Deployment:
     return deployment.options(
         num_replicas=replicas,
         max_ongoing_requests=MAX_ONGOING_REQUESTS,
-        ray_actor_options={"num_cpus": 0},  # this Ray runs nothing else, so nothing is reserved
+        # This Ray runs nothing else, so no CPU is reserved.
+        ray_actor_options={"num_cpus": 0, "num_gpus": gpus},
         graceful_shutdown_wait_loop_s=0.1,
         logging_config=QUIET,
     )
@@ -67,7 +69,10 @@ def main(host: str, http_port: str, folder: str, *bundles: str) -> None:
     settings = Settings.resolve()
     start_ray(folder)
     start_serve(host, int(http_port), settings.grpc_port)
-    run_until_stopped({"laya": tuned(LayaDeployment, settings.replicas).bind(*bundles)}, folder)
+    devices = int(ray.cluster_resources().get("GPU", 0))
+    gpus = devices and math.floor(1e4 / math.ceil(settings.replicas / devices)) / 1e4
+    deployment = tuned(LayaDeployment, settings.replicas, gpus)
+    run_until_stopped({"laya": deployment.bind(*bundles)}, folder)
 
 
 if __name__ == "__main__":

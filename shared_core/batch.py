@@ -111,6 +111,13 @@ class Batch:
             setattr(part, name, getattr(self, name)[rows])
         return part
 
+    def copy(self, rows: Rows) -> "Batch":
+        """Enough of some rows for a model to score them, whatever becomes of this batch."""
+        own = copy.copy(self)
+        own.values, own.outcome = self.values[rows], self.outcome[rows]
+        own.cells = [self.cells[row] for row in rows.tolist()] if self.cells else []
+        return own
+
     def strings(self, field: "Field", rows: Rows | None = None) -> list[str]:
         """The column of a text, id or category; `""` where it is missing."""
         records = self.cells if rows is None else map(self.cells.__getitem__, rows.tolist())

@@ -50,7 +50,9 @@ class Pipeline:
 
         examples = self.parser.examples(EXAMPLES)
         model = open_model(folder, manifest.model, fields, examples, settings)
-        self.ladder = Ladder(model, examples, with_profile(settings, folder.root, model.digest))
+        self.ladder = Ladder(
+            manifest, model, examples, with_profile(settings, folder.root, model.digest)
+        )
         self.model_digest = model.digest
         self.arbiter = Arbiter(manifest, self.policy, self.ladder.ends_in_rules)
         self.subject = Subject(

@@ -1,32 +1,34 @@
 """`Runtime`: a bundle, deciding in this process."""
 
-import threading
 from collections.abc import Mapping
 from typing import Any, Literal, Self
+
+import numpy as np
 
 from shared_core.arbiter.report import Report, next_batch_id
 from shared_core.batch import Batch
 from shared_core.bundle.folder import BundlePath
 from shared_core.decision import Decision, Decisions, keeps_errors
-from shared_core.errors import Unavailable
+from shared_core.errors import LayaError, Unavailable
+from shared_core.parse import forms
 from shared_core.pipeline import Pipeline
+from shared_core.rollout.versions import Versions
+from shared_core.serving import jobs
 from shared_core.settings import Settings
 
 
 class Runtime:
     """Decides records with one bundle. Any number of threads may share it."""
 
-    def __init__(self, _pipeline: Pipeline, _settings: Settings) -> None:
+    def __init__(self, _bundle: BundlePath, _settings: Settings) -> None:
         """Private: use `Runtime.load`."""
-        self._pipeline: Pipeline | None = _pipeline
         self._settings = _settings
-        self._changing = threading.Lock()
+        self._versions = Versions(_bundle, _settings)
 
     @classmethod
     def load(cls, bundle: BundlePath, **settings: Any) -> Self:
         """Validate, compile and warm up the bundle in a folder. Raises `BundleError`."""
-        resolved = Settings.resolve(**settings)
-        return cls(Pipeline(bundle, resolved), resolved)
+        return cls(bundle, Settings.resolve(**settings))
 
     @property
     def name(self) -> str:
@@ -48,6 +50,8 @@ class Runtime:
 
     def decide(self, record: Mapping[str, Any] | Any) -> Decision:
         """Decide one record: a mapping, or a 1-D array where every feature is numeric."""
+        if self._versions.rollout:
+            return self.decide_many(forms.single(record))[0]
         pipeline = self._current()
         try:
             spare = pipeline.spares.pop()
@@ -69,6 +73,8 @@ class Runtime:
         """
         keep = keeps_errors(errors)
         pipeline = self._current()
+        if self._versions.rollout:
+            return self._decide_as_job(pipeline, forms.rows(records), keep)
         batch = pipeline.parser.many(records)
         if batch.problems and not keep:
             row = min(batch.problems)
@@ -82,17 +88,23 @@ class Runtime:
 
     def stats(self) -> dict[str, Any]:
         """What has happened since this bundle was loaded, as plain data."""
-        return {"cache": self._current().cache.stats()}
+        pipeline = self._current()
+        stages = {"cache": pipeline.cache.stats(), "ladder": pipeline.ladder.stats()}
+        return stages | self._versions.stats()
 
     def reload(self, bundle: BundlePath) -> None:
         """Change to another bundle, between batches. If it fails to load, this one goes on."""
-        with self._changing:
-            self._pipeline = Pipeline(bundle, self._settings, self._current().memory)
+        self._current()
+        self._versions.reload(bundle)
+
+    def roll_out(self, candidate: BundlePath | None) -> None:
+        """Try a bundle beside this one, as the setting `rollout` says. `None` ends the trial."""
+        self._current()
+        self._versions.roll_out(candidate)
 
     def close(self) -> None:
         """Let go of the model and the cache."""
-        with self._changing:
-            self._pipeline = None
+        self._versions.close()
 
     def __enter__(self) -> Self:
         return self
@@ -101,6 +113,19 @@ class Runtime:
         self.close()
 
     def _current(self) -> Pipeline:
-        if (pipeline := self._pipeline) is None:
+        if (pipeline := self._versions.current) is None:
             raise Unavailable("this runtime is closed; load the bundle again")
         return pipeline
+
+    def _split(self, part: jobs.Part) -> list[jobs.Part]:
+        """A request's rows, by the version that is to answer them."""
+        return rollout.split(part) if (rollout := self._versions.rollout) else [part]
+
+    def _decide_as_job(self, pipeline: Pipeline, rows: forms.Given, keep: bool) -> Decisions:
+        if isinstance(rows, np.ndarray):
+            pipeline.parser.check_array(rows.shape)
+        parts = self._split(jobs.Part(pipeline, range(len(rows)), rows, {}))
+        (answer,) = jobs.run([jobs.Job(len(rows), keep, parts, {})])
+        if isinstance(answer, LayaError):
+            raise answer
+        return answer

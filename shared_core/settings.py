@@ -2,7 +2,8 @@
 
 import logging
 import os
-from typing import Annotated, Any, Self
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
 import msgspec
 
@@ -12,10 +13,12 @@ log = logging.getLogger("laya_plugins")
 
 ENV_PREFIX = "LAYA_PLUGINS_"
 
-RUNGS = ("cuda", "compiled", "cpu", "rules")
+RUNGS = ("cuda", "compiled", "cpu", "reference", "rules")
 """The ladder, from the top."""
 
 Positive = Annotated[int, msgspec.Meta(gt=0)]
+AboveZero = Annotated[float, msgspec.Meta(gt=0, le=1e9)]
+Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
@@ -26,6 +29,19 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     replicas: Positive = 1
     device: Annotated[int, msgspec.Meta(ge=-1)] = 0
     batch_rows: Positive | None = None
+    budget_ms: AboveZero = 32.8
+    hang_ms: AboveZero = 1000.0
+    slow_to_rules: bool = False
+    watch: bool = False
+    candidate: str | None = None
+    rollout: Literal["shadow", "canary"] = "shadow"
+    shadow_share: Annotated[float, msgspec.Meta(gt=0, le=1)] = 0.1
+    canary_key: str | None = None
+    canary_steps: Annotated[tuple[Share, ...], msgspec.Meta(min_length=1)] = (0.01, 0.1, 0.5)
+    canary_hold_seconds: Annotated[float, msgspec.Meta(ge=0)] = 300.0
+    max_candidate_errors: Share = 0.001
+    max_candidate_disagreement: Share = 0.05
+    max_candidate_slowdown: AboveZero = 2.0
     pin_cores: bool = False
     profiles: str | None = None
     model: str | None = None
@@ -50,8 +66,13 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         if unknown := given.keys() - set(cls.__struct_fields__):
             name = min(unknown)
             raise BundleError(f"unknown setting {name!r}; {suggest(name, cls.__struct_fields__)}")
-        if isinstance(chosen.get("rungs"), str):
-            chosen["rungs"] = chosen["rungs"].replace(",", " ").split()
+        for name, value in chosen.items():
+            if name in ("rungs", "canary_steps") and isinstance(value, str):
+                chosen[name] = value.replace(",", " ").split()
+            elif name in ("candidate", "profiles") and isinstance(value, str | os.PathLike):
+                chosen[name] = str(
+                    Path(value).expanduser().absolute()
+                )  # a replica starts elsewhere
         try:
             settings = msgspec.convert(chosen, cls, strict=False)
         except msgspec.ValidationError as error:
@@ -60,6 +81,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         for rung in settings.rungs or ():
             if rung not in RUNGS:
                 raise BundleError(f"setting rungs: no rung {rung!r}; {suggest(rung, RUNGS)}")
+        if list(settings.canary_steps) != sorted(settings.canary_steps):
+            raise BundleError("setting canary_steps must rise, as in 0.01,0.1,0.5")
         if bool(settings.grpc_tls_cert) != bool(settings.grpc_tls_key):
             raise BundleError("settings grpc_tls_cert and grpc_tls_key go together; give both")
         return settings
@@ -75,7 +98,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     def as_environment(self) -> dict[str, str]:
         """The variables from which another process resolves these same settings."""
         return {
-            ENV_PREFIX + name.upper(): ",".join(value) if isinstance(value, tuple) else str(value)
+            ENV_PREFIX + name.upper(): ",".join(map(str, value))
+            if isinstance(value, tuple)
+            else str(value)
             for name, value in msgspec.structs.asdict(self).items()
             if value is not None
         }

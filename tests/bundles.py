@@ -92,7 +92,7 @@ def write(folder, *, onnx=None, rules=None, files=None, model=None, **manifest):
 
 
 def rung(runtime, index=0):
-    return runtime._pipeline.ladder._rungs[index]
+    return runtime._current().ladder.health.rungs[index]
 
 
 def spy(runtime):

@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # some tests load ONNX Runtime before the product does
 for name in [name for name in os.environ if name.startswith("LAYA_PLUGINS_")]:
     del os.environ[name]
+os.environ["LAYA_PLUGINS_HANG_MS"] = "60000"  # a busy machine is not a hang
 
 settings.register_profile(
     "seeded",

@@ -4,13 +4,14 @@ import importlib
 import json
 import os
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from shared_core.decision import Decisions
-from shared_core.errors import BundleError, InvalidInput, LayaError, overloaded
+from shared_core.errors import BundleError, InvalidInput, LayaError, Unavailable, overloaded
 from shared_core.serving import jobs
 from shared_core.serving.service import Service
 from shared_core.settings import Settings
@@ -18,6 +19,9 @@ from shared_core.wire import tensors
 
 BUNDLE = "bundle"
 """The folder, inside each version's, that holds the bundle."""
+
+SLOW_SECONDS = 0.05
+"""After a batch this long, some callers may have gone. Asking costs more than a quick decision."""
 
 _CODES = {"INVALID_ARGUMENT": "INVALID_ARG", "NOT_FOUND": "NOT_FOUND"}
 
@@ -32,6 +36,7 @@ class TritonPythonModel:
         config = json.loads(args["model_config"])
         folder = Path(args["model_repository"], args["model_version"], BUNDLE)
         self._service = Service.load([folder], _settings(config, args))
+        self._was_slow = False
         # Triton warms a model up with zeros, which are no record, and fails the load on an error.
         self._warm_ups = sum(max(1, w.get("count", 1)) for w in config.get("model_warmup", ()))
 
@@ -50,13 +55,17 @@ class TritonPythonModel:
             else:  # at once, not when the others have been decided
                 final = self._triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL
                 request.get_response_sender().send(self._respond(request, overloaded(limit)), final)
+        start = time.monotonic()
         answers = iter(jobs.run([job for job in admitted if isinstance(job, jobs.Job)]))
+        self._was_slow = time.monotonic() - start > SLOW_SECONDS
         return [
             self._respond(request, next(answers) if isinstance(job, jobs.Job) else job)
             for request, job in zip(requests, admitted, strict=False)
         ] + [None] * (len(requests) - len(admitted))
 
     def _admit(self, request: Any, warming_up: bool) -> jobs.Job | LayaError:
+        if self._was_slow and request.is_cancelled():
+            return Unavailable("the caller has gone")
         try:
             inputs = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
         except Exception:  # left uncaught, it would fail the batch and show the server's paths

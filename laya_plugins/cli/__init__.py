@@ -9,8 +9,10 @@ import typer
 
 from laya_plugins.cli import (
     bench,
+    check,
     decide,
     demo,
+    doctor,
     evaluate,
     export,
     pack,
@@ -32,12 +34,14 @@ app = typer.Typer(
 app.command()(demo.demo)
 app.command()(pack.pack)
 app.command()(decide.decide)
+app.command()(check.check)
 app.command()(evaluate.evaluate)
 app.command()(replay.replay)
 app.command()(bench.bench)
 app.command()(tune.tune)
 app.command()(quantize.quantize)
 app.command()(serve.serve)
+app.command()(doctor.doctor)
 app.add_typer(export.app, name="export")
 
 

@@ -10,6 +10,7 @@ import typer
 from laya_plugins.cli import tables
 from laya_plugins.cli.options import Data, Json, progress
 from laya_plugins.errors import UsageError
+from laya_plugins.files.options import Options
 
 MOST_RECORDS = 50_000
 MOST_VALUES = 2_000_000
@@ -59,7 +60,7 @@ def bench(
     progress(f"{warm_up:g} + {seconds:g} s, on {len(records):,} records that then repeat")
     if is_server:
         name = model or (read_manifest(Folder(bundle)).name if bundle else "")
-        report = targets.on_server(AsyncClient(target, name, tls=tls), load)
+        report = targets.on_server(AsyncClient(target, name, retries=0, tls=tls), load)
     else:
         report = targets.on_bundle(Path(target), load)
     tables.show(report, as_json)
@@ -67,19 +68,23 @@ def bench(
         raise UsageError("no request was answered; `laya-plugins decide` shows why a record fails")
 
 
-def records_for(bundle: Path | None, data: Path | None) -> list[Any]:
+def records_for(
+    bundle: Path | None, data: Path | None, options: Options | None = None, most: int = MOST_RECORDS
+) -> list[Any]:
     import numpy as np
 
-    from laya_plugins.files import deciding, options, reader
+    from laya_plugins.files import deciding, reader
     from laya_plugins.load.records import fields_of, made_up
 
     if data:
-        reading = deciding.typed(fields_of(bundle), options.Options()) if bundle else None
-        rows = reader.read_rows(data, reading or options.Options())
-        if records := deciding.records_of(itertools.islice(rows, MOST_RECORDS)):
+        options = options or Options()
+        rows = reader.read_rows(
+            data, deciding.typed(fields_of(bundle), options) if bundle else options
+        )
+        if records := deciding.records_of(itertools.islice(rows, most)):
             return records
         raise UsageError(f"{data} has no records; give a sample of what callers send")
     if not bundle:
         raise UsageError("for a server, give records with --data, or its bundle with --bundle")
     width = fields_of(bundle)[-1].slots.stop
-    return made_up(bundle, min(MOST_RECORDS, MOST_VALUES // width + 1), np.random.default_rng(0))
+    return made_up(bundle, min(most, MOST_VALUES // width + 1), np.random.default_rng(0))

@@ -24,6 +24,8 @@ def serve(
 
     Settings come from LAYA_PLUGINS_<NAME> in the environment.
     """
+    import msgspec
+
     from laya_plugins.launch.plan import Plan
     from laya_plugins.launch.server import launch
     from shared_core.serving.service import Service
@@ -32,8 +34,9 @@ def serve(
     with contextlib.suppress(KeyboardInterrupt):
         settings = Settings.resolve(grpc_host=host, grpc_port=grpc_port, replicas=replicas)
         # A bundle's mistakes are plain here, and buried in a platform's log.
-        names = ", ".join(Service.load(bundles, settings).names)
-        plan = Plan([bundle.resolve() for bundle in bundles], settings, http_port)
+        here = msgspec.structs.replace(settings, pin_cores=False)  # children would inherit it
+        names = ", ".join(Service.load(bundles, here).names)
+        plan = Plan([bundle.expanduser().absolute() for bundle in bundles], settings, http_port)
         progress(f"Starting {on} ...")
         with launch(on.platform(), plan, quiet=False) as server:
             if server.warning:

@@ -26,7 +26,7 @@ def tune(
     from laya_plugins.load import tuning
     from shared_core import profiles
     from shared_core.bundle.folder import Folder
-    from shared_core.settings import Settings
+    from shared_core.settings import RUNGS, Settings
 
     settings, root = Settings.resolve(replicas=replicas), Folder(bundle).root
     folder = profiles.profiles_folder(root, settings)
@@ -39,7 +39,7 @@ def tune(
     invalid = pipeline.parser.many(records).problems
     if not (records := [record for row, record in enumerate(records) if row not in invalid]):
         raise invalid[0].at(0)
-    rungs = [n for n, state in pipeline.ladder.status.items() if state == "up" and n != "rules"]
+    rungs = [n for n, state in pipeline.ladder.status.items() if state == "up" and n in RUNGS[:3]]
     if not rungs:
         raise UsageError("the setting `rungs` leaves none that runs the model; unset it")
     tried = []

@@ -9,6 +9,7 @@ from laya_plugins.export.triton import export
 from laya_plugins.launch import triton_wheel
 from laya_plugins.launch.plan import Command, Plan, free_port
 from shared_core.settings import Settings
+from triton_backend.model import BUNDLE
 
 _RESTRICTED = "inference,model-repository,shared-memory,trace,logging"
 
@@ -21,7 +22,10 @@ def command(plan: Plan, folder: Path) -> Command:
     program, environment = ([on_path], {}) if on_path else triton_wheel.server()
     gpu = "cuda" in (settings.rungs or ())
     for bundle in plan.bundles:
-        export(bundle, folder / "models", settings, gpu)
+        copy = export(bundle, folder / "models", settings, gpu) / BUNDLE
+        if settings.watch:
+            shutil.rmtree(copy)
+            copy.symlink_to(bundle)
     options = {
         "model-repository": folder / "models",
         "http-address": plan.host,

@@ -1,16 +1,17 @@
 """The ladder stage. Rows that one rung fails go to the next, and the others keep their answer."""
 
 import logging
-import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from shared_core.arrays import Rows
 from shared_core.batch import PENDING, Batch
+from shared_core.bundle.manifest import Manifest
 from shared_core.errors import BundleError
+from shared_core.ladder.health import Health
 from shared_core.ladder.kernels import accept
+from shared_core.ladder.rung import NOT_FINITE, Fault, Rung, Sample
 from shared_core.models.seam import Model, RungDownError, Scorer
 from shared_core.settings import RUNGS, Settings
 
@@ -20,93 +21,100 @@ BATCH_ROWS = 256
 SECONDS_BETWEEN_WARNINGS = 10
 
 
-@dataclass(slots=True)
-class Rung:
-    index: int
-    score: Scorer
-    probe: Rows
-    """An example that this rung answered at load."""
-    warned_at: float = -float("inf")
-
-
 class Ladder:
     """A model's rungs. The last, `rules`, is the arbiter's: it answers the rows left pending."""
 
     def __init__(
-        self,
-        model: Model,
-        examples: Batch,
-        settings: Settings,
-        clock: Callable[[], float] = time.monotonic,
+        self, manifest: Manifest, model: Model, examples: Batch, settings: Settings
     ) -> None:
-        self._examples = examples
         self._batch_rows = settings.batch_rows or BATCH_ROWS
-        self._clock = clock
-        self._rungs: list[Rung] = []
-        self.status: dict[str, str] = {}
-        """For each rung that was wanted: "up", or "down: " and the reason."""
-
-        wanted = settings.rungs or RUNGS
-        loaders = {name: load for name, load in model.rungs(settings).items() if name in wanted}
-        for name, load in loaders.items():
+        self._at_load: dict[str, str] = {}
+        wanted, rungs = settings.rungs or RUNGS, []
+        for name, load in model.rungs(settings).items():
+            if name not in wanted:
+                continue
             try:
-                self._rungs.append(self._mount(name, load()))
-                self.status[name] = "up"
+                rungs.append(_mount(name, load(), examples))
+                self._at_load[name] = "up"
             except RungDownError as reason:
-                self.status[name] = f"down: {reason}"
-                level = logging.WARNING if set(wanted) != set(RUNGS) else logging.INFO
+                self._at_load[name] = f"down: {reason}"
+                is_asked_for = wanted != RUNGS[-len(wanted) :] or name == wanted[0] != RUNGS[0]
+                level = logging.WARNING if is_asked_for else logging.INFO
                 log.log(level, "rung %s is down: %s", name, reason)
         self.ends_in_rules = "rules" in wanted
         # Serving without the model is never a default, and a model that the CPU fails is broken.
-        if not self._rungs and ("cpu" in wanted or not self.ends_in_rules):
-            reasons = "; ".join(f"{name} is {state}" for name, state in self.status.items())
+        if not rungs and ("cpu" in wanted or not self.ends_in_rules):
+            reasons = "; ".join(f"{name} is {state}" for name, state in self._at_load.items())
             raise BundleError(f"no rung can run the model: {reasons}")
         if self.ends_in_rules:
-            self.status["rules"] = "up"
+            self._at_load["rules"] = "up"
+        has_fallback = self.ends_in_rules and bool(manifest.fallback_actions)
+        self.health = Health(manifest.name, rungs, settings, has_fallback)
+
+    @property
+    def status(self) -> dict[str, str]:
+        """For each rung that was wanted: "up", or "down: " and the reason."""
+        faults = {rung.name: rung.fault for rung in self.health.rungs}
+        return self._at_load | {n: f"down: {f.kind}: {f.detail}" for n, f in faults.items() if f}
+
+    def stats(self) -> dict[str, Any]:
+        active, moves = self.health.active, self.health.moves.copy()
+        return {
+            "rung": active[0].name if active else "rules",
+            "moves": [{"rung": r, "reason": why, "count": n} for (r, why), n in moves.items()],
+        }
 
     def score(self, batch: Batch, rows: Rows) -> None:
         """Score `rows` on the highest rung that answers each."""
         step = self._batch_rows
-        for rung in self._rungs:
+        for rung in self.health.active:
             if 0 < len(rows) <= step:
                 answered = self._ask(rung, batch, rows)
             else:
-                starts = range(0, len(rows), step)
-                answered = sum(self._ask(rung, batch, rows[at : at + step]) for at in starts)
+                answered = self._ask_each(rung, batch, np.split(rows, range(step, len(rows), step)))
             if answered == len(rows):
                 return
             rows = rows[batch.outcome["state"][rows] == PENDING]
 
+    def _ask_each(self, rung: Rung, batch: Batch, parts: list[Rows]) -> int:
+        """Until the rung is demoted: it should not hang once for each part."""
+        answered, before = 0, rung.fault
+        for part in parts:
+            if len(part) and rung.fault is before:
+                answered += self._ask(rung, batch, part)
+        return answered
+
     def _ask(self, rung: Rung, batch: Batch, rows: Rows) -> int:
         """Returns how many rows were answered."""
+        health = self.health
+        start = health.clock()
         try:
             scores = rung.score(batch, rows)
         except Exception as error:
-            if len(rows) > 1 and self._answers(rung.score, rung.probe):  # a record is at fault
-                half = len(rows) // 2
-                return self._ask(rung, batch, rows[:half]) + self._ask(rung, batch, rows[half:])
-            self._warn(rung, repr(error))
+            if self._blames_a_record(rung, Fault.of(error)) and len(rows) > 1:
+                return self._ask_each(rung, batch, np.array_split(rows, 2))
             return 0
+        health.took(rung, batch, rows, start)
         answered = accept(scores, rows, rung.index, batch.scores, batch.outcome)
         if answered < len(rows):
-            self._warn(rung, "it gave NaN or infinity")
+            self._blames_a_record(rung, NOT_FINITE)
         return answered
 
-    def _answers(self, score: Scorer, examples: Rows) -> bool:
-        try:
-            score(self._examples, examples)
-        except Exception:
+    def _blames_a_record(self, rung: Rung, fault: Fault) -> bool:
+        """If the rung also fails a record that it is known to answer, it is demoted instead."""
+        if rung.fails(rung.probe):
+            self.health.demote(rung, fault)
             return False
-        return True
-
-    def _mount(self, name: str, score: Scorer) -> Rung:
-        singles = np.arange(len(self._examples), dtype=np.int64)[:, None]
-        probe = next((row for row in singles if self._answers(score, row)), singles[0])
-        return Rung(RUNGS.index(name), score, probe)
-
-    def _warn(self, rung: Rung, reason: str) -> None:
-        if (now := self._clock()) - rung.warned_at >= SECONDS_BETWEEN_WARNINGS:
+        if (now := self.health.clock()) - rung.warned_at >= SECONDS_BETWEEN_WARNINGS:
             rung.warned_at = now
             log.warning(
-                "rung %s failed, and records went to the next: %s", RUNGS[rung.index], reason
+                "rung %s failed on a record, which went to the next: %s", rung.name, fault.detail
             )
+        return True
+
+
+def _mount(name: str, score: Scorer, examples: Batch) -> Rung:
+    probes = [Sample(examples, row) for row in np.arange(len(examples))[:, None]]
+    rung = Rung(name, score, probes[0])
+    rung.probe = next((probe for probe in probes if not rung.fails(probe)), rung.probe)
+    return rung

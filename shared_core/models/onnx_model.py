@@ -14,7 +14,7 @@ from shared_core.bundle.manifest import ModelSection
 from shared_core.cpus import threads_for
 from shared_core.encode.encoder import Block
 from shared_core.errors import BundleError
-from shared_core.models import batching, onnx_session
+from shared_core.models import batching, onnx_session, reference
 from shared_core.models.onnx_graph import Graph
 from shared_core.models.onnx_inputs import Feed, feeds
 from shared_core.models.outputs import Outputs
@@ -64,12 +64,13 @@ class OnnxModel:
             # ONNX Runtime's threads add trees up in an order that depends on the batch's size.
             # Sharing out rows instead gives a record the very same scores in any batch.
             own = 1 if graph.has("TreeEnsemble") else threads
-            return onnx_session.open_run(graph, provider, own, settings.device)
+            return onnx_session.open_run(graph, provider, own, settings.device, settings.hang_ms)
 
         return {
             "cuda": partial(self._load, open_, PROVIDERS["cuda"], threads),
             "compiled": partial(self._compile, open_, threads),
             "cpu": partial(self._load, open_, PROVIDERS["cpu"], threads),
+            "reference": partial(self._interpret, open_, settings.budget_ms),
         }
 
     def _transformer(self, field: Field, folder: Folder) -> Transformer:
@@ -130,6 +131,14 @@ class OnnxModel:
         coupled = self._copies_alone([text.graph for text in self._texts.values()])
         checked = self._outputs.checked(score, self._examples, bool(coupled), coupled or 1)
         return checked if self._texts else batching.across_threads(checked, threads, seconds)
+
+    def _interpret(self, open_: Opener, budget_ms: float) -> Scorer:
+        score = self._scorer(reference.open_run, "")
+        if copies := self._copies_alone(self._graphs):
+            score = batching.row_by_row(score, copies)
+        expected = batching.row_by_row(self._scorer(open_, onnx_session.CPU), copies or 1)
+        reference.check(score, expected, self._examples, budget_ms)
+        return self._outputs.checked(score, self._examples, quietly=True)
 
     def _feeds(self, open_: Opener, provider: str) -> dict[str, Feed]:
         blocks = {}

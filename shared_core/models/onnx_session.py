@@ -6,6 +6,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from shared_core.models import deadlines
 from shared_core.models.onnx_graph import Graph
 from shared_core.models.seam import RungDownError
 
@@ -27,11 +28,33 @@ def providers() -> list[str]:
     return list(onnxruntime.get_available_providers())
 
 
-def open_run(graph: Graph, provider: str, threads: int, device: int) -> Run:
-    session = open_session(graph.serialized, provider, threads, device)
+def open_run(graph: Graph, provider: str, threads: int, device: int, hang_ms: float = 1e9) -> Run:
+    """A call raises `HangError` if it takes `hang_ms`, and far longer than its size explains."""
+    session, outputs = open_session(graph.serialized, provider, threads, device), [graph.output]
+    if provider != CPU:
+        return deadlines.Abandonable(_bound(session, graph), deadlines.elements, hang_ms / 1000)
     run = getattr(session, "_sess", session).run  # the wrapper's checks cost a fifth of a call
-    outputs = [graph.output]
-    return lambda inputs: run(outputs, inputs, None)[0]
+    return deadlines.interruptible(
+        lambda inputs, options: run(outputs, inputs, options)[0],
+        onnxruntime.RunOptions,
+        hang_ms / 1000,
+    )
+
+
+def _bound(session: Any, graph: Graph) -> Run:
+    """With I/O binding: each input goes to the device once, and only the scores come back."""
+    if any(tensor.dtype.kind == "O" for tensor in graph.inputs):  # strings cannot be bound
+        return lambda inputs: session.run([graph.output], inputs)[0]
+    binding = session.io_binding()
+
+    def run(inputs: dict[str, NDArray[Any]]) -> NDArray[Any]:
+        for name, array in inputs.items():
+            binding.bind_cpu_input(name, array)
+        binding.bind_output(graph.output)  # anew, or it would keep the last batch's shape
+        session.run_with_iobinding(binding)
+        return binding.copy_outputs_to_cpu()[0]  # type: ignore[no-any-return]
+
+    return run
 
 
 def open_session(model: bytes, provider: str, threads: int, device: int) -> Any:

@@ -44,14 +44,20 @@ class Outputs:
         return out
 
     def checked(
-        self, score: Scorer, examples: Batch, coupled: bool = False, copies: int = 1
+        self,
+        score: Scorer,
+        examples: Batch,
+        coupled: bool = False,
+        copies: int = 1,
+        quietly: bool = False,
     ) -> Scorer:
         """`score`, warmed up; run row by row if it is `coupled`, or proves to be."""
         each = batching.row_by_row(score, copies)
         rows, alone = self._try(each, examples)
         if not coupled and batching.rows_are_independent(score, examples, rows, alone):
             return score
-        log.warning(
+        log.log(
+            logging.DEBUG if quietly else logging.WARNING,
             "%s runs row by row, which is slow: it takes a fixed number of rows, "
             "or its rows influence each other",
             self._name,

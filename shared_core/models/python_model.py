@@ -2,14 +2,14 @@
 
 import importlib
 import inspect
-import threading
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from shared_core.arrays import Rows, Scores
+from shared_core.arrays import Rows
 from shared_core.batch import Batch
 from shared_core.bundle.digest import digest_of
 from shared_core.bundle.folder import MANIFEST
@@ -17,10 +17,11 @@ from shared_core.bundle.manifest import ModelSection
 from shared_core.encode.encoder import NumberEncoder, StringEncoder
 from shared_core.errors import BundleError
 from shared_core.extras import require
+from shared_core.models.deadlines import Abandonable
 from shared_core.models.outputs import Outputs
 from shared_core.models.seam import Scorer, slots_of
 from shared_core.parse.fields import Field
-from shared_core.settings import Settings
+from shared_core.settings import RUNGS, Settings
 
 
 def make(spec: str, bundle: Path) -> Any:
@@ -48,7 +49,7 @@ def as_matrix(output: Any) -> Any:
 
 
 class PythonModel:
-    """A `Model` with one rung. Calls are made one at a time, so the object needs no lock."""
+    """One object, or one for each of some rungs. Each gets one call at a time, so needs no lock."""
 
     def __init__(
         self,
@@ -63,19 +64,18 @@ class PythonModel:
                 f'{MANIFEST} has no model.path; add it, or set model="package.module:factory" '
                 "(LAYA_PLUGINS_MODEL) to serve a Python object"
             )
-        model = make(spec, bundle)
-        method = "predict" if section.kind == "scores" else "predict_proba"
-        if not hasattr(model, method):
-            raise BundleError(f"setting model: what {spec} returns has no {method}(); add one")
-        known = [str(name) for name in getattr(model, "classes_", ())]
-        if sorted(known) == sorted(section.classes) and known != list(section.classes):
-            raise BundleError(f"{spec} gives {known}; list model.classes in that order")
-        self._predict = getattr(model, method)
-        self._input = _input(inputs, wants_frame=hasattr(model, "feature_names_in_"))
+        made = make(spec, bundle)
+        models = made if isinstance(made, dict) else {"cpu": made}
+        if not models or not models.keys() <= set(RUNGS[:-1]):
+            raise BundleError(f"setting model: {spec} returns a dict, so its keys must be rungs")
+        self._scorers = {
+            rung: _scorer(spec, models[rung], section, inputs) for rung in RUNGS if rung in models
+        }
         self._outputs = Outputs(section, spec)
         self._examples = examples
-        self._lock = threading.Lock()
+        self._texts = [field for field in inputs if field.type == "text"]
 
+        model = next(iter(models.values()))
         fingerprint = getattr(model, "fingerprint", None)
         self.is_pinned = fingerprint is not None
         self.width = len(section.classes)
@@ -87,12 +87,31 @@ class PythonModel:
         )
 
     def rungs(self, settings: Settings) -> Mapping[str, Callable[[], Scorer]]:
-        return {"cpu": lambda: self._outputs.checked(self._score, self._examples)}
+        def load(score: Scorer) -> Scorer:
+            guarded = Abandonable(score, self._size, settings.hang_ms / 1000)
+            return self._outputs.checked(guarded, self._examples)
 
-    def _score(self, batch: Batch, rows: Rows) -> Scores:
-        given = self._input(batch, rows)
-        with self._lock:  # copied, since it may use its array again
-            return self._outputs.scores(np.array(as_matrix(self._predict(given))), len(rows))
+        return {rung: partial(load, score) for rung, score in self._scorers.items()}
+
+    def _size(self, batch: Batch, rows: Rows) -> float:
+        """Its work, roughly: a long text counts as many records."""
+        texts = (text for field in self._texts for text in batch.strings(field, rows))
+        return len(rows) + sum(map(len, texts)) / 32
+
+
+def _scorer(spec: str, model: Any, section: ModelSection, inputs: Sequence[Field]) -> Scorer:
+    method = "predict" if section.kind == "scores" else "predict_proba"
+    if not hasattr(model, method):
+        raise BundleError(f"setting model: what {spec} returns has no {method}(); add one")
+    known = [str(name) for name in getattr(model, "classes_", ())]
+    if sorted(known) == sorted(section.classes) and known != list(section.classes):
+        raise BundleError(f"{spec} gives {known}; list model.classes in that order")
+    predict, outputs = getattr(model, method), Outputs(section, spec)
+    given = _input(inputs, wants_frame=hasattr(model, "feature_names_in_"))
+    # The scores are copied, since it may use its array again.
+    return lambda batch, rows: outputs.scores(
+        np.array(as_matrix(predict(given(batch, rows)))), len(rows)
+    )
 
 
 def _input(fields: Sequence[Field], wants_frame: bool) -> Callable[[Batch, Rows], Any]:

@@ -85,7 +85,7 @@ class Graph:
         for formula in formulas:
             if len(result) * len(formula) > MAX_TERMS:
                 formula = self._hoist(formula)
-            joined = (_both(left, right) for left in result for right in formula)
+            joined = (both(left, right) for left in result for right in formula)
             result = tuple(term for term in joined if term is not None)
         return result
 
@@ -96,7 +96,7 @@ class Graph:
         return ({self._hoisted[key]: Region.points([1.0])},)
 
 
-def _both(left: Term, right: Term) -> Term | None:
+def both(left: Term, right: Term) -> Term | None:
     """The AND of two terms, or `None` if no record can satisfy it."""
     term = left | right
     for operand in left.keys() & right.keys():

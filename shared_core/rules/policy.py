@@ -32,8 +32,8 @@ class Policy:
         self._actions = manifest.all_actions
         self._picks_one = manifest.model.picks_one
         text = folder.text(manifest.rules.path) if manifest.rules else ""
-        rules = parse_rules(text, manifest.rules.path) if manifest.rules else []
-        _check_names(rules, settings.max_rules)
+        rules = parse_rules(text, manifest.rules.path, settings.max_rules) if manifest.rules else []
+        _check_names(rules)
         self.gates = [_as_rule(gate, index) for index, gate in enumerate(manifest.gate)]
 
         lists = Lists(folder)
@@ -51,7 +51,7 @@ class Policy:
                 rules.append(Rule("", "", Node("constant"), flags=(f"unlisted:{field.name}",)))
                 conditions.append(compiler.unlisted(field))
 
-        self.rules = rules
+        self.rules, self.conditions, self.gate_conditions = rules, conditions, gate_conditions
         self.digest = digest_of(text, lists.texts)
         self.gate_program = Program(gate_conditions)
         self.program = Program(conditions)
@@ -100,12 +100,7 @@ def _as_rule(gate: Gate, index: int) -> Rule:
     return Rule("", place, when, gate.if_missing, force=gate.action, flags=flags)
 
 
-def _check_names(rules: Sequence[Rule], limit: int) -> None:
-    if len(rules) > limit:
-        raise BundleError(
-            f"{rules[limit].place}: more than {limit:,} rules; "
-            "move values to a list file, or raise max_rules"
-        )
+def _check_names(rules: Sequence[Rule]) -> None:
     first: dict[str, Rule] = {}
     for rule in rules:
         if not rule.name or first.setdefault(rule.name, rule) is not rule:

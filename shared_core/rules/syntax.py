@@ -1,6 +1,7 @@
 """Parsing the rule language, whose grammar is in `grammar.lark`."""
 
 import functools
+import itertools
 import json
 import re
 from typing import Any
@@ -20,8 +21,15 @@ _HINTS = {
 }
 
 
-def parse_rules(text: str, file: str) -> list[Rule]:
+def parse_rules(text: str, file: str, most: int) -> list[Rule]:
     try:
+        if text.count("{") > most:  # some may be in strings. Stop at the limit, however far past it
+            tokens = _parser().parse_interactive(text, "rules").iter_parse()
+            if past := next(itertools.islice((t for t in tokens if t == "{"), most, None), None):
+                raise BundleError(
+                    f"{file}:{past.line}: more than {most:,} rules; "
+                    "move values to a list file, or raise max_rules"
+                )
         written: Any = _parser().parse(text, start="rules")
     except UnexpectedInput as error:
         raise BundleError(f"{file}:{error.line}:{error.column}: {_explain(error, text)}") from None

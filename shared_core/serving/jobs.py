@@ -31,6 +31,13 @@ class Part:
     vectors: Tensors
     report: Report = field(init=False)
 
+    def take(self, rows: list[int], pipeline: Pipeline) -> "Part":
+        """Some of these rows, perhaps for another bundle."""
+        given = self.records
+        records = given[rows] if isinstance(given, np.ndarray) else [given[row] for row in rows]
+        vectors = {name: vector[rows] for name, vector in self.vectors.items()}
+        return Part(pipeline, [self.numbers[row] for row in rows], records, vectors)
+
 
 @dataclass(slots=True)
 class Job:
@@ -77,7 +84,7 @@ class _Joined:
 
     def __init__(self, members: list[tuple[Job, Part]]) -> None:
         self._pipeline = members[0][1].pipeline
-        self._batch = batch = _parse([part for _, part in members])
+        self._batch = batch = parse(self._pipeline, [part for _, part in members])
         self._members = []
         start = 0
         for job, part in members:
@@ -101,8 +108,8 @@ class _Joined:
                 job.fail(part.report.first_failure())
 
 
-def _parse(parts: list[Part]) -> Batch:
-    parser = parts[0].pipeline.parser
+def parse(pipeline: Pipeline, parts: list[Part]) -> Batch:
+    parser = pipeline.parser
     if isinstance(parts[0].records, np.ndarray):
         return parser.array(*[part.records for part in parts])  # type: ignore[arg-type]
     vectors = {name: np.concatenate([p.vectors[name] for p in parts]) for name in parts[0].vectors}

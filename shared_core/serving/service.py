@@ -6,7 +6,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from shared_core.bundle.folder import BundlePath
+from shared_core.bundle.folder import BundlePath, Folder
+from shared_core.bundle.reading import read_manifest
 from shared_core.errors import (
     BundleError,
     InvalidInput,
@@ -35,21 +36,31 @@ class Service(Guard):
     def load(cls, bundles: Sequence[BundlePath], settings: Settings) -> Self:
         if not bundles:
             raise BundleError("no bundle to serve; name the folder of at least one")
-        return cls([Runtime(Pipeline(bundle, settings), settings) for bundle in bundles])
+        return cls([Runtime(bundle, settings) for bundle in bundles])
 
     @property
     def names(self) -> list[str]:
         return list(self._runtimes)
 
-    def pipeline(self, model: str | None) -> Pipeline:
+    def runtime(self, model: str | None) -> Runtime:
         """The bundle of that name. A server with only one needs no name."""
         if runtime := self._runtimes.get(model or ""):
-            return runtime._current()
+            return runtime
         if model:
             raise UnknownModel(f"no model {show(model)}; {suggest(model, self._runtimes)}")
         if len(self._runtimes) > 1:
             raise InvalidInput(f"name a model; {suggest('', self._runtimes)}")
-        return next(iter(self._runtimes.values()))._current()
+        return next(iter(self._runtimes.values()))
+
+    def pipeline(self, model: str | None) -> Pipeline:
+        return self.runtime(model)._current()
+
+    def runtime_for(self, bundle: BundlePath) -> Runtime:
+        """The one that serves a bundle of that one's name."""
+        if (name := read_manifest(Folder(bundle)).name) not in self._runtimes:
+            served = ", ".join(self._runtimes)
+            raise BundleError(f"{bundle} is named {name!r}, which is not served here ({served})")
+        return self._runtimes[name]
 
     def admit(
         self, model: str | None, records: forms.Given | None, vectors: Tensors, partial: bool
@@ -59,12 +70,13 @@ class Service(Guard):
             records = [{}] * len(next(iter(vectors.values()), ()))
         elif self.settings.route_by and isinstance(records, list):
             return self._route(self.settings.route_by, records, vectors, partial)
-        pipeline = self.pipeline(model)
+        runtime = self.runtime(model)
+        pipeline = runtime._current()
         if isinstance(records, np.ndarray):
             pipeline.parser.check_array(records.shape)
         self.check_rows(rows := len(records))
         _check_vectors(pipeline, vectors, rows)
-        return Job(rows, partial, [Part(pipeline, range(rows), records, vectors)], {})
+        return Job(rows, partial, runtime._split(Part(pipeline, range(rows), records, vectors)), {})
 
     def _route(self, field: str, records: list[Any], vectors: Tensors, partial: bool) -> Job:
         self.check_rows(len(records))
@@ -72,16 +84,16 @@ class Service(Guard):
         numbers = defaultdict(list)
         for row, record in enumerate(records):
             try:
-                numbers[self.pipeline(self._named(field, record))].append(row)
+                numbers[self.runtime(self._named(field, record))].append(row)
             except LayaError as error:
                 error.args = (f"row {row}: {error.message}",)
                 if not partial:
                     raise
                 job.unrouted[row] = error
-        for pipeline, rows in numbers.items():
-            _check_vectors(pipeline, vectors, len(records))
-            own = {name: vector[rows] for name, vector in vectors.items()}
-            job.parts.append(Part(pipeline, rows, [records[row] for row in rows], own))
+        for runtime, rows in numbers.items():
+            _check_vectors(pipeline := runtime._current(), vectors, len(records))
+            whole = Part(pipeline, range(len(records)), records, vectors)
+            job.parts += runtime._split(whole.take(rows, pipeline))
         return job
 
     def _named(self, field: str, record: Any) -> str:

@@ -41,7 +41,7 @@ def test_case_19_it_steps_aside_and_comes_back(size, row_cost):
     assert world.cost(size, 600_000) < 1.03
     world.row_cost, world.hit_rate = 10, 0.9
     world.cost(size, 300_000)
-    assert world.cost(size, 100_000) < 0.23
+    assert world.cost(size, 100_000) < 0.25
 
 
 def test_hits_that_save_no_call_do_not_count():

@@ -25,7 +25,7 @@ def test_case_4_a_small_cache_stays_right_and_flat(load):
         )
         memory.append(psutil.Process().memory_info().rss)
     assert memory[-1] - memory[10] < 4_000_000
-    entries, buckets = runtime._pipeline.cache.entries, runtime._pipeline.cache.buckets
+    entries, buckets = runtime._current().cache.entries, runtime._current().cache.buckets
     links = [link for link in [*buckets, *entries["next"]] if link]
     assert sorted(links) == [1, 2], "each entry is in the index exactly once"
     assert runtime.decide_many(chunk[-3:]).sources == ["model", "exact", "exact"]

@@ -134,7 +134,7 @@ def test_audits_that_the_model_fails_stop_the_hits(load):
     cache = {"mode": "similar", "bypass": "never", "seed": 0, "max_disagreement": 0.01}
     runtime = load(onnx=fragile(), fallback_actions=["review"], cache=cache)
     assert runtime.decide_many(RANDOM.uniform(1, 900, (4000, 1))).sources.count("similar") > 2000
-    runtime._pipeline.ladder._rungs.clear()
+    runtime._current().ladder.health.active = ()
     assert set(runtime.decide_many(RANDOM.uniform(1, 900, (2000, 1))).sources) == {"fallback"}
 
 

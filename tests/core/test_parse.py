@@ -242,7 +242,7 @@ def parser(tmp_path_factory):
         feature("at", "time", optional=True),
         rule_only("v", "vector", size=2, optional=True),
     ]
-    return Runtime.load(write(tmp_path_factory.mktemp("all"), features=features))._pipeline.parser
+    return Runtime.load(write(tmp_path_factory.mktemp("all"), features=features))._current().parser
 
 
 ANY = st.sampled_from(

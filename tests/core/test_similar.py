@@ -124,7 +124,7 @@ def test_never_reuse_is_about_the_final_action(table):
 
 def test_entries_expire(table):
     runtime, now = table({"ttl_seconds": 10}), [100.0]
-    runtime._pipeline.memory.exact._clock = lambda: now[0]
+    runtime._current().memory.exact._clock = lambda: now[0]
     assert sources(runtime, [1, 2, 3], [1.01, 2, 3], [1, 2, 3]) == ["model", "similar", "exact"]
     now[0] += 11
     assert sources(runtime, [1, 2, 3], [1, 2, 3]) == ["model", "exact"]
@@ -133,7 +133,7 @@ def test_entries_expire(table):
 
 
 def test_a_cap_in_bytes(table):
-    memory = table({"max_bytes": 1_000_000})._pipeline.memory
+    memory = table({"max_bytes": 1_000_000})._current().memory
     arrays = memory.exact.entries, memory.exact.buckets, memory.exact.scores
     held = sum(getattr(array, "nbytes", 0) for array in (*arrays, *memory.lsh._insert.args))
     assert 900_000 < held <= 1_000_000

@@ -2,8 +2,11 @@
 
 import asyncio
 import json
+import os
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest import mock
 
 import grpc
 import httpx
@@ -18,7 +21,8 @@ from laya_plugins import AsyncClient, Client, Runtime
 from laya_plugins.launch.plan import Plan
 from tests import bundles, data, texts
 from tests.bundles import AMOUNT, essence, feature, rule_only
-from tests.platforms.servers import batch_of, details, serve, tensor
+from tests.platforms import faulty
+from tests.platforms.servers import batch_of, details, serve, tensor, until
 
 KEY = "s3cret=:key"
 HEADERS = {"triton-grpc-protocol-api-key": KEY}
@@ -87,22 +91,38 @@ def folders(tmp_path_factory, table, text_models):
             "onnx": bundles.linear([[1, 0], [0, 1], [0, 2]], [0, 0]),
             "features": [AMOUNT | {"default": 1}, feature("embedding", "vector", size=2)],
         },
+        "changing": {},
         "labels": {"model": {"kind": "labels", "thresholds": 0.4}},
         "scores": {"model": {"kind": "scores"}},
         "small": {"onnx": AT_MOST_64, "cache": {"mode": "off"}},
         "slow": {"onnx": SLOW, "cache": {"mode": "off"}},
     }
+    parts["faulty"] = faulty.parts(root / "fault")
     made = {name: bundles.write(root / name, name=name, **part) for name, part in parts.items()}
     return made | {"table": table[0]} | {name: made[0] for name, made in text_models[1].items()}
 
 
 @pytest.fixture(scope="module", params=["in-process", "ray", "bento", "triton"])
-def server(request, folders, text_models):
+def server(request, folders, text_models, tmp_path_factory):
     plan = Plan.private(
-        *folders.values(), model=text_models[0], api_key=KEY, batch_rows=64, max_queue_rows=300
+        *folders.values(),
+        model="tests.platforms.faulty:load",
+        api_key=KEY,
+        batch_rows=64,
+        max_queue_rows=300,
+        hang_ms=2000,
+        watch=True,
+        candidate=tmp_path_factory.mktemp("candidate"),
+        rollout="canary",
+        canary_steps=[0.5],
+        canary_hold_seconds=0.5,
+        shadow_share=1,
     )
-    with serve(request.param, plan) as running:
-        running.platform = request.param
+    with (
+        mock.patch.dict(os.environ, OTHER_MODEL=text_models[0]),
+        serve(request.param, plan) as running,
+    ):
+        running.platform, running.candidate = request.param, Path(plan.settings.candidate)
         yield running
 
 
@@ -404,7 +424,9 @@ def test_a_full_queue_and_a_deadline(server):
     slow = np.ones((4096, 1))
 
     async def send():
-        async with AsyncClient(server.address, "slow", api_key=KEY, timeout=60) as client:
+        async with AsyncClient(
+            server.address, "slow", api_key=KEY, timeout=60, retries=0
+        ) as client:
             await client.decide_many(slow[:200])
             hog = asyncio.create_task(client.decide_many(slow))
             await asyncio.sleep(0.2)
@@ -439,3 +461,28 @@ def test_case_18_the_model_sees_at_most_batch_rows(server):
     answers = at_once(server, "small", [amounts(*range(50))] * 5)
     answers += at_once(server, "small", [amounts(*range(4096))])
     assert [answer.sources for answer in answers] == [["model"] * n for n in [50] * 5 + [4096]]
+
+
+def test_a_rung_that_hangs_is_left_and_comes_back(server, folders):
+    control = folders["faulty"].parent / "fault"
+    with Client(server.address, "faulty", api_key=KEY, retries=0, timeout=60) as client:
+        assert client.decide({"amount": 1}).rung == "cuda"
+        control.write_text("hang")
+        try:
+            during = client.decide_many(amounts(1, 200))
+        finally:
+            control.unlink()
+        assert [(d.action, d.rung) for d in during] == [("allow", "cpu"), ("block", "cpu")]
+        until(lambda: client.decide({"amount": 1}).rung == "cuda")
+
+
+def test_a_folder_is_followed_and_a_canary_is_promoted(server, folders):
+    def versions():
+        return {decision.version for decision in client.decide_many(amounts(*range(64)))}
+
+    with Client(server.address, "changing", api_key=KEY, retries=0, timeout=60) as client:
+        bundles.write(folders["changing"], name="changing", version=server.platform)
+        until(lambda: versions() == {server.platform})
+        bundles.write(server.candidate, name="changing", version="next")
+        until(lambda: versions() == {server.platform, "next"})
+        until(lambda: versions() == {"next"})

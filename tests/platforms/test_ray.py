@@ -31,6 +31,9 @@ def server(phishing, tmp_path_factory):
         str(bundles.write(root / name, name=name, version=name, onnx=bundles.constant(*shares)))
         for name, shares in {"north": (0.9, 0.1), "south": (0.1, 0.9)}.items()
     ]
+    newer = bundles.write(
+        root / "newer", name="north", version="north 2", onnx=bundles.constant(0.9, 0.1)
+    )
     plan = Plan.private()
     config = yaml.safe_load((EXAMPLES / "serve.yaml").read_text())
     config["http_options"]["port"] = plan.http_port
@@ -40,7 +43,10 @@ def server(phishing, tmp_path_factory):
     free = {"deployments": [{"name": "LayaDeployment", "ray_actor_options": {"num_cpus": 0}}]}
     ready |= free
     for name, more in {
-        "routed": {"args": {"bundle": tenants, "route_by": "tenant.name"}},
+        "routed": {
+            "args": {"bundle": tenants, "route_by": "tenant.name"},
+            "deployments": [free["deployments"][0] | {"user_config": {"bundle": str(newer)}}],
+        },
         "graph": {"import_path": "ray_graph:app", "args": {"bundle": str(phishing[0])}},
         "embedded": {
             "import_path": "ray_embedded:app",
@@ -81,7 +87,9 @@ def test_route_by(server):
         with pytest.raises(InvalidInput, match="row 1: field 'amount'"):
             client.decide_many([records[0], records[5]])
     assert decisions.actions == ["allow", "block", None, "allow", None, None]
-    assert [decision.version for decision in decisions[:2]] == ["north", "south"]
+    assert [decision.version for decision in decisions[:2]] == ["north 2", "south"], (
+        "as `user_config` has it"
+    )
     assert decisions[5].error.startswith("[InvalidInput] row 5:")
     assert decisions.probabilities[[0, 1, 3], 0] == pytest.approx([0.9, 0.1, 0.9])
 

@@ -2,10 +2,13 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -19,7 +22,7 @@ from laya_plugins import Client, Unavailable
 from laya_plugins.launch.plan import Plan, free_port
 from laya_plugins.launch.server import launch
 from tests.platforms.certificates import self_signed
-from tests.platforms.servers import EXAMPLES, PROGRAM, need, serve
+from tests.platforms.servers import EXAMPLES, PROGRAM, need, serve, until
 from tests.platforms.test_ray import by_hand
 
 PLATFORMS = ["ray", "bento", "triton"]
@@ -58,6 +61,30 @@ def run_stock_client(address):
     )
 
 
+def kill_a_replica_under_load(family, address, record):
+    """No caller sees a failure. The replica to kill is one that has answered them."""
+    replicas = [p for p in alive(family) if re.search("ServeReplica|worker", " ".join(p.cmdline()))]
+    replicas = [p for p in replicas if any("onnxruntime" in m.path for m in p.memory_maps())]
+    assert len(replicas) == 2
+    answered, stop = [], threading.Event()
+
+    def call():
+        with Client(address, "phishing", timeout=30) as client:
+            while not stop.is_set():
+                answered.append(client.decide(record).action)
+
+    with ThreadPoolExecutor(8) as pool:
+        before = [sum(replica.cpu_times()[:2]) for replica in replicas]
+        callers = [pool.submit(call) for _ in range(8)]
+        try:
+            until(lambda: len(answered) > 500)
+            max(replicas, key=lambda p: sum(p.cpu_times()[:2]) - before[replicas.index(p)]).kill()
+            until(lambda: len(answered) > 2000 or any(caller.done() for caller in callers))
+        finally:
+            stop.set()
+    assert [caller.exception() for caller in callers] == [None] * 8
+
+
 @pytest.mark.parametrize("platform", PLATFORMS)
 def test_two_replicas_serve_and_sigterm_leaves_nothing(platform, phishing):
     before = shared_memory()
@@ -79,6 +106,9 @@ def test_two_replicas_serve_and_sigterm_leaves_nothing(platform, phishing):
             assert "listen on every interface" in said
         else:
             assert listening <= {"127.0.0.1", "::ffff:127.0.0.1"}
+        if platform != "triton":  # which does not replace a backend: see the next test
+            kill_a_replica_under_load(family, address, phishing[1][0])
+            family += psutil.Process(process.pid).children(recursive=True)
         process.send_signal(signal.SIGTERM)
         process.communicate(timeout=60)
     assert (process.returncode, alive(family), shared_memory() - before) == (0, [], set())

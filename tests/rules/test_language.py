@@ -177,7 +177,7 @@ def test_a_rule_that_cannot_match_is_pruned_and_reported(load, caplog, when):
         rule a { when: amount > 0 then: set risk = "HIGH" }
         rule dead { when: false then: set never = true }\n"""
     runtime = load(features=FEATURES, rules=setters + rule(when))
-    assert [r.name for r in runtime._pipeline.policy.never_match] == ["dead", "r"]
+    assert [r.name for r in runtime._current().policy.never_match] == ["dead", "r"]
     assert "rules.laya:4: rule r can never match" in caplog.text
 
 
@@ -185,6 +185,6 @@ def test_equal_conditions_are_worked_out_once(load):
     rules = "".join(
         f"rule r{n} {{ when: amount * count > {n} then: add flag x }}" for n in range(200)
     )
-    code = load(features=FEATURES, rules=rules)._pipeline.policy.program._match.args[0]
+    code = load(features=FEATURES, rules=rules)._current().policy.program._match.args[0]
     assert code[:, 0].tolist().count(kernels.MULTIPLY) == 1
     assert len(code) < 10

@@ -1,0 +1,77 @@
+"""Which decisions a new bundle changes, and what changed them."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from laya_plugins.files.deciding import records_of
+from laya_plugins.files.options import Row
+from shared_core.arbiter.report import Report
+from shared_core.batch import INVALID, MODEL, Batch
+from shared_core.pipeline import Pipeline
+
+LINES_SHOWN = 5
+
+
+def changes(old: Pipeline, new: Pipeline, chunks: Iterable[list[Row]]) -> dict[str, Any]:
+    """Each record is also decided by the new rules and gates on the old model's scores."""
+    counts: Counter[tuple[str, str, str]] = Counter()
+    lines: dict[tuple[str, str, str], list[int]] = {}
+    total = 0
+    for chunk in chunks:
+        records = records_of(chunk)
+        (before, was_valid), (after, is_valid) = (_decide(own, records) for own in (old, new))
+        between = _with_old_scores(old, new, records) or before
+        for at, row in enumerate(chunk):
+            if before[at] == after[at]:
+                continue
+            by_rules, by_model = between[at] != before[at], between[at] != after[at]
+            cause = "both" if by_rules and by_model else "rules" if by_rules else "model"
+            key = before[at], after[at], cause if was_valid[at] == is_valid[at] else "schema"
+            counts[key] += 1
+            if len(own := lines.setdefault(key, [])) < LINES_SHOWN:
+                own.append(row.line)
+        total += len(chunk)
+    return {
+        "records": total,
+        "changed": counts.total(),
+        "changed_share": counts.total() / max(total, 1),
+        "changes": [
+            dict(zip(("from", "to", "cause"), key, strict=True))
+            | {"records": count, "first_lines": lines[key]}
+            for key, count in counts.most_common()
+        ],
+    }
+
+
+def _answers(pipeline: Pipeline, batch: Batch) -> list[str]:
+    report = Report(pipeline.reporter, batch, "", slice(0, len(batch)), range(len(batch)))
+    return [
+        d.error.split()[0]
+        if d.error
+        else " + ".join(dict.fromkeys([str(d.action), *(d.labels or ())]))
+        for d in report
+    ]
+
+
+def _decide(pipeline: Pipeline, records: list[Any]) -> tuple[list[str], list[bool]]:
+    pipeline.decide(batch := pipeline.parser.many(records))
+    return _answers(pipeline, batch), (batch.outcome["state"] != INVALID).tolist()
+
+
+def _with_old_scores(old: Pipeline, new: Pipeline, records: list[Any]) -> list[str] | None:
+    """`None` if the two models' outputs are not the same things."""
+    ours, theirs = old.manifest.model, new.manifest.model
+    if (ours.kind, set(ours.classes)) != (theirs.kind, set(theirs.classes)):
+        return None
+    scored, batch = old.parser.many(records), new.parser.many(records)
+    old.ladder.score(scored, np.flatnonzero(scored.outcome["state"] != INVALID))
+    rows = new.policy.apply(batch)
+    rows = rows[scored.outcome["state"][rows] == MODEL]
+    batch.scores[rows] = scored.scores[rows][:, list(map(ours.classes.index, theirs.classes))]
+    for field in ("state", "rung"):
+        batch.outcome[field][rows] = scored.outcome[field][rows]
+    new.arbiter.decide(batch)
+    return _answers(new, batch)

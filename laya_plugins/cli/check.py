@@ -1,0 +1,73 @@
+"""`laya-plugins check`."""
+
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from laya_plugins.cli import tables
+from laya_plugins.cli.bench import records_for
+from laya_plugins.cli.options import Bundle, Data, Decimal, Delimiter, Encoding, Json, reading
+
+if TYPE_CHECKING:
+    from shared_core.pipeline import Pipeline
+
+CHECKED_RECORDS = 2000
+
+
+def check(
+    bundle: Bundle,
+    data: Data = None,
+    against: Annotated[
+        Path | None, typer.Option(metavar="OLD", help="Show what changes from this bundle.")
+    ] = None,
+    max_changed: Annotated[
+        float, typer.Option(min=0, max=1, help="Fail if more than this share does.")
+    ] = 1,
+    strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
+    as_json: Json = False,
+    encoding: Encoding = None,
+    delimiter: Delimiter = None,
+    decimal: Decimal = None,
+) -> None:
+    """Check a bundle before it is deployed. The exit status is 1 if it fails."""
+    from laya_plugins.checking import Finding, changes, model, rules
+    from laya_plugins.files import deciding, reader
+    from shared_core.errors import BundleError
+    from shared_core.settings import Settings
+
+    if against and (not data or str(data) == "-"):
+        raise typer.BadParameter("--against needs real records: give a file as --data")
+    logging.getLogger("laya_plugins").addFilter(lambda line: "never match" not in line.msg)
+    options, report = reading(encoding, delimiter, decimal), dict[str, Any]()
+    try:
+        pipeline = _uncached(bundle)
+    except BundleError as error:
+        found = [Finding("error", "load", error.message)]
+    else:
+        found = [Finding("ok", "load", "the manifest, the schema, the rules and the model fit")]
+        found += rules.findings(pipeline)
+        records = records_for(bundle, data, options, CHECKED_RECORDS)
+        found += model.findings(pipeline, records, bool(data), Settings.resolve().budget_ms)
+        if against and data:
+            old = _uncached(against)
+            fields = [*old.parser.fields.values(), *pipeline.parser.fields.values()]
+            rows = reader.read_rows(data, deciding.typed(fields, options))
+            report = changes.changes(old, pipeline, deciding.chunks(rows))
+            detail = f"{report['changed']:,} of {report['records']:,} decisions change"
+            is_too_many = report["changed_share"] > max_changed
+            found.append(Finding("error" if is_too_many else "ok", "changes", detail))
+    passed = not any(own.level == "error" or (strict and own.level != "ok") for own in found)
+    findings = [own._asdict() for own in found]
+    shown = report if as_json else {"changes": report.get("changes", [])}
+    tables.show({"passed": passed, "findings": findings, **shown}, as_json, 100)
+    raise typer.Exit(0 if passed else 1)
+
+
+def _uncached(bundle: Path) -> "Pipeline":
+    from shared_core.bundle.manifest import CacheSection
+    from shared_core.pipeline import Pipeline
+    from shared_core.settings import Settings
+
+    return Pipeline(bundle, Settings.resolve()).with_cache(CacheSection(mode="off"))

@@ -1,0 +1,132 @@
+"""Which bundle serves, and which is being tried. Each is loaded whole before it takes a record."""
+
+import logging
+import threading
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from shared_core.bundle.folder import MANIFEST, BundlePath, Folder
+from shared_core.bundle.reading import read_manifest
+from shared_core.errors import BundleError
+from shared_core.pipeline import Pipeline
+from shared_core.rollout.rollout import Rollout
+from shared_core.rollout.watching import Watch, keep_calling
+from shared_core.settings import Settings
+
+log = logging.getLogger("laya_plugins")
+
+
+class Versions:
+    def __init__(self, bundle: BundlePath, settings: Settings) -> None:
+        self._settings = settings
+        self._changing = threading.RLock()
+        self._counts = Counter(reloads=0, refused_reloads=0)
+        self._ended: dict[str, Any] | None = None
+        self._is_tended = False
+        self._own, self._candidates = self._watch(bundle), self._watch(settings.candidate)
+        self.current: Pipeline | None = Pipeline(bundle, settings)
+        self.rollout: Rollout | None = None
+        if settings.candidate:
+            self._try(self._candidate_in(settings.candidate))
+        self._tend_in_background()
+
+    def reload(self, bundle: BundlePath) -> None:
+        with self._changing:
+            watch = self._watch(bundle)
+            self._swap(self._load(bundle))
+            self._own = watch
+
+    def roll_out(self, candidate: BundlePath | None) -> None:
+        with self._changing:
+            watch = self._watch(candidate)
+            self._try(None if candidate is None else Pipeline(candidate, self._settings))
+            self._candidates = watch
+            self._tend_in_background()
+
+    def close(self) -> None:
+        with self._changing:
+            self.current = self.rollout = self._own = self._candidates = None
+
+    def stats(self) -> dict[str, Any]:
+        rollout = self.rollout
+        return {**self._counts, "rollout": rollout.stats() if rollout else self._ended}
+
+    def tend(self) -> bool:
+        """Do what is due. Returns whether there will be more."""
+        with self._changing:
+            for watch in (self._own, self._candidates):
+                if watch and watch.has_news():
+                    self._follow(watch)
+            if rollout := self.rollout:
+                rollout.tend()
+                if rollout.state in ("promoted", "rolled back"):
+                    self.current = rollout.candidate if rollout.share else self.current
+                    self.rollout, self._ended = None, rollout.stats()
+            self._is_tended = bool(self.rollout or self._own or self._candidates)
+            return self._is_tended
+
+    def _follow(self, watch: Watch) -> None:
+        try:
+            if watch is self._candidates:
+                candidate = self._candidate_in(watch.folder)
+                if watch.is_unchanged():
+                    self._try(candidate)
+            elif (new := self._load(watch.folder)) and watch.is_unchanged():
+                self._check_is_whole(new, watch.folder)
+                self._swap(new)
+        except Exception as error:
+            self._counts["refused_reloads"] += 1
+            log.error("%s has changed and is refused, so nothing else has: %s", watch.folder, error)
+
+    def _candidate_in(self, folder: BundlePath) -> Pipeline | None:
+        """A watched folder may be empty for now, and a server's bundles all share the setting."""
+        if not self.current or (self._settings.watch and not Path(folder, MANIFEST).exists()):
+            return None
+        own, name = self.current.manifest.name, read_manifest(Folder(folder)).name
+        if name != own:
+            log.warning("%s: the candidate is named %r, so it is not tried here", own, name)
+        return Pipeline(folder, self._settings) if name == own else None
+
+    def _check_is_whole(self, new: Pipeline, folder: Path) -> None:
+        """Against mistakes that load, where nobody has asked for this very change."""
+        old = self.current.manifest if self.current else new.manifest
+        if new.manifest.name != old.name:
+            raise BundleError(f"it is no longer named {old.name!r}; restart to change the name")
+        had_rules = self.current and any(rule.name for rule in self.current.policy.rules)
+        rules = new.manifest.rules
+        if had_rules and not (rules and Folder(folder).text(rules.path).strip()):
+            raise BundleError("its rules are gone; if that is meant, leave a comment in their file")
+
+    def _load(self, bundle: BundlePath) -> Pipeline:
+        return Pipeline(bundle, self._settings, self.current.memory if self.current else None)
+
+    def _swap(self, new: Pipeline) -> None:
+        """A trial starts again, since its evidence is about the bundle before."""
+        if self.current is None:
+            return
+        candidate = self.rollout.candidate if self.rollout else None
+        self.current, self.rollout = new, None
+        self._counts["reloads"] += 1
+        log.warning("%s: now serving version %s", new.manifest.name, new.manifest.version)
+        try:
+            self._try(candidate)
+        except BundleError as error:
+            log.error("%s: the candidate is dropped: %s", new.manifest.name, error)
+
+    def _try(self, candidate: Pipeline | None) -> None:
+        if self.current and candidate and candidate.digest != self.current.digest:
+            self.rollout = Rollout(self.current, candidate, self._settings)
+        else:
+            self.rollout = None
+
+    def _watch(self, bundle: BundlePath | None) -> Watch | None:
+        if not (self._settings.watch and bundle):
+            return None
+        path = Path(bundle).expanduser().absolute()  # not resolved: a link may be pointed elsewhere
+        return Watch(path.parent if path.name == MANIFEST else path)
+
+    def _tend_in_background(self) -> None:
+        if not self._is_tended and (self.rollout or self._own or self._candidates):
+            self._is_tended = True
+            keep_calling(self.tend)

@@ -1,0 +1,66 @@
+"""Retries and draining, against real gRPC servers in this process."""
+
+import asyncio
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from laya_plugins import AsyncClient, Client, InvalidInput, Overloaded, Unavailable, retrying
+from laya_plugins.launch.plan import Plan, free_port
+from tests.platforms import faulty
+from tests.platforms.servers import serve, until
+
+ONE = {"amount": 1}
+
+
+def test_calls_are_shared_among_servers_and_go_on_when_one_ends(bundle):
+    async def versions(addresses):
+        async with AsyncClient(addresses) as client:
+            return {(await client.decide(ONE)).version for _ in range(6)}
+
+    with (
+        serve("in-process", Plan.private(bundle(version="a"))) as first,
+        contextlib.ExitStack() as stack,
+    ):
+        second = stack.enter_context(serve("in-process", Plan.private(bundle(version="b"))))
+        addresses = [first.address, second.address]
+        with Client(addresses, retries=1) as client:
+            assert {client.decide(ONE).version for _ in range(6)} == {"a", "b"}
+            stack.close()
+            assert {client.decide(ONE).version for _ in range(6)} == {"a"}
+        assert asyncio.run(versions(addresses)) == {"a"}
+
+
+def test_what_is_retried_and_for_how_long(bundle, monkeypatch):
+    pauses = []
+    monkeypatch.setattr("laya_plugins.client.time", type("", (), {"sleep": pauses.append}))
+    with (
+        serve("in-process", Plan.private(bundle())) as server,
+        Client(server.address) as client,
+        pytest.raises(InvalidInput),
+    ):
+        client.decide({})
+    assert pauses == []
+    with Client(f"127.0.0.1:{free_port()}", retries=4) as client, pytest.raises(Unavailable):
+        client.decide(ONE)
+    assert [0.02 * 2**n <= pause <= 0.04 * 2**n for n, pause in enumerate(pauses)] == [True] * 4
+
+
+def test_no_pause_passes_the_deadline():
+    attempts = retrying.Attempts(retrying.Servers(["a"], 5), timeout=0.01)
+    attempts.next()
+    with pytest.raises(Overloaded):
+        attempts.pause_after(Overloaded("full"))
+
+
+def test_shutdown_waits_for_calls_in_flight(bundle, tmp_path, monkeypatch):
+    plan = Plan.private(bundle(**faulty.parts(tmp_path / "fault")), model=f"{faulty.__name__}:load")
+    with ThreadPoolExecutor(1) as pool:
+        with serve("in-process", plan) as server:
+            client, asked = Client(server.address, retries=0), []
+            monkeypatch.setattr(faulty.Model, "fault", lambda _: asked.append(1) or "heavy")
+            call = pool.submit(client.decide_many, [{"amount": n} for n in range(100)])
+            until(lambda: asked)
+        assert call.result().actions == ["allow"] * 100
+    client.close()
