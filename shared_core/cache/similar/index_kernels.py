@@ -12,7 +12,7 @@ from typing import Annotated, Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
-from shared_core.arrays import Bits, Floats32, Links, Matrix8, Matrix32, Records
+from shared_core.arrays import Bits, Floats32, Links, Matrix8, Matrix32, Records, Words
 from shared_core.cache.kernels import Entries, Misses
 from shared_core.intrinsics import prefetch
 from shared_core.jit import ONE, inline, kernel, mix
@@ -66,6 +66,13 @@ def sketch(points: Matrix32, sketches: Matrix8, spots: Spots) -> None:
             out[index] = np.int8(np.rint(point[index] * scale))
         spots[at].step = top / 127
         spots[at].norm = math.sqrt(_dot(out, out)) * top / 127
+
+
+@kernel
+def regroup(words: Words, spots: Spots) -> None:
+    """Split the groups further, by a word for each spot."""
+    for at, spot in enumerate(spots):
+        spot.group = mix(mix(spot.group) + words[at]) | ONE
 
 
 @kernel

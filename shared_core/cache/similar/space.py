@@ -14,8 +14,6 @@ from shared_core.cache.similar.learning import Learner
 from shared_core.cache.similar.scale import Column, Sample, Scale, dimensions_of
 from shared_core.cache.similar.texts import Strings, Text, words_for
 
-ODD = np.uint64(0x9E3779B97F4A7C15)
-
 PLANES_A_TABLE = np.geomspace(8, 48, TABLES).round().astype(int)
 """Coarse tables find something where entries are sparse, and fine ones the nearest where dense."""
 
@@ -80,7 +78,7 @@ class Space:
             else:  # a spot has room for one text's, so the others' must be equal
                 words.append(sides)
         for word in words:
-            spots["group"] = (spots["group"] * ODD + word) | np.uint64(1)
+            index_kernels.regroup(word.copy(), spots)
         if keys is None or len(self._texts) > 1 or self._table_dimensions:
             keys = self._hyperplanes.keys(points)
         sketches = np.empty(points.shape, np.int8)

@@ -1,5 +1,6 @@
 """Texts as points: by MinHash of their characters, or by a small sentence encoder."""
 
+import copy
 import hashlib
 import re
 import zlib
@@ -7,20 +8,18 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shared_core.arrays import Bits, Matrix32, Rows, Words
 from shared_core.batch import Batch
 from shared_core.cache.similar.index_kernels import TABLES
 from shared_core.cache.similar.polarity import polarity
+from shared_core.cache.similar.text_kernels import SIGNS, spread
 from shared_core.extras import require
 from shared_core.parse.vocabulary import normal
 
 PERMUTATIONS = 256
-SIGNS = 2
-"""Coordinates for each MinHash value. Equal values agree in all, and others at random, so the
-cosine of two points estimates their texts' Jaccard similarity."""
-
-ROWS_A_BAND = (2,) * 10 + (3,) * 4 + (5,) * 2
+ROWS_A_BAND = np.array([2] * 10 + [3] * 4 + [5] * 2, np.int64)
 SHINGLES_AT_ONCE = 4096
 
 _MASKED = "\ufffc"
@@ -46,28 +45,26 @@ class MinHashes:
         require("text", "datasketch")
         from datasketch import MinHash
 
-        self._blank = MinHash(PERMUTATIONS, int(random.integers(2**32)), hashfunc=zlib.crc32)
-        # A band's key is a weighted sum of its rows.
-        self._bands = np.zeros((PERMUTATIONS, TABLES), np.uint64)
-        tables = np.repeat(np.arange(TABLES), ROWS_A_BAND)
-        self._bands[np.arange(len(tables)), tables] = random.integers(2**63, size=len(tables))
-        bits = np.arange(256)[:, None] >> np.arange(SIGNS) & 1
-        self._signs = ((2 * bits - 1) / np.sqrt(self.dimensions)).astype(np.float32)
+        seed = int(random.integers(2**32))
+        self._blank = MinHash(PERMUTATIONS, seed, hashfunc=zlib.crc32, scheme="affine32")
 
     def __call__(self, texts: Sequence[str]) -> tuple[Matrix32, Bits]:
-        values = np.array([self._signature(text) for text in texts], np.uint64)
-        points = self._signs[values % np.uint64(251)].reshape(len(texts), -1)
-        return points, values @ self._bands
+        points = np.empty((len(texts), self.dimensions), np.float32)
+        keys = np.empty((len(texts), TABLES), np.uint64)
+        for at, text in enumerate(texts):
+            spread(ROWS_A_BAND, self._signature(text), points[at], keys[at])
+        return points, keys
 
-    def _signature(self, text: str) -> Words:
+    def _signature(self, text: str) -> NDArray[np.uint32]:
         words = " ".join(_PUNCTUATION.sub(" ", text).split()) or text
-        spread = words if words.isascii() else _WIDE.sub(r"\1\1", words)
-        raw = f" {spread} ".encode("utf-32-le", "surrogatepass")
-        shingles = list({raw[at : at + 12] for at in range(0, len(raw) - 8, 4)})
-        minhash = self._blank.copy()
+        doubled = words if words.isascii() else _WIDE.sub(r"\1\1", words)
+        raw = f" {doubled} ".encode("utf-32-le", "surrogatepass")
+        shingles = [raw[at : at + 12] for at in range(0, len(raw) - 8, 4)]
+        minhash = copy.copy(self._blank)  # its own `copy` checks the permutations again
+        minhash.clear()
         for at in range(0, len(shingles), SHINGLES_AT_ONCE):
             minhash.update_batch(shingles[at : at + SHINGLES_AT_ONCE])
-        return minhash.hashvalues  # type: ignore[no-any-return]
+        return np.ascontiguousarray(minhash.hashvalues, np.uint32)
 
 
 class Text:
