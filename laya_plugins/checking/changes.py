@@ -10,7 +10,9 @@ from laya_plugins.files.deciding import records_of
 from laya_plugins.files.options import Row
 from shared_core.arbiter.report import Report
 from shared_core.batch import INVALID, MODEL, Batch
+from shared_core.decision import Decision
 from shared_core.pipeline import Pipeline
+from shared_core.rollout.evidence import differ
 
 LINES_SHOWN = 5
 
@@ -25,11 +27,12 @@ def changes(old: Pipeline, new: Pipeline, chunks: Iterable[list[Row]]) -> dict[s
         (before, was_valid), (after, is_valid) = (_decide(own, records) for own in (old, new))
         between = _with_old_scores(old, new, records) or before
         for at, row in enumerate(chunk):
-            if before[at] == after[at]:
+            if not _differ(before[at], after[at]):
                 continue
-            by_rules, by_model = between[at] != before[at], between[at] != after[at]
+            by_rules, by_model = _differ(before[at], between[at]), _differ(between[at], after[at])
             cause = "both" if by_rules and by_model else "rules" if by_rules else "model"
-            key = before[at], after[at], cause if was_valid[at] == is_valid[at] else "schema"
+            cause = cause if was_valid[at] == is_valid[at] else "schema"
+            key = _name(before[at]), _name(after[at]), cause
             counts[key] += 1
             if len(own := lines.setdefault(key, [])) < LINES_SHOWN:
                 own.append(row.line)
@@ -46,22 +49,27 @@ def changes(old: Pipeline, new: Pipeline, chunks: Iterable[list[Row]]) -> dict[s
     }
 
 
-def _answers(pipeline: Pipeline, batch: Batch) -> list[str]:
-    report = Report(pipeline.reporter, batch, "", slice(0, len(batch)), range(len(batch)))
-    return [
-        d.error.split()[0]
-        if d.error
-        else " + ".join(dict.fromkeys([str(d.action), *(d.labels or ())]))
-        for d in report
-    ]
+def _name(decision: Decision) -> str:
+    if decision.error:
+        return decision.error.split()[0]
+    names = dict.fromkeys(filter(None, [decision.action, *(decision.labels or ())]))
+    return " + ".join(names) or ("a score" if decision.scores else "none")
 
 
-def _decide(pipeline: Pipeline, records: list[Any]) -> tuple[list[str], list[bool]]:
+def _differ(old: Decision, new: Decision) -> bool:
+    return _name(old) != _name(new) or differ(old, new)
+
+
+def _answers(pipeline: Pipeline, batch: Batch) -> list[Decision]:
+    return list(Report(pipeline.reporter, batch, "", slice(0, len(batch)), range(len(batch))))
+
+
+def _decide(pipeline: Pipeline, records: list[Any]) -> tuple[list[Decision], list[bool]]:
     pipeline.decide(batch := pipeline.parser.many(records))
     return _answers(pipeline, batch), (batch.outcome["state"] != INVALID).tolist()
 
 
-def _with_old_scores(old: Pipeline, new: Pipeline, records: list[Any]) -> list[str] | None:
+def _with_old_scores(old: Pipeline, new: Pipeline, records: list[Any]) -> list[Decision] | None:
     """`None` if the two models' outputs are not the same things."""
     ours, theirs = old.manifest.model, new.manifest.model
     if (ours.kind, set(ours.classes)) != (theirs.kind, set(theirs.classes)):

@@ -39,6 +39,8 @@ def check(
 
     if against and (not data or str(data) == "-"):
         raise typer.BadParameter("--against needs real records: give a file as --data")
+    if max_changed < 1 and not against:
+        raise typer.BadParameter("--max-changed needs a bundle to compare with: give --against")
     logging.getLogger("laya_plugins").addFilter(lambda line: "never match" not in line.msg)
     options, report = reading(encoding, delimiter, decimal), dict[str, Any]()
     try:

@@ -116,7 +116,7 @@ class RecordReader:
                 if as_json and any(map(documents.is_too_deep, records, repeat(self._max_depth))):
                     return None
                 return shape.read(records, as_json)
-            except (*_DOES_NOT_FIT, TypeError, AttributeError):  # the last two: JSON among dicts
+            except (*_DOES_NOT_FIT, TypeError, AttributeError, LookupError):  # of several forms
                 continue
         return None
 

@@ -5,12 +5,13 @@ import statistics
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from shared_core.arbiter.report import Report
 from shared_core.bundle.manifest import CacheSection
+from shared_core.decision import Decision
 from shared_core.pipeline import Pipeline
 from shared_core.serving.jobs import Part, parse
 from shared_core.settings import Settings
@@ -20,9 +21,17 @@ FEWEST_TIMINGS = 10
 NEGLIGIBLE_SECONDS = 0.001
 
 
+def differ(old: Decision | None, new: Decision | None) -> bool:
+    """In action or labels; or, where there is no action to compare, by a tenth of a score."""
+    if old is None or new is None or (old.action, old.labels) != (new.action, new.labels):
+        return True
+    pairs = zip((old.scores or {}).values(), (new.scores or {}).values(), strict=False)
+    return old.action is None and not all(math.isclose(*pair, rel_tol=0.1) for pair in pairs)
+
+
 class Answers(NamedTuple):
     seconds: float
-    answers: list[Any]
+    answers: list[Decision | None]
     is_sound: list[bool]
     """Whether a rule or the model answered, rather than a fallback or nothing."""
 
@@ -44,7 +53,9 @@ class Evidence:
         old, new = (self._decide(pipeline, sample) for pipeline in self._pipelines)
         self._seconds.append((old.seconds, new.seconds))
         for row in np.flatnonzero(old.is_sound).tolist():
-            self._records.append((not new.is_sound[row], old.answers[row] != new.answers[row]))
+            self._records.append(
+                (not new.is_sound[row], differ(old.answers[row], new.answers[row]))
+            )
             self.compared += 1
 
     def figures(self) -> dict[str, float]:
@@ -84,4 +95,4 @@ class Evidence:
         seconds = self._clock() - start
         report = list(Report(pipeline.reporter, batch, "", slice(0, count), range(count)))
         is_sound = [decision.source not in (None, "fallback") for decision in report]
-        return Answers(seconds, [(d.action, d.labels) for d in report], is_sound)
+        return Answers(seconds, list(report), is_sound)

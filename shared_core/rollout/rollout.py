@@ -7,13 +7,14 @@ import random
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 
 from shared_core.errors import BundleError, LayaError, suggest
 from shared_core.models.seam import slots_of
-from shared_core.parse import documents
+from shared_core.parse import documents, scalars
 from shared_core.parse.vocabulary import trim
 from shared_core.pipeline import Pipeline
 from shared_core.rollout.evidence import Evidence
@@ -62,21 +63,22 @@ class Rollout:
         self._title = f"{ours.name}: candidate {theirs.version}"
 
     def split(self, part: Part) -> list[Part]:
-        """Keep a sample of a request's rows to compare on, and give the canary its share."""
-        count = len(part.numbers)
+        """Give the canary its share of a request's rows."""
+        parts = [part]
+        if (share := self.share) and len(part.numbers):
+            sides: tuple[list[int], list[int]] = [], []
+            for row, record in enumerate(part.records):
+                sides[self._place(record) < share].append(row)
+            pairs = zip(sides, (part.pipeline, self.candidate), strict=True)
+            parts = [part.take(own, pipeline) for own, pipeline in pairs if own]
         rate = 1 if self._evidence.compared < FEWEST_RECORDS else self._settings.shadow_share
-        if rows := [row for row in range(count) if random.random() < rate][:MOST_SAMPLE_ROWS]:
-            sample = part.take(rows, part.pipeline)
+        if rows := [row for row in range(len(part.numbers)) if random.random() < rate]:
+            sample = part.take(rows[:MOST_SAMPLE_ROWS], part.pipeline)
             if isinstance(sample.records, list):  # the caller may go on to change its own
                 sample.records = list(map(copy.copy, sample.records))
-            self._samples.append(sample)
-        if not (share := self.share):
-            return [part]
-        sides: tuple[list[int], list[int]] = [], []
-        for row, record in enumerate(part.records):
-            sides[self._place(record) < share].append(row)
-        pairs = zip(sides, (part.pipeline, self.candidate), strict=True)
-        return [part.take(own, pipeline) for own, pipeline in pairs if own] or [part]
+            # No row of a request that is refused may reach a model.
+            parts[0].if_answered = partial(self._samples.append, sample)
+        return parts
 
     def tend(self) -> None:
         """Compare the samples that wait, and move on or back as the evidence says."""
@@ -114,23 +116,26 @@ class Rollout:
 
     def _place(self, record: Any) -> float:
         """From 0 to 1, by a record's key: the same on every replica, and at every step."""
-        if isinstance(record, np.ndarray):
-            key = repr(record[self._slots].astype(np.float64).tolist())
-        else:
-            try:
-                own = (
-                    documents.load(record, self._settings.max_json_depth)
-                    if isinstance(record, bytes)
-                    else record
-                )
-            except LayaError:
-                return 1.0
-            values = (v for name in self._key for v in documents.reach(own, name) if v is not None)
-            key = "\0".join(trim(str(value)) for value in values)
+        try:
+            if isinstance(record, bytes):
+                record = documents.load(record, self._settings.max_json_depth)
+            if isinstance(record, np.ndarray):
+                values = record[self._slots].tolist()
+            else:
+                found = (value for name in self._key for value in documents.reach(record, name))
+                values = [item for value in found for item in np.ravel(value).tolist()]
+            key = "\0".join(_plain(value) for value in values if not scalars.is_missing(value))
+        except (LayaError, ValueError, IndexError):  # the parser will say what is wrong with it
+            return 1.0
         if not key:
             return 1.0
         salted = f"{self.candidate.digest}\0{key}".encode(errors="replace")
         return int.from_bytes(hashlib.blake2b(salted, digest_size=6).digest()) / 2**48
+
+
+def _plain(value: Any) -> str:
+    """One spelling for 7, 7.0 and "7", and for true and 1."""
+    return trim(str(int(value) if isinstance(value, bool) else value))
 
 
 def _key(current: Pipeline, settings: Settings) -> list[str]:

@@ -26,9 +26,16 @@ class Versions:
         self._is_tended = False
         self._own, self._candidates = self._watch(bundle), self._watch(settings.candidate)
         self.current: Pipeline | None = Pipeline(bundle, settings)
+        self._folders_digest = self.current.digest
+        """Of what its folder held. After a promotion, that is not what serves."""
         self.rollout: Rollout | None = None
-        if settings.candidate:
-            self._try(self._candidate_in(settings.candidate))
+        if self._candidates:  # as if it had just come, so that a broken one stops nothing
+            self._follow(self._candidates)
+        elif settings.candidate:
+            try:
+                self._try(self._candidate_in(settings.candidate))
+            except BundleError as error:
+                raise BundleError(f"the candidate, {settings.candidate}: {error.message}") from None
         self._tend_in_background()
 
     def reload(self, bundle: BundlePath) -> None:
@@ -74,7 +81,8 @@ class Versions:
                     self._try(candidate)
             elif (new := self._load(watch.folder)) and watch.is_unchanged():
                 self._check_is_whole(new, watch.folder)
-                self._swap(new)
+                if new.digest != self._folders_digest:
+                    self._swap(new)
         except Exception as error:
             self._counts["refused_reloads"] += 1
             log.error("%s has changed and is refused, so nothing else has: %s", watch.folder, error)
@@ -106,7 +114,7 @@ class Versions:
         if self.current is None:
             return
         candidate = self.rollout.candidate if self.rollout else None
-        self.current, self.rollout = new, None
+        self.current, self._folders_digest, self.rollout, self._ended = new, new.digest, None, None
         self._counts["reloads"] += 1
         log.warning("%s: now serving version %s", new.manifest.name, new.manifest.version)
         try:

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,6 +30,7 @@ class Part:
     records: Sequence[Any] | NDArray[Any]
     vectors: Tensors
     report: Report = field(init=False)
+    if_answered: Callable[[], None] | None = None
 
     def take(self, rows: list[int], pipeline: Pipeline) -> "Part":
         """Some of these rows, perhaps for another bundle."""
@@ -117,6 +118,9 @@ def parse(pipeline: Pipeline, parts: list[Part]) -> Batch:
 
 
 def _answer(job: Job) -> Decisions:
+    for part in job.parts:
+        if part.if_answered:
+            part.if_answered()
     if len(job.parts) == 1 and not job.unrouted:
         return job.parts[0].report
     decisions = {row: _refusal(error) for row, error in job.unrouted.items()}

@@ -182,6 +182,41 @@ def test_a_shadow_answers_nobody_and_leaves_the_cache_alone(bundle):
     assert runtime.stats()["rollout"] is None
 
 
+def test_a_key_has_one_side_in_any_form(bundle):
+    parts = {"features": [AMOUNT, feature("k", model=False, optional=True)]}
+    candidate = bundle(version="v2", **parts)
+    runtime = Runtime.load(bundle(**parts), candidate=candidate, canary_key="k")
+    runtime._versions.rollout.share, keys = 0.5, [*range(40), np.nan]
+    forms = [[1, k] for k in keys], [{"amount": 2, "k": k} for k in keys]
+    arrays, records = ([d.version for d in runtime.decide_many(form)] for form in forms)
+    assert arrays == records
+    assert (set(arrays), arrays[-1]) == ({"v1", "v2"}, "v1")
+
+
+def test_a_refused_request_is_not_sampled_and_scores_are_compared(bundle):
+    parts = {"model": {"kind": "scores"}}
+    candidate = bundle(version="v2", onnx=constant(0.5, 0.5), **parts)
+    runtime = Runtime.load(bundle(**parts), candidate=candidate)
+    with pytest.raises(InvalidInput):
+        runtime.decide_many([{"amount": 1}, {}])
+    runtime.decide_many([{"amount": 1}, {"amount": 100}, np.ones(2)], "keep")
+    poll(runtime, 1)
+    assert [runtime.stats()["rollout"][key] for key in ("compared", "disagreement")] == [2, 0.5]
+
+
+def test_a_promotion_outlives_a_note_and_a_start_outlives_a_broken_candidate(bundle):
+    folder, candidate = bundle(), bundle(version="v2", onnx=b"half")
+    runtime = Runtime.load(folder, watch=True, candidate=candidate)
+    assert runtime.stats()["refused_reloads"] == 1
+    write(candidate, version="v2")
+    poll(runtime)
+    runtime._versions.rollout.state, runtime._versions.rollout.share = "promoted", 1
+    (folder / "notes.txt").touch()
+    assert poll(runtime, 10) == "v2"
+    with pytest.raises(BundleError, match=r"the candidate, .*: model.onnx"):
+        Runtime.load(folder, candidate=bundle(onnx=b"half"))
+
+
 def test_mistakes(bundle):
     with pytest.raises(BundleError, match="the name and the classes"):
         Runtime.load(bundle()).roll_out(bundle(name="other"))

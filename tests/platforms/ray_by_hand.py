@@ -1,5 +1,7 @@
 """A local Ray on its default settings, to which the real `serve run` deploys. Run as a script."""
 
+import json
+import os
 import subprocess
 import sys
 import time
@@ -13,9 +15,10 @@ from ray_deployment.local import run_until_stopped, start_ray
 folder, *commands = sys.argv[1:]
 start_ray(folder)
 program = [Path(sys.executable).with_name("serve"), "run", "--non-blocking"]
+program += ["--address", ray.get_runtime_context().gcs_address]
+Path(folder, "program.json").write_text(json.dumps([list(map(str, program)), dict(os.environ)]))
 for command in commands:
-    address = ray.get_runtime_context().gcs_address
-    subprocess.run([*program, "--address", address, *command.split("|")], check=True)
+    subprocess.run([*program, *command.split("|")], check=True)
 while states := {app.status for app in serve.status().applications.values()} - {"RUNNING"}:
     assert "DEPLOY_FAILED" not in states, serve.status()
     time.sleep(0.2)

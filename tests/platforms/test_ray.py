@@ -1,6 +1,9 @@
 """Ray Serve as users run it themselves: untuned, from a config file, with the examples."""
 
+import json
+import subprocess
 import sys
+from pathlib import Path
 
 import httpx
 import pytest
@@ -12,7 +15,7 @@ from laya_plugins.launch.plan import Command, Plan
 from laya_plugins.launch.server import launch
 from tests import bundles
 from tests.bundles import essence
-from tests.platforms.servers import EXAMPLES, ROOT
+from tests.platforms.servers import EXAMPLES, ROOT, until
 
 
 def by_hand(*commands):
@@ -57,6 +60,7 @@ def server(phishing, tmp_path_factory):
         config["applications"].append(ready | {"name": name, "route_prefix": f"/{name}"} | more)
     (root / "serve.yaml").write_text(yaml.safe_dump(config))
     with launch(by_hand(str(root / "serve.yaml")), plan) as running:
+        running.config = root / "serve.yaml"
         yield running
 
 
@@ -112,3 +116,21 @@ def test_the_examples_that_enrich(server, phishing, application):
         assert essence(http.post(f"/{application}", json=page).json()) == expected
         refusal = http.post(f"/{application}", json={})
     assert (refusal.status_code, refusal.json()["error"][:21]) == (422, "[InvalidInput] row 0:")
+
+
+def test_a_new_user_config_reloads_the_replica_in_place(server, bundle):
+    """The bundle is good and the candidate is broken, which must not fail the deploy."""
+    config = yaml.safe_load(server.config.read_text())
+    change = {"bundle": str(bundle(name="south", version="south 2")), "candidate": "/nowhere"}
+    config["applications"][1]["deployments"][0]["user_config"] = change
+    server.config.write_text(yaml.safe_dump(config))
+    program, environment = json.loads(Path(server._log.name).with_name("program.json").read_text())
+    record, answers = {"amount": 1, "tenant.name": "south"}, []
+    with (
+        connect(server, "routed") as client,
+        subprocess.Popen([*program, server.config], env=environment) as deploying,
+    ):
+        answers.append(client.decide(record))
+        until(lambda: answers.append(client.decide(record)) or answers[-1].version == "south 2")
+    assert (answers[0].version, deploying.returncode) == ("south", 0)
+    assert len({answer.id.split("-")[0] for answer in answers}) == 1, "one process answered all"
