@@ -39,7 +39,12 @@ def rate(work: Callable, inputs: Sequence, records_each: int = 1) -> Callable[[]
 
 def take_turns(rounds: dict[str, Callable[[], float]], count: int = 9) -> dict[str, list[float]]:
     """Each contender's rate in each round, after one round to warm up."""
-    results = [{name: run() for name, run in rounds.items()} for _ in range(count + 1)]
+
+    def turn(round_: Callable[[], float]) -> float:
+        time.sleep(0.2)  # the last contender's threads go on spinning for a while
+        return round_()
+
+    results = [{name: turn(own) for name, own in rounds.items()} for _ in range(count + 1)]
     return {name: [result[name] for result in results[1:]] for name in rounds}
 
 

@@ -99,11 +99,11 @@ def compare(name: str, work: Path, threads: int) -> None:
 
     assert np.allclose(runtime.decide_many(rows[:256]).probabilities, bare(rows[:256]), 0, 1e-5)
     rounds = {
-        "ONNX Runtime": rate(bare, rows[:600, None]),
-        "decide": rate(runtime.decide, rows[:600]),
+        "ONNX Runtime": rate(bare, rows[:1500, None]),
+        "decide": rate(runtime.decide, rows[:1500]),
     }
     report(f"{name}: one record, {threads} thread(s)", take_turns(rounds))
-    many = batches(rows[: 2048 if native(model, threads) else None], 256)
+    many = batches(rows[: 4096 if native(model, threads) else None], 256)
     rounds = {
         "ONNX Runtime": rate(bare, many, 256),
         **({"its own library": rate(own, many, 256)} if (own := native(model, threads)) else {}),

@@ -23,7 +23,7 @@ def doctor(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Show which rungs and platforms work here, and why the others do not."""
+    """Show which rungs and platforms work here, or why not."""
     from shared_core.pipeline import Pipeline
     from shared_core.profiles import Machine
     from shared_core.settings import Settings

@@ -20,7 +20,7 @@ def tune(
     data: Data = None,
     as_json: Json = False,
 ) -> None:
-    """Find this machine's best rung, threads and batch size, and keep them."""
+    """Choose this machine's rung, threads and batch size."""
     import msgspec
 
     from laya_plugins.load import tuning

@@ -35,6 +35,7 @@ def local_environment(folder: Path) -> dict[str, str]:
         "PYTHONUSERBASE": site.getuserbase(),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or it swaps 127.0.0.1 for a routable address
+        "RAY_SERVE_LOG_TO_STDERR": "1",  # or, when tuned, it hides each rollback in a file
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or, under `uv run`, it copies the project
     }
 

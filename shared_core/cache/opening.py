@@ -33,7 +33,7 @@ def open_cache(
         cache, warm_up_rows = memory.exact, STINT_ROWS
     else:
         cache, memory = _similar(section, subject, kept)
-        warm_up_rows = 4 * STINT_ROWS
+        warm_up_rows = 2 * STINT_ROWS
     return Bypass(cache, warm_up_rows) if section.bypass == "auto" else cache, memory
 
 

@@ -11,7 +11,7 @@ from shared_core.ladder import health as module
 from shared_core.models import onnx_model, onnx_session
 from tests import bundles
 from tests.platforms import faulty
-from tests.platforms.servers import until
+from tests.waiting import until
 
 
 class Rig:

@@ -1,9 +1,14 @@
 """What users stored with a release opens in every later one. The samples are never rewritten."""
 
 import json
+import shutil
 from pathlib import Path
 
 from laya_plugins import Runtime
+from shared_core.bundle.folder import Folder
+from shared_core.bundle.statistics import read_statistics
+from shared_core.profiles import Machine, with_profile
+from shared_core.settings import Settings
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 
@@ -14,4 +19,12 @@ def test_a_bundle_of_format_1():
     decisions = Runtime.load(SAMPLES / "bundle-format-1").decide_many(records)
     assert decisions.actions == ["allow", "block", "block"]
     assert decisions.sources == ["model", "model", "rule"]
-    assert json.loads((SAMPLES / "bundle-format-1/stats.json").read_text())["format"] == 1
+    assert read_statistics(Folder(SAMPLES / "bundle-format-1")).features["amount"].quantiles
+
+
+def test_a_profile_of_format_1(tmp_path):
+    machine = Machine.here(Settings())
+    shutil.copy(SAMPLES / "profile-format-1.json", tmp_path / machine.file)
+    model = json.loads((tmp_path / machine.file).read_text())["model"]
+    tuned = with_profile(Settings(profiles=str(tmp_path)), SAMPLES, model)
+    assert (tuned.rungs[0], tuned.threads, tuned.batch_rows) == ("compiled", 1, 32)

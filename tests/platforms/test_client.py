@@ -9,7 +9,8 @@ import pytest
 from laya_plugins import AsyncClient, Client, InvalidInput, Overloaded, Unavailable, retrying
 from laya_plugins.launch.plan import Plan, free_port
 from tests.platforms import faulty
-from tests.platforms.servers import serve, until
+from tests.platforms.servers import serve
+from tests.waiting import until
 
 ONE = {"amount": 1}
 

@@ -22,7 +22,8 @@ from laya_plugins.launch.plan import Plan
 from tests import bundles, data, texts
 from tests.bundles import AMOUNT, essence, feature, rule_only
 from tests.platforms import faulty
-from tests.platforms.servers import batch_of, details, serve, tensor, until
+from tests.platforms.servers import batch_of, details, serve, tensor
+from tests.waiting import until
 
 KEY = "s3cret=:key"
 HEADERS = {"triton-grpc-protocol-api-key": KEY}

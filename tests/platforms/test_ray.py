@@ -15,7 +15,8 @@ from laya_plugins.launch.plan import Command, Plan
 from laya_plugins.launch.server import launch
 from tests import bundles
 from tests.bundles import essence
-from tests.platforms.servers import EXAMPLES, ROOT, until
+from tests.platforms.servers import EXAMPLES, ROOT
+from tests.waiting import until
 
 
 def by_hand(*commands):

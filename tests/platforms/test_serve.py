@@ -22,8 +22,9 @@ from laya_plugins import Client, Unavailable
 from laya_plugins.launch.plan import Plan, free_port
 from laya_plugins.launch.server import launch
 from tests.platforms.certificates import self_signed
-from tests.platforms.servers import EXAMPLES, PROGRAM, need, serve, until
+from tests.platforms.servers import EXAMPLES, PROGRAM, need, serve
 from tests.platforms.test_ray import by_hand
+from tests.waiting import until
 
 PLATFORMS = ["ray", "bento", "triton"]
 

@@ -30,7 +30,9 @@ class Forest:
         self._columns = int(column.max(initial=0)) + 1
         if self._columns >= 1 << 24:
             raise RungDownError("its trees have too many distinct tests")
-        self._bin_rows = partial(kernels.bin_rows, searches, edges)
+        levels = (int(searches["edges"].max(initial=1)) - 1).bit_length()
+        self._searches = len(searches)
+        self._bin_rows = partial(kernels.bin_rows, searches, edges, levels)
         self._bin_columns = partial(kernels.bin_columns, searches, edges)
 
         values, outputs = _values(ensemble, leaves, len(roots))
@@ -70,7 +72,8 @@ class Forest:
     def __call__(self, registers: Matrix) -> None:
         rows = registers.shape[1]
         if rows < ROWS_WORTH_A_SWEEP:
-            self._bin_rows(registers, bins := np.empty((rows, self._columns), np.uint8))
+            bins = np.empty((rows, self._columns), np.uint8)
+            self._bin_rows(registers, np.empty(self._searches, np.uint64), bins)
             self._walk(bins, registers)
             return
         bins = np.empty((self._columns, -(-rows // LANES) * LANES), np.uint8)

@@ -61,16 +61,26 @@ def _byte(search: Any, value: float, rank: np.uint64, column: int) -> Any:
 
 
 @kernel
-def bin_rows(searches: Searches, edges: Floats, registers: Matrix, bins: Bytes) -> None:
-    """`bins` is `[rows, columns]`."""
+def bin_rows(
+    searches: Searches, edges: Floats, levels: int, registers: Matrix, places: Words, bins: Bytes
+) -> None:
+    """`bins` is `[rows, columns]`. A row's searches go in step, so that their loads overlap.
+
+    The longest takes `levels` steps, and the others stand still when they are done. `places` is
+    scratch, with a word for each.
+    """
     for row in range(len(bins)):
-        for search in searches:
-            value, at, count = registers[search.register, row], search.first_edge, search.edges
-            while count > ONE:
-                half = count >> ONE
-                at = pick(edges[at + half - ONE] < value, at + half, at)
-                count -= half
-            last = edges[at] < value if count else edges[at] == value
+        for number, search in enumerate(searches):
+            places[number] = search.first_edge
+        for level in range(levels):
+            for number, search in enumerate(searches):
+                left = (np.int64(search.edges) + (1 << level) - 1) >> level
+                half, at = np.uint64(left >> 1), places[number]
+                is_above = edges[at + max(half, ONE) - ONE] < registers[search.register, row]
+                places[number] = pick(is_above, at + half, at)
+        for number, search in enumerate(searches):
+            value, at = registers[search.register, row], places[number]
+            last = edges[at] < value if search.edges else edges[at] == value
             rank = at - search.first_edge + np.uint64(last)
             for column in range(search.columns):
                 at = search.first_column + np.uint64(column)
