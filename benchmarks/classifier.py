@@ -15,7 +15,9 @@ from laya_plugins import LayaClassifier
 def compare(title: str, model, reference: np.ndarray, traffic: np.ndarray) -> None:
     def cached(**options: object) -> LayaClassifier:
         fixed = {"reference": reference, "bypass": "never", "random_state": 0}
-        return LayaClassifier(model, model_version="v1", **fixed, **options)
+        own = LayaClassifier(model, model_version="v1", **fixed, **options)
+        own.predict(reference[:1])  # the first call also scores the reference
+        return own
 
     contenders = {"bare model": model}
     for threshold in (0.90, 0.95, 0.98):

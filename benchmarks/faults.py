@@ -1,6 +1,7 @@
 """Under steady load on each platform: a rung's faults, reloads, a bad canary, and overload."""
 
 import asyncio
+import contextlib
 import itertools
 import time
 from pathlib import Path
@@ -115,12 +116,15 @@ async def reloads(server: Server, folder: Path, candidate: Path) -> None:
 async def overload(server: Server, control: Path) -> None:
     control.write_text("heavy")
     refusals, records = [], [{"amount": n} for n in range(4)]
-    async with AsyncClient(server.address, "faulty", retries=0) as client:
+    async with contextlib.AsyncExitStack() as stack:
+        # Several, since Ray's HAProxy takes only 100 calls at once on a connection.
+        made = (AsyncClient(server.address, "faulty", retries=0) for _ in range(8))
+        clients = [await stack.enter_async_context(own) for own in made]
 
-        async def send(_: int) -> None:
+        async def send(number: int) -> None:
             start = time.perf_counter()
             try:
-                await client.decide_many(records)
+                await clients[number % len(clients)].decide_many(records)
             except LayaError:
                 refusals.append(1e3 * (time.perf_counter() - start))
                 raise

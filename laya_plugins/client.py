@@ -20,6 +20,7 @@ _ONE = ("details",)
 _MANY = ("details", "probabilities")
 _OPTIONS = {
     "grpc.max_receive_message_length": -1,
+    "grpc.use_local_subchannel_pool": 1,  # a connection of its own, which has its own limits
     "grpc.initial_reconnect_backoff_ms": 100,
     "grpc.max_reconnect_backoff_ms": 1000,
     "grpc.min_reconnect_backoff_ms": 3000,  # despite its name, how long connecting may take

@@ -11,7 +11,7 @@ from shared_core.cache.similar.scale import Sample, observed
 
 SAMPLE_ROWS = 2048
 SHUFFLED_ROWS = 200
-MAX_SHUFFLED_COLUMNS = 128
+MAX_SHUFFLED_COLUMNS = 64
 
 
 def subset(given: Any) -> Any:

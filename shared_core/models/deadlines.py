@@ -25,21 +25,30 @@ class HangError(Exception):
 class Patience:
     """How long a call may take: `least` seconds, or more if its size explains that.
 
-    The pace is taken from the first calls, the warm-up's, which have no deadline themselves.
+    The first calls, the warm-up's, set the pace and have no deadline. Real records may be slower,
+    so later calls that come through raise it.
     """
 
     def __init__(self, least: float) -> None:
         self._least = least
         self._paces: list[float] = []
+        self._first_pace = 0.0
         self.pace: float | None = None
 
     def time(self, size: float, call: Callable[..., Any], *arguments: Any) -> Any:
         start = time.perf_counter()
         result = call(*arguments)
-        self._paces.append((time.perf_counter() - start) / max(size, 1))
-        if len(self._paces) >= CALLS_TIMED:
-            self.pace = statistics.median(self._paces)
+        self.note(time.perf_counter() - start, size)
         return result
+
+    def note(self, seconds: float, size: float) -> None:
+        pace = seconds / max(size, 1)
+        if self.pace is not None:
+            self.pace += (max(pace, self._first_pace) - self.pace) / 16
+            return
+        self._paces.append(pace)
+        if len(self._paces) >= CALLS_TIMED:
+            self.pace = self._first_pace = statistics.median(self._paces)
 
     def seconds(self, size: float) -> float:
         return max(self._least, TIMES_THE_USUAL * (self.pace or 0) * size)
@@ -56,9 +65,8 @@ class Abandonable:
     def __call__(self, *arguments: Any) -> Any:
         size = self._size(*arguments)
         with self._turn:
-            if self._patience.pace is None:
-                return self._patience.time(size, self._ask, None, arguments)
-            return self._ask(self._patience.seconds(size), arguments)
+            seconds = None if self._patience.pace is None else self._patience.seconds(size)
+            return self._patience.time(size, self._ask, seconds, arguments)
 
     def _ask(self, seconds: float | None, arguments: Any) -> Any:
         if self._process != os.getpid():  # at first, and after a fork, which takes no thread along
@@ -165,5 +173,7 @@ def interruptible(
             del running[options]
             if not call[2]:  # the watchdog has not seen it, and so will never stop it
                 spares.append(options)
+            elif not options.terminate:
+                patience.note((call[2] - 1) * POLL_SECONDS, elements(inputs))
 
     return watched

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from shared_core.ladder import health as module
-from shared_core.models import onnx_model, onnx_session
+from shared_core.models import deadlines, onnx_model, onnx_session
 from tests import bundles
 from tests.platforms import faulty
 from tests.waiting import until
@@ -181,6 +181,16 @@ def test_a_python_model_that_hangs_is_abandoned_and_probed_in_the_background(loa
     runtime.close()
     until(lambda: gc.collect() >= 0 and health() is None)
     until(lambda: {"laya-model", "laya-probes"} <= {t.name for t in own if not t.is_alive()})
+
+
+def test_patience_grows_with_a_calls_size_and_with_a_model_that_slows():
+    patience = deadlines.Patience(least=1)
+    for _ in range(deadlines.CALLS_TIMED):
+        patience.note(0.001, 1)
+    assert (patience.seconds(1), patience.seconds(500)) == (1, pytest.approx(5))
+    for _ in range(50):
+        patience.note(0.2, 4)
+    assert patience.seconds(500) > 200
 
 
 def test_the_bound_session_of_a_device_takes_any_batch(bundle):
