@@ -96,7 +96,7 @@ class Bypass:
             return
         # One loss may be a slow moment of the machine's, so the first absences are short.
         self._losses = min(self._losses + 1, 8)
-        rows = int(STINT_ROWS * min(4**self._losses, max((ratio - 1) / SPARE, 8)))
+        rows = int(STINT_ROWS * min(16**self._losses, max((ratio - 1) / SPARE, 8)))
         self._aside_rows += rows
         self._bypassed += rows
         log.debug("the cache takes %.2f times the model's time, and steps aside", ratio)

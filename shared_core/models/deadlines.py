@@ -161,7 +161,8 @@ def interruptible(
             options = spares.pop()
         except IndexError:
             options = new_options()
-        running[options] = call = [patience, inputs, 0]
+        call: list[Any] = [patience, inputs, 0]
+        running[options] = call
         try:
             return run(inputs, options)
         except Exception:
