@@ -6,10 +6,13 @@ import pytest
 from laya_plugins.demo.bundle import build
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    """One worker runs these, a server at a time, while the other runs the rest."""
     for item in items:
         if Path(__file__).parent in item.path.parents:
             item.add_marker(pytest.mark.platform)
+            item.add_marker(pytest.mark.xdist_group("platforms"))
 
 
 @pytest.fixture(scope="session")
