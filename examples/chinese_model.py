@@ -1,19 +1,18 @@
 """A model that cannot be converted (jieba and TF-IDF), served as it is.
 
 python chinese_model.py TRAIN.csv    # columns: text, label
-laya-plugins pack chinese_model:load --data TRAIN.csv --label label --out intents
+laya-plugins pack chinese_model:load --files model.pkl --data TRAIN.csv --out intents
 LAYA_PLUGINS_MODEL=chinese_model:load laya-plugins serve intents
 """
 
 import hashlib
-import os
 import pickle
 import sys
 from pathlib import Path
 
 import jieba
 
-FILE = Path(os.environ.get("CHINESE_MODEL", "chinese_model.pkl"))
+FILE = "model.pkl"
 
 
 def words(text: str) -> list[str]:
@@ -29,9 +28,9 @@ def train(texts: list[str], labels: list[str]) -> bytes:
     return pickle.dumps(model.fit(texts, labels))
 
 
-def load():
+def load(bundle: Path):
     """The factory. With a `fingerprint`, a reload of the same model keeps the cache."""
-    saved = FILE.read_bytes()
+    saved = (bundle / FILE).read_bytes()
     model = pickle.loads(saved)
     model.fingerprint = hashlib.sha256(saved).hexdigest()
     return model
@@ -42,4 +41,4 @@ if __name__ == "__main__":
     import pandas as pd
 
     table = pd.read_csv(sys.argv[1])
-    FILE.write_bytes(chinese_model.train(table["text"].tolist(), table["label"].tolist()))
+    Path(FILE).write_bytes(chinese_model.train(table["text"].tolist(), table["label"].tolist()))

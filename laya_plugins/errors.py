@@ -1,13 +1,13 @@
 """The errors of the offline tools and the command line."""
 
-from shared_core.errors import LayaError
+from shared_core.errors import LayaError, printable
 
 
 class UsageError(LayaError):
     """What was asked cannot be done as it stands. The text says what to change."""
 
     def __str__(self) -> str:
-        return self.message
+        return printable(self.message)
 
 
 class LaunchError(UsageError):

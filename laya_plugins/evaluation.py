@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from laya_plugins.errors import UsageError
 from laya_plugins.files.deciding import chunks
 from laya_plugins.files.options import Row
+from shared_core.arbiter.arbiter import best_classes
 from shared_core.bundle.manifest import ModelSection
 from shared_core.errors import show, suggest
 from shared_core.parse import documents, scalars
@@ -81,11 +82,8 @@ def for_classes(
     places = [_class(t, line, known) for t, line in zip(run.truths, run.lines, strict=True)]
     truth = np.array(places) % len(classes)
     scores = np.nan_to_num(run.scores)
-    names, predicted, confidence = (
-        np.array(classes, object),
-        scores.argmax(axis=1),
-        scores.max(axis=1),
-    )
+    names, predicted = np.array(classes, object), best_classes(model, scores)
+    confidence = scores[np.arange(len(scores)), predicted]
     right, answered_right = predicted == truth, run.actions == names[truth]
     answered = np.isin(run.actions, names)
     changed = run.actions != names[predicted]
@@ -106,7 +104,7 @@ def for_classes(
             for name, at in run.fired.items()
         ],
         "suggested_gate": suggest_gate(
-            scores, truth, classes, positive, target_error, review_share
+            scores, predicted, truth, classes, positive, target_error, review_share
         ),
     }
 
@@ -128,6 +126,7 @@ def calibration(confidence: NDArray[Any], right: NDArray[np.bool_]) -> dict[str,
 
 def suggest_gate(
     scores: NDArray[Any],
+    predicted: NDArray[Any],
     truth: NDArray[Any],
     classes: Sequence[str],
     positive: str | None,
@@ -135,7 +134,7 @@ def suggest_gate(
     review_share: float | None,
 ) -> dict[str, Any] | None:
     """The gate `confidence < t` that reviews least for an error rate, or most within a share."""
-    confidence, predicted = scores.max(axis=1), scores.argmax(axis=1)
+    confidence = scores[np.arange(len(scores)), predicted]
     order = np.argsort(confidence, kind="stable")
     cuts = np.unique(np.floor(confidence.astype(float) * 1e4) / 1e4)
     reviewed = np.searchsorted(confidence[order], cuts)

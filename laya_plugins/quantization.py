@@ -6,14 +6,17 @@ import time
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 import onnx
 
 from laya_plugins.errors import UsageError
 from laya_plugins.export.files import copy_bundle, new_folder
+from shared_core.bundle import self_test
 from shared_core.bundle.features import Text
 from shared_core.bundle.folder import Folder
 from shared_core.cpus import threads_for
+from shared_core.ladder.self_test import SelfTest
 from shared_core.models import onnx_session
 from shared_core.models.onnx_graph import Graph
 from shared_core.models.onnx_model import OnnxModel
@@ -22,6 +25,8 @@ from shared_core.pipeline import Pipeline
 from shared_core.settings import Settings
 
 CALIBRATION_ROWS = 200
+ROOM = 3
+"""Times the variant's error here, since another processor's kernels round in other ways."""
 _MATRIX_WORK = ["MatMul", "Gemm", "Conv"]
 
 
@@ -57,6 +62,7 @@ def quantize(
                 _to_int8(model, _inputs(root, original, calibration, settings)[file], draft / file)
             else:
                 _to_fp16(model, draft / file)
+        _loosen_self_test(draft, original, settings)
         (before, seconds), (after, new_seconds) = (
             _decide(p, held_out) for p in (original, Pipeline(draft, settings))
         )
@@ -74,6 +80,18 @@ def quantize(
                 "nothing was written; keep FP32, or raise --max-disagreement"
             )
     return report
+
+
+def _loosen_self_test(draft: Path, original: Pipeline, settings: Settings) -> None:
+    """It keeps the original's scores, and allows what this precision has cost, with room."""
+    (draft / self_test.FILE).unlink(missing_ok=True)
+    variant = Pipeline(draft, settings)
+    test = SelfTest(Folder(original.root), variant.parser)
+    if test.answers and len(test.rows):
+        variant.ladder.score(test.batch, test.rows)
+        gap = np.abs(test.batch.scores - test.answers.scores)[test.rows].max()
+        tolerance = [float(margin + ROOM * gap) for margin in test.answers.tolerance]
+        msgspec.structs.replace(test.answers, tolerance=tolerance).write(draft)
 
 
 def _decide(pipeline: Pipeline, records: list[Any]) -> tuple[list[Any], float]:

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable
 from typing import ClassVar
 
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
 
 class LayaError(Exception):
     """The base of every error raised here. Its text begins `[ErrorName]`."""
@@ -99,10 +101,18 @@ def show(value: object) -> str:
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
+def printable(text: str) -> str:
+    """With control codes escaped, so that a terminal shows them and does not obey them."""
+    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown word: the nearest known one, or else the choices."""
     choices = list(known)
     if nearest := difflib.get_close_matches(word[:100], choices, n=1):
         return f"did you mean {nearest[0]!r}?"
     more = ", ..." if len(choices) > 12 else ""
-    return f"expected one of: {', '.join(choices[:12])}{more}"
+    names = (
+        name if name.isprintable() and len(name) <= 60 else show(name) for name in choices[:12]
+    )
+    return f"expected one of: {', '.join(names)}{more}"

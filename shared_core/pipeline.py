@@ -20,6 +20,7 @@ from shared_core.bundle.statistics import read_statistics
 from shared_core.cache.opening import Memory, behind, open_cache
 from shared_core.cache.seam import Subject
 from shared_core.ladder.ladder import Ladder
+from shared_core.ladder.self_test import SelfTest
 from shared_core.models.loading import open_model
 from shared_core.monitor.drift import Baseline
 from shared_core.monitor.meter import Meter
@@ -56,7 +57,8 @@ class Pipeline:
         self.root, self.files = folder.root, folder.used
         self.manifest = manifest = read_manifest(folder)
         self.statistics = read_statistics(folder)
-        self.fields = fields = lay_out(manifest.record_features, folder, settings)
+        is_python = manifest.model.path is None
+        self.fields = fields = lay_out(manifest.record_features, folder, settings, is_python)
         self.policy = policy = Policy(folder, manifest, fields, settings)
         self.width = len(manifest.model.classes)
         self.shape = Shape(
@@ -71,12 +73,12 @@ class Pipeline:
         )
         self.parser = Parser(fields, self.shape, settings)
 
-        examples = self.parser.examples(EXAMPLES)
+        self_test = SelfTest(folder, self.parser)
+        examples = self_test.examples(EXAMPLES) or self.parser.examples(EXAMPLES)
         self.question = read_question(folder, manifest.model)
         model = open_model(folder, manifest.model, self.question, fields, examples, settings)
-        self.ladder = Ladder(
-            manifest, model, examples, with_profile(settings, folder.root, model.digest)
-        )
+        tuned = with_profile(settings, folder.root, model.digest)
+        self.ladder = Ladder(manifest, model, examples, self_test, tuned)
         self.model_digest, self.is_pinned = model.digest, model.is_pinned
         self.arbiter = Arbiter(manifest, self.policy, self.ladder.ends_in_rules)
         self.subject = Subject(

@@ -52,7 +52,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     max_candidate_slowdown: AboveZero = 2.0
     pin_cores: bool = False
     profiles: str | None = None
-    model: str | None = None
+    model: tuple[str, ...] | None = None
     route_by: str | None = None
     api_key: Annotated[str, msgspec.Meta(pattern=r"^[!-~]+\Z")] | None = None
     grpc_host: str = "127.0.0.1"
@@ -138,7 +138,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 def _typed(name: str, value: Any) -> Any:
     if name in _PATHS and isinstance(value, str | os.PathLike):
         return str(Path(value).expanduser().absolute())  # a replica starts in another folder
-    if name in ("rungs", "canary_steps") and isinstance(value, str):
+    if name in ("rungs", "canary_steps", "model") and isinstance(value, str):
         return value.replace(",", " ").split()
     if name == "stage_budgets_ms" and isinstance(value, str):
         pairs = (pair.partition("=") for pair in value.split(",") if pair.strip())

@@ -30,7 +30,7 @@ from laya_plugins.cli import (
     train,
     tune,
 )
-from shared_core.errors import LayaError
+from shared_core.errors import LayaError, printable
 from shared_core.extras import MissingExtraError
 
 
@@ -38,6 +38,11 @@ class Verbs(TyperGroup):
     def format_options(self, ctx: Any, formatter: Any) -> None:
         """Without `--help` and `--version`, which need no telling, the verbs fit one screen."""
         self.format_commands(ctx, formatter)
+
+
+class _Escaping(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
 
 
 app = typer.Typer(
@@ -85,7 +90,8 @@ app.add_typer(export.app, name="export")
 
 
 def main() -> None:
-    logging.basicConfig(format="%(levelname)s: %(message)s", level=logging.WARNING)
+    (handler := logging.StreamHandler()).setFormatter(_Escaping("%(levelname)s: %(message)s"))
+    logging.basicConfig(handlers=[handler], level=logging.WARNING)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that both unwind and clean up
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         signal.signal(signal.SIGHUP, signal.default_int_handler)
@@ -98,4 +104,4 @@ def main() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except (LayaError, MissingExtraError, OSError) as error:
-        sys.exit(str(error))
+        sys.exit(printable(str(error)))

@@ -8,7 +8,16 @@ import typer
 
 from laya_plugins.cli import tables
 from laya_plugins.cli.bench import records_for
-from laya_plugins.cli.options import Bundle, Data, Decimal, Delimiter, Encoding, Json, reading
+from laya_plugins.cli.options import (
+    Bundle,
+    Data,
+    DateOrder,
+    Decimal,
+    Delimiter,
+    Encoding,
+    Json,
+    reading,
+)
 
 CHECKED_RECORDS = 2000
 
@@ -32,6 +41,7 @@ def check(
     encoding: Encoding = None,
     delimiter: Delimiter = None,
     decimal: Decimal = None,
+    date_order: DateOrder = None,
 ) -> None:
     """Check a bundle before it is deployed. The exit status is 1 if it fails."""
     from laya_plugins.checking import Finding, changes, model, rules
@@ -49,7 +59,7 @@ def check(
     log = logging.getLogger("laya_plugins")
     log.addFilter(_is_no_finding)
     context.call_on_close(lambda: log.removeFilter(_is_no_finding))
-    options, report = reading(encoding, delimiter, decimal), dict[str, Any]()
+    options, report = reading(encoding, delimiter, decimal, date_order), dict[str, Any]()
     try:
         pipeline = load(bundle)
     except BundleError as error:

@@ -8,7 +8,16 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from laya_plugins.cli.options import Bundle, Decimal, Delimiter, Encoding, File, progress, reading
+from laya_plugins.cli.options import (
+    Bundle,
+    DateOrder,
+    Decimal,
+    Delimiter,
+    Encoding,
+    File,
+    progress,
+    reading,
+)
 
 if TYPE_CHECKING:
     from shared_core.decision import Decision
@@ -25,6 +34,7 @@ def decide(
     encoding: Encoding = None,
     delimiter: Delimiter = None,
     decimal: Decimal = None,
+    date_order: DateOrder = None,
 ) -> None:
     """Decide each record of a file. A bad one is reported, and the rest are decided."""
     import msgspec
@@ -46,7 +56,7 @@ def decide(
             if output == "csv"
             else write_json
         )
-        rows = rows_for(runtime._current(), file, reading(encoding, delimiter, decimal))
+        rows = rows_for(runtime._current(), file, reading(encoding, delimiter, decimal, date_order))
         for row, decision in decide_rows(runtime, rows):
             write(row.line, decision)
             failed += bool(decision.error)

@@ -9,6 +9,7 @@ import typer
 from laya_plugins.cli import tables
 from laya_plugins.cli.options import (
     Bundle,
+    DateOrder,
     Decimal,
     Delimiter,
     Encoding,
@@ -36,6 +37,7 @@ def drift(
     encoding: Encoding = None,
     delimiter: Delimiter = None,
     decimal: Decimal = None,
+    date_order: DateOrder = None,
 ) -> None:
     """Compare records with the bundle's statistics. The exit status is 1 if they drifted."""
     from laya_plugins import statistics
@@ -50,7 +52,7 @@ def drift(
     pipeline = load(bundle)
     manifest, no_record = pipeline.manifest, f"{file} has no valid record; `decide` says why"
     page = Page(f"Drift of {manifest.name} {manifest.version}") if report else None
-    every = rows_for(pipeline, file, reading(encoding, delimiter, decimal))
+    every = rows_for(pipeline, file, reading(encoding, delimiter, decimal, date_order))
     rows = itertools.islice(every, limit)
     if update:
         if not (

@@ -7,6 +7,7 @@ import typer
 from laya_plugins.cli import tables
 from laya_plugins.cli.options import (
     Bundle,
+    DateOrder,
     Decimal,
     Delimiter,
     Encoding,
@@ -34,6 +35,7 @@ def evaluate(
     encoding: Encoding = None,
     delimiter: Delimiter = None,
     decimal: Decimal = None,
+    date_order: DateOrder = None,
 ) -> None:
     """Measure a bundle on labelled records, and suggest a gate."""
     from laya_plugins import evaluation
@@ -46,7 +48,9 @@ def evaluate(
     model = pipeline.manifest.model
     is_number = model.kind == "scores" and evaluation.label_size(model.classes) == 1
     label_type = "number" if is_number else "text"
-    rows = rows_for(pipeline, file, reading(encoding, delimiter, decimal), {label: label_type})
+    rows = rows_for(
+        pipeline, file, reading(encoding, delimiter, decimal, date_order), {label: label_type}
+    )
     run = evaluation.replay(pipeline, rows, label)
     for problem in run.skipped[:20]:
         progress(f"skipped {problem}")

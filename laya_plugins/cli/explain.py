@@ -6,6 +6,7 @@ import typer
 
 from laya_plugins.cli.options import (
     Bundle,
+    DateOrder,
     Decimal,
     Delimiter,
     Encoding,
@@ -27,6 +28,7 @@ def explain(
     encoding: Encoding = None,
     delimiter: Delimiter = None,
     decimal: Decimal = None,
+    date_order: DateOrder = None,
 ) -> None:
     """Say why a record gets its action, and what would change it."""
     import json
@@ -35,7 +37,7 @@ def explain(
     from shared_core.explain import explainer
 
     pipeline = load(bundle)
-    batch = one_record(pipeline, record, line, reading(encoding, delimiter, decimal))
+    batch = one_record(pipeline, record, line, reading(encoding, delimiter, decimal, date_order))
     explanation = explainer.explain(pipeline, batch)
     if pipeline.windows:
         progress("windows count this record alone; for a past decision, use `audit find --explain`")

@@ -5,12 +5,13 @@ import importlib
 import os
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from laya_plugins.errors import UsageError
 from laya_plugins.files.options import Options
+from shared_core.errors import printable
 
 if TYPE_CHECKING:
     from laya_plugins.launch.server import Platform
@@ -36,18 +37,23 @@ File = Annotated[
 Encoding = Annotated[str | None, typer.Option(help="The file's, such as cp1252 or gbk.")]
 Delimiter = Annotated[str | None, typer.Option(help="Between its cells: one character, or tab.")]
 Decimal = Annotated[str | None, typer.Option(help="Its decimal mark: . or ,")]
+DateOrder = Annotated[
+    Literal["dmy", "mdy"] | None, typer.Option(help="Whether 03/04/2026 has its day first.")
+]
 Data = Annotated[Path | None, typer.Option(help="A file of records.  [default: made up]")]
 Line = Annotated[int | None, typer.Option(help="The record's line in its file.  [default: first]")]
 Force = Annotated[bool, typer.Option("--overwrite", help="Replace a bundle that is there.")]
 
 
-def reading(encoding: str | None, delimiter: str | None, decimal: str | None) -> Options:
+def reading(
+    encoding: str | None, delimiter: str | None, decimal: str | None, date_order: str | None = None
+) -> Options:
     delimiter = "\t" if delimiter in ("tab", "\\t") else delimiter
     if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n '):
         raise typer.BadParameter("give one character, or tab", param_hint="--delimiter")
     if decimal not in (None, ".", ","):
         raise typer.BadParameter("give . or ,", param_hint="--decimal")
-    return Options(encoding, delimiter, decimal)
+    return Options(encoding, delimiter, decimal, date_order)
 
 
 def one_record(pipeline: "Pipeline", given: str, line: int | None, options: Options) -> "Batch":
@@ -77,4 +83,4 @@ def check_report(report: Path | None, read: Path) -> None:
 
 
 def progress(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    print(printable(text), file=sys.stderr, flush=True)

@@ -1,11 +1,12 @@
 """`laya-plugins pack`."""
 
+import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from laya_plugins.cli.options import Decimal, Delimiter, Encoding, Force, progress, reading
+from laya_plugins.cli.options import Decimal, Delimiter, Encoding, Force, Json, progress, reading
 from shared_core.bundle.manifest import Kind
 
 NAMES_SHOWN = 20
@@ -13,7 +14,10 @@ NAMES_SHOWN = 20
 
 def pack(
     model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A file, a hub name, or module:factory.")
+        str,
+        typer.Argument(
+            metavar="MODEL", help="A file, an MLflow folder, a hub name, or module:factory."
+        ),
     ],
     out: Annotated[Path, typer.Option(help="The bundle's new folder.")],
     data: Annotated[Path | None, typer.Option(help="A sample of records, or a .npy file.")] = None,
@@ -25,27 +29,39 @@ def pack(
     from_bundle: Annotated[
         Path | None, typer.Option("--from", help="A bundle whose rules and the rest to keep.")
     ] = None,
-    label: Annotated[str | None, typer.Option(help="A column to leave out.")] = None,
+    label: Annotated[str | None, typer.Option(help="The column with the right answers.")] = None,
     classes: Annotated[str | None, typer.Option(help="The outputs' names: a,b,c")] = None,
     kind: Annotated[Kind | None, typer.Option(help="If the model does not tell.")] = None,
     encoder: Annotated[str | None, typer.Option(help="A sentence encoder, for the text.")] = None,
+    files: Annotated[
+        Path | None, typer.Option(help="For a factory: a file or folder to copy in.")
+    ] = None,
     overwrite: Force = False,
+    as_json: Json = False,
     encoding: Encoding = None,
     delimiter: Delimiter = None,
     decimal: Decimal = None,
 ) -> None:
     """Make a bundle of a trained model, and prove that the two agree."""
-    from laya_plugins.files.samples import read_sample
-    from laya_plugins.packing.pack import pack as write
+    from laya_plugins.packing.pack import write_bundle
+    from laya_plugins.packing.request import Request
 
     progress(f"Packing {model} ...")
-    keys: dict[str, Any] = {"name": name, "version": version, "label": label, "encoder": encoder}
-    keys |= {"classes": classes and [c.strip() for c in classes.split(",")], "kind": kind}
-    keys |= {"from_bundle": from_bundle}
-    sample = data and read_sample(data, reading(encoding, delimiter, decimal))
-    print(write(model, data=sample, question=question, out=out, overwrite=overwrite, **keys))
+    names = [part.strip() for part in classes.split(",")] if classes else None
+    options = reading(encoding, delimiter, decimal)
+    request = Request(model, data, out, label, names, kind, encoder, question, files, options)
+    evidence = write_bundle(request, name, version, from_bundle, overwrite)
+    figures = evidence._asdict() if evidence else {}
+    print(json.dumps({"bundle": str(out), **figures}) if as_json else out)
     _describe(out)
-    progress("It agrees with the original on the sample. Its manifest and rules are yours to edit.")
+    if evidence:
+        progress(
+            f"It agrees with the original on {evidence.records:,} records of the sample, and on "
+            f"{evidence.probes:,} that were varied to test it."
+        )
+    if evidence and evidence.accuracy is not None:
+        progress(f"Its accuracy on the sample is {evidence.accuracy:.1%}.")
+    progress("Its manifest and rules are yours to edit.")
 
 
 def _describe(bundle: Path) -> None:

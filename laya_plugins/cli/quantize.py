@@ -9,6 +9,7 @@ import typer
 from laya_plugins.cli import tables
 from laya_plugins.cli.options import (
     Bundle,
+    DateOrder,
     Decimal,
     Delimiter,
     Encoding,
@@ -38,13 +39,14 @@ def quantize(
     encoding: Encoding = None,
     delimiter: Delimiter = None,
     decimal: Decimal = None,
+    date_order: DateOrder = None,
 ) -> None:
     """Make an FP16 or INT8 variant, if few decisions change."""
     from laya_plugins import quantization
     from laya_plugins.files.deciding import rows_for
     from laya_plugins.offline import load
 
-    pipeline, options = load(bundle), reading(encoding, delimiter, decimal)
+    pipeline, options = load(bundle), reading(encoding, delimiter, decimal, date_order)
     rows = list(itertools.islice(rows_for(pipeline, file, options), MAX_RECORDS))
     problems = pipeline.parser.records([row.record for row in rows]).problems
     if problems or not rows:

@@ -9,6 +9,7 @@ import typer
 from laya_plugins.cli import tables
 from laya_plugins.cli.options import (
     Bundle,
+    DateOrder,
     Decimal,
     Delimiter,
     Encoding,
@@ -36,6 +37,7 @@ def replay(
     encoding: Encoding = None,
     delimiter: Delimiter = None,
     decimal: Decimal = None,
+    date_order: DateOrder = None,
 ) -> None:
     """Show what the cache would save and change on a log of traffic."""
     from rich.console import Console
@@ -51,7 +53,7 @@ def replay(
     pipeline = load(bundle)
     manifest = pipeline.manifest
     page = Page(f"The cache for {manifest.name} {manifest.version}") if report else None
-    rows = rows_for(pipeline, file, reading(encoding, delimiter, decimal))
+    rows = rows_for(pipeline, file, reading(encoding, delimiter, decimal, date_order))
     records = records_of(itertools.islice(rows, limit))
     if next(rows, None):
         progress(f"replaying the first {limit:,} records; --limit takes more")

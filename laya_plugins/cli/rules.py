@@ -9,6 +9,7 @@ import typer
 from laya_plugins.cli import tables
 from laya_plugins.cli.options import (
     Bundle,
+    DateOrder,
     Decimal,
     Delimiter,
     Encoding,
@@ -36,6 +37,7 @@ def graph(
     encoding: Encoding = None,
     delimiter: Delimiter = None,
     decimal: Decimal = None,
+    date_order: DateOrder = None,
 ) -> None:
     """Draw the AND-OR graph that the rules and gates compile to."""
     from laya_plugins.files.deciding import decided, rows_for
@@ -46,7 +48,7 @@ def graph(
         raise typer.BadParameter("give one of --record and --traffic")
     if out and out.suffix.lower() not in (".svg", ".dot", ".gv"):
         raise typer.BadParameter("its name must end in .svg or .dot", param_hint="--out")
-    pipeline, options = load(bundle), reading(encoding, delimiter, decimal)
+    pipeline, options = load(bundle), reading(encoding, delimiter, decimal, date_order)
     drawing = Graph(pipeline)
     if record:
         pipeline.decide(batch := one_record(pipeline, record, line, options))
@@ -73,6 +75,7 @@ def run_examples(
     encoding: Encoding = None,
     delimiter: Delimiter = None,
     decimal: Decimal = None,
+    date_order: DateOrder = None,
 ) -> None:
     """Check examples' actions, and which rules they reach. The exit status is 1 if it fails."""
     from laya_plugins.files.deciding import rows_for
@@ -80,7 +83,9 @@ def run_examples(
     from laya_plugins.offline import load
 
     pipeline = load(bundle)
-    rows = rows_for(pipeline, file, reading(encoding, delimiter, decimal), {label: "text"})
+    rows = rows_for(
+        pipeline, file, reading(encoding, delimiter, decimal, date_order), {label: "text"}
+    )
     report = examples.run(pipeline, rows, label)
     if not report["examples"]:
         raise UsageError(f"{file} has no example; give records with an {label!r} action")

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from bento_service.names import service_name
-from laya_plugins.export.files import copy_bundle, new_folder
+from laya_plugins.export.files import copy_bundle, new_folder, python_models
 from laya_plugins.export.wheel import extras_for, requirements, write_wheel
 from laya_plugins.offline import load
 from shared_core.bundle.folder import Folder
@@ -26,7 +26,7 @@ _BENTOFILE = """\
 service: "service:Service"
 include: ["service.py", "bundle/"]
 envs:
-  - {{ name: BENTOML_DO_NOT_TRACK, value: "True" }}
+  - {{ name: BENTOML_DO_NOT_TRACK, value: "True" }}{model}
 python:
   packages: {packages}
   wheels: ["{wheel}"]  # the laya-plugins that wrote this project
@@ -40,5 +40,9 @@ def export(bundle: Path, target: Path) -> None:
         copy_bundle(Folder(bundle).root, draft / "bundle")
         (draft / "service.py").write_text(_SERVICE.format(name=service_name(manifest.name)))
         wheel = write_wheel(draft / "dist").relative_to(draft).as_posix()
+        factories = python_models(manifest)
+        model = f"\n  - {{ name: LAYA_PLUGINS_MODEL, value: {factories} }}" if factories else ""
         packages = json.dumps(requirements("bento", *extras_for(manifest)))
-        (draft / "bentofile.yaml").write_text(_BENTOFILE.format(packages=packages, wheel=wheel))
+        (draft / "bentofile.yaml").write_text(
+            _BENTOFILE.format(packages=packages, wheel=wheel, model=model)
+        )

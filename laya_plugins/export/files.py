@@ -1,6 +1,8 @@
 """Writing folders whole or not at all."""
 
 import contextlib
+import json
+import logging
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -8,6 +10,10 @@ from pathlib import Path
 
 from laya_plugins.errors import UsageError
 from shared_core.bundle.folder import MANIFEST, NOT_COPIED
+from shared_core.bundle.manifest import Manifest
+from shared_core.settings import Settings
+
+log = logging.getLogger("laya_plugins")
 
 
 @contextlib.contextmanager
@@ -31,6 +37,17 @@ def new_folder(target: Path, replace_bundle: bool = False) -> Iterator[Path]:
             if old.exists() and not target.exists():
                 old.rename(target)
             raise
+
+
+def python_models(manifest: Manifest, settings: Settings | None = None) -> str:
+    """For a Python model: the setting `model` that its deployment needs, quoted. Or else ""."""
+    if manifest.model.path is not None:
+        return ""
+    factories = ",".join((settings or Settings.resolve()).model or ())
+    log.warning(
+        "the export holds the model's files and not its code; install %s with it", factories
+    )
+    return json.dumps(factories)
 
 
 def copy_bundle(bundle: Path, target: Path) -> None:

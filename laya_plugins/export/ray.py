@@ -10,7 +10,7 @@ from string import Template
 from typing import NamedTuple
 
 from laya_plugins import offline
-from laya_plugins.export.files import copy_bundle, new_folder
+from laya_plugins.export.files import copy_bundle, new_folder, python_models
 from laya_plugins.export.wheel import extras_for, write_wheel
 from shared_core.bundle import zipping
 from shared_core.bundle.digest import digest_of
@@ -30,6 +30,7 @@ def export(bundle: Path, target: Path, scale: Scale, image: str | None, uri: str
     pipeline = offline.load(bundle)
     manifest, digest = pipeline.manifest, pipeline.digest[:12]
     name = _label(manifest.name)
+    factories = python_models(manifest)
     a_pod = int(1 / scale.gpus) if scale.gpus else 1
     limits = {"cpu": a_pod + 1, "memory": f"{2 * a_pod + 1}Gi"}
     with new_folder(target) as draft:
@@ -43,6 +44,7 @@ def export(bundle: Path, target: Path, scale: Scale, image: str | None, uri: str
             "name": name,
             "version": json.dumps(manifest.version),
             "digest": digest,
+            "model": factories and f"\n      model: {factories}",
             "bundle": json.dumps(place),
             "image": json.dumps(image or f"{name}:{'latest' if uri else digest}"),
             "ray": metadata.version("ray"),

@@ -8,7 +8,7 @@ from google.protobuf import text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from laya_plugins.errors import UsageError
-from laya_plugins.export.files import copy_bundle, new_folder
+from laya_plugins.export.files import copy_bundle, new_folder, python_models
 from shared_core.bundle.folder import Folder
 from shared_core.pipeline import Pipeline
 from shared_core.settings import Settings
@@ -63,10 +63,13 @@ def export(bundle: Path, repository: Path, settings: Settings, gpu: bool = False
         kind="KIND_GPU" if gpu else "KIND_CPU",
         settings=settings,
     )
+    if factories := python_models(pipeline.manifest, settings):
+        config += f'parameters {{ key: "laya.model", value {{ string_value: {factories} }} }}\n'
     model = repository / pipeline.manifest.name
     config_file = model / "config.pbtxt"
     if config_file.exists():
         _check_same_tensors(config_file, config)
+        _check_names_factory(config_file, pipeline.manifest.model.factory)
     versions = [int(path.name) for path in model.glob("*") if path.name.isdecimal()]
     version = model / str(max(versions, default=0) + 1)
     with new_folder(version) as draft:
@@ -83,6 +86,17 @@ def _tensors(specs: list[Spec], extra: str) -> str:
         quoted, kind = json.dumps(name, ensure_ascii=False), datatype.replace("BYTES", "STRING")
         lines.append(f"  {{ name: {quoted}, data_type: TYPE_{kind}, dims: [{width}]{extra} }}")
     return ",\n".join(lines)
+
+
+def _check_names_factory(existing: Path, factory: str | None) -> None:
+    parsed = ModelConfig()
+    text_format.Parse(existing.read_text(encoding="utf-8-sig"), parsed, allow_unknown_field=True)
+    named = parsed.parameters["laya.model"].string_value.replace(",", " ").split()
+    if factory and named and factory not in named:
+        raise UsageError(
+            f"{existing}, which every version shares, does not name the factory {factory}; add "
+            "it to the parameter laya.model there, after a comma"
+        )
 
 
 def _check_same_tensors(existing: Path, config: str) -> None:

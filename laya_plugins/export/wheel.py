@@ -41,7 +41,8 @@ def write_wheel(folder: Path) -> Path:
 
 def extras_for(manifest: Manifest) -> list[str]:
     """Beside its platform's, for wherever a bundle is deployed."""
-    return ["redis", "checkpoint" if manifest.model.question else "text"]
+    frames = ["pack"] * bool(manifest.model.dtypes)  # for pandas
+    return ["redis", "checkpoint" if manifest.model.question else "text", *frames]
 
 
 def requirements(*extras: str) -> list[str]:

@@ -1,18 +1,20 @@
 """Deciding a file, a chunk at a time."""
 
 import dataclasses
-import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from laya_plugins.errors import UsageError
+from laya_plugins.files.numbers import MISSING_TO_PANDAS
 from laya_plugins.files.options import Options, Row
 from laya_plugins.files.reader import read_rows
 from shared_core.batch import Batch
 from shared_core.decision import Decision
 from shared_core.parse.fields import Field
+from shared_core.parse.vocabulary import fold
 from shared_core.pipeline import Pipeline
 from shared_core.runtime import Runtime
 
@@ -29,12 +31,31 @@ def rows_for(
 def typed(fields: Sequence[Field], options: Options, more: Mapping[str, str] = {}) -> Options:
     required = [f.name for f in fields if not f.feature.optional and f.feature.default is None]
     types = {**more, **{field.name: field.type for field in fields}}
-    return dataclasses.replace(options, types=types, required=frozenset([*required, *more]))
+    optional = (field for field in fields if field.name not in required)
+    gaps = {f.name: _gaps(f) for f in optional if f.type == "category" and (f.listed or f.in_model)}
+    needed = frozenset([*required, *more])
+    return dataclasses.replace(options, types=types, required=needed, gaps=gaps)
+
+
+def _gaps(field: Field) -> frozenset[str]:
+    """What pandas read as missing when the model was trained, less the values that it lists."""
+    listed = {fold(str(value)) for value in field.listed}
+    return frozenset(word for word in MISSING_TO_PANDAS if word and fold(word) not in listed)
 
 
 def chunks(rows: Iterator[Row]) -> Iterator[list[Row]]:
-    while chunk := list(itertools.islice(rows, CHUNK_ROWS)):
-        yield chunk
+    """If the file cannot be read to its end, the rows so far still come, ahead of the error."""
+    chunk: list[Row] = []
+    try:
+        for row in rows:
+            chunk.append(row)
+            if len(chunk) == CHUNK_ROWS:
+                yield chunk
+                chunk = []
+    except UsageError:
+        yield from filter(None, [chunk])
+        raise
+    yield from filter(None, [chunk])
 
 
 def records_of(rows: Iterable[Row]) -> list[Any]:

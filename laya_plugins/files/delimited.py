@@ -5,12 +5,15 @@ import itertools
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterator
-from typing import TextIO
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, TextIO
 
 from laya_plugins.errors import UsageError
 from laya_plugins.files import encodings, numbers
+from laya_plugins.files.lines import LONGEST_LINE, bounded_lines
 from laya_plugins.files.options import Options, Row, renamer
+from laya_plugins.files.times import read_time
 from shared_core.errors import suggest
 
 log = logging.getLogger("laya_plugins")
@@ -18,11 +21,12 @@ log = logging.getLogger("laya_plugins")
 SAMPLE_LINES = 2000
 HEADER_WITHIN_ROWS = 30
 
-csv.field_size_limit(1 << 24)
+csv.field_size_limit(LONGEST_LINE)
 
 
 def read(text: TextIO, options: Options) -> Iterator[Row]:
-    head = list(itertools.islice(text, SAMPLE_LINES))
+    lines = bounded_lines(text)
+    head = _head(lines)
     delimiter, header_at, sample = _layout(head, options)
     names = _names(sample[header_at], options)
     body = [cells for cells in sample[header_at + 1 :] if len(cells) >= len(names)]
@@ -30,37 +34,73 @@ def read(text: TextIO, options: Options) -> Iterator[Row]:
     wanted = [(at, name, types[name]) for at, name in enumerate(names) if name in types]
     shown = (cells[at] for cells in body for at, _, kind in wanted if kind == "number")
     mark = options.decimal or numbers.decimal_mark(shown, delimiter)
+    readers = [(at, name, _reader(name, kind, mark, options)) for at, name, kind in wanted]
 
-    reader = csv.reader(itertools.chain(head, text), delimiter=delimiter, skipinitialspace=True)
-    line = 0
+    for index, (line, cells, problem) in enumerate(_rows(itertools.chain(head, lines), delimiter)):
+        joined = "".join(cells)
+        if index <= header_at or not joined.strip() or cells == sample[header_at]:
+            continue
+        try:
+            if problem:
+                raise ValueError(problem)
+            if len(cells) < len(names) or "".join(cells[len(names) :]).strip():
+                raise ValueError(f"it has {len(cells)} cells, and the header {len(names)}")
+            if encodings.is_damaged(joined):
+                raise ValueError("it is not in the file's encoding; name that with --encoding")
+            yield Row(line, {name: read_cell(cells[at]) for at, name, read_cell in readers})
+        except ValueError as error:
+            yield Row(line, None, str(error))
+
+
+def _head(lines: Iterator[str]) -> list[str]:
+    head, size = [], 0
+    for line in itertools.islice(lines, SAMPLE_LINES):
+        head.append(line)
+        if (size := size + len(line)) > LONGEST_LINE / 2 and len(head) > 1:
+            break
+    return head
+
+
+def _rows(lines: Iterator[str], delimiter: str) -> Iterator[tuple[int, list[str], str | None]]:
+    """Each row's first line and cells, and a problem if a stray quote made it swallow lines."""
+    taken: list[str] = []
+    dialect: Any = {"delimiter": delimiter, "skipinitialspace": True}
+    reader = csv.reader((taken.append(line) or line for line in lines), **dialect)  # type: ignore[func-returns-value]
+    first = 1
     try:
-        for index, cells in enumerate(reader):
-            first, line = line + 1, reader.line_num
-            joined = "".join(cells)
-            if index <= header_at or not joined.strip() or cells == sample[header_at]:
-                continue
-            try:
-                if len(cells) < len(names) or "".join(cells[len(names) :]).strip():
-                    raise ValueError(f"it has {len(cells)} cells, and the header {len(names)}")
-                if encodings.is_damaged(joined):
-                    raise ValueError("it is not in the file's encoding; name that with --encoding")
-                yield Row(first, {name: _value(cells[at], kind, mark) for at, name, kind in wanted})
-            except ValueError as problem:
-                yield Row(first, None, str(problem))
+        for cells in reader:
+            problem = None
+            if len(taken) > 1:
+                try:
+                    list(csv.reader(taken, **dialect, strict=True))
+                except csv.Error as error:
+                    if "end of data" in str(error):
+                        raise
+                    problem = (
+                        f"a quote that it opens is not closed properly, so it runs on to line "
+                        f"{reader.line_num}, and none of those lines was read"
+                    )
+            yield first, cells, problem
+            first = reader.line_num + 1
+            taken.clear()
     except csv.Error as error:
-        raise UsageError(f"line {line + 1}: {error}; look for a quote that is not closed") from None
+        cause = "a quote that it opens is not closed" if len(taken) > 1 else error
+        raise UsageError(
+            f"line {first}: {cause}, so the rest of the file was not read; mend that line"
+        ) from None
 
 
-def _value(cell: str, kind: str, mark: str | None) -> object:
+def _reader(name: str, kind: str, mark: str | None, options: Options) -> Callable[[str], object]:
     if kind == "number":
-        return numbers.read_number(cell, mark)
-    if kind in ("bool", "time", "vector") and cell.strip().lower() in numbers.NOT_AVAILABLE:
-        return None
-    if kind == "time" and re.fullmatch(r"\d{5,8}([.,]\d*)?", cell.strip()):
-        raise ValueError(
-            f"{cell!r} may be days, a date or seconds; write a time as 2026-01-31T09:00"
-        )
-    return cell.replace("\r\n", "\n") if kind == "text" else cell.strip()
+        return lambda cell: numbers.read_number(cell, mark)
+    if kind == "text":
+        return lambda cell: cell.replace("\r\n", "\n")
+    if gaps := options.gaps.get(name):
+        return lambda cell: None if cell.strip() in gaps else cell.strip()
+    if kind not in ("bool", "time", "vector"):
+        return str.strip
+    read_cell: Any = partial(read_time, order=options.date_order) if kind == "time" else str.strip
+    return lambda cell: None if cell.strip().lower() in numbers.NOT_AVAILABLE else read_cell(cell)
 
 
 def _layout(head: list[str], options: Options) -> tuple[str, int, list[list[str]]]:
@@ -103,7 +143,7 @@ def _names(header: list[str], options: Options) -> list[str]:
 def check_columns(names: list[str], options: Options) -> None:
     absent = [n for n in options.types if n not in names and n.split(".")[0] not in names]
     for name in absent:
-        if name in options.required:
+        if name in options.required or len(absent) == len(options.types):
             raise UsageError(
                 f"the file has no column {name!r}; {suggest(name, names)} "
                 "(if the columns look wrong, see --delimiter and --encoding)"

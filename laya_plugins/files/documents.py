@@ -6,20 +6,29 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
+import msgspec
+
 from laya_plugins.errors import UsageError
 from laya_plugins.files import encodings
+from laya_plugins.files.lines import bounded_lines
 from laya_plugins.files.options import Options, Row, renamer
 
 CHUNK = 1 << 16
 LARGEST_RECORD = 1 << 28
 
 _BETWEEN = re.compile(r"[\s,\[\]]*")
+_SPLIT_KEYS = {"columns", "data", "index"}
+
+
+class _Split(msgspec.Struct):
+    columns: list[str | int]
+    data: list[list[Any]]
 
 
 def read(text: TextIO, head: str, options: Options) -> Iterator[Row]:
     rename = functools.lru_cache(4096)(renamer(options.types))
     for line, value, problem in _lines(text) if _is_lines(head) else _values(text):
-        for record in _unwrapped(value, options):
+        for record in _unwrapped(value, options, line):
             if isinstance(record, dict) and not record.keys() >= options.types.keys():
                 record = {rename(key): item for key, item in record.items()} | record
             yield Row(line, record, problem)
@@ -36,9 +45,18 @@ def _is_lines(head: str) -> bool:
     return not opens_more and any(re.fullmatch(r'\{\s*".*\},?', line) for line in lines)
 
 
-def _unwrapped(value: Any, options: Options) -> list[Any]:
-    """`{"records": [...]}` is its records."""
+def _unwrapped(value: Any, options: Options, line: int) -> list[Any]:
+    """`{"records": [...]}` is its records, and so is a table as pandas and MLflow split one."""
     if isinstance(value, dict) and not value.keys() & options.types.keys():
+        table = value.get("dataframe_split", value)
+        if isinstance(table, dict) and {"columns", "data"} <= table.keys() <= _SPLIT_KEYS:
+            try:
+                split = msgspec.convert(table, _Split)
+                return [dict(zip(map(str, split.columns), row, strict=True)) for row in split.data]
+            except ValueError:
+                raise UsageError(
+                    f"line {line}: each row of `data` must be a list, as long as `columns`"
+                ) from None
         lists = [v for v in value.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
         if len(lists) == 1 and (options.types or len(value) == 1):
             return lists[0]
@@ -46,7 +64,7 @@ def _unwrapped(value: Any, options: Options) -> list[Any]:
 
 
 def _lines(text: TextIO) -> Iterator[Row]:
-    for number, line in enumerate(text, start=1):
+    for number, line in enumerate(bounded_lines(text, LARGEST_RECORD), start=1):
         if line := line.strip().lstrip("\ufeff").rstrip(","):
             try:
                 if encodings.is_damaged(line):
@@ -69,6 +87,12 @@ def _values(text: TextIO) -> Iterator[Row]:
             except (ValueError, RecursionError) as error:
                 if chunk and len(buffer) < LARGEST_RECORD:
                     break  # it may be whole once more has been read
+                if chunk:
+                    line += buffer.count("\n", at, start)
+                    raise UsageError(
+                        f"line {line}: no value ends within the limit of {LARGEST_RECORD:,} "
+                        "characters, and the rest was not read; write a record on each line"
+                    ) from None
                 line += buffer.count("\n", at, getattr(error, "pos", start))
                 what = getattr(error, "msg", "it nests too deep")
                 raise UsageError(f"line {line}: not valid JSON ({what}); mend it") from None

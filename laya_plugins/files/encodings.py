@@ -15,7 +15,9 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-_WESTERN = set("àáâãäåæçèéêëìíîïñòóôõöøùúûüßœÀÁÂÃÄÅÆÇÈÉÊÍÎÑÓÔÕÖØÚÜŒ€£¥°§©®™«»¿¡–—‘’“”„…•·´×\xa0")
+_LOOK_ALIKES = ("cp1251", "cp932", "cp949", "big5")
+"""These could pass for the encodings that are read unasked. A file in one must be named so."""
+_WORD = re.compile(rb"[A-Za-z]*[\x80-\xff][\x40-\xff]*")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -33,21 +35,14 @@ def detect(head: bytes, chosen: str | None) -> str:
                 f"--encoding: {chosen!r} is unknown; try utf-8, cp1252 or gbk"
             ) from None
     if head.count(0) > len(head) / 5:
-        return "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-    as_utf8 = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(head)
-    broken = len(_UNDECODED.findall(as_utf8))
-    if broken <= sum(not char.isascii() for char in as_utf8) / 10:  # at most a few damaged rows
-        return "utf-8"
-    fitting = [
-        name for name, fits in (("gb18030", _is_chinese), ("cp1252", _is_western)) if fits(head)
-    ]
-    if len(fitting) != 1:
-        raise UsageError(
-            "the file is not UTF-8, and its encoding cannot be told; "
-            "name it with --encoding, such as cp1252, cp1251, gbk or shift_jis"
-        )
-    log.warning("the file is not UTF-8, and is read as %s; if it is not, use --encoding", *fitting)
-    return fitting[0]
+        return _guess(head, "utf-16-le", "utf-16-be")
+    text = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(head)
+    if len(_UNDECODED.findall(text)) <= sum(not char.isascii() for char in text) / 10:
+        return "utf-8"  # with at most a few damaged rows, which are reported by line
+    words = b" ".join(dict.fromkeys(_WORD.findall(head)))  # digits and commas tell nothing
+    encoding = _guess(words, "cp1252", "gb18030")
+    log.warning("the file is not UTF-8, and is read as %s; if it is not, use --encoding", encoding)
+    return encoding
 
 
 def is_damaged(text: str) -> bool:
@@ -55,20 +50,17 @@ def is_damaged(text: str) -> bool:
     return not text.isascii() and _UNDECODED.search(text) is not None
 
 
-def _is_chinese(head: bytes) -> bool:
-    """Nearly all of real Chinese is in GB 2312's first level, or is punctuation."""
-    try:
-        text = codecs.getincrementaldecoder("gb18030")().decode(head)
-    except UnicodeDecodeError:
-        return False
-    pairs = [char.encode("gb18030") for char in text if not char.isascii()]
-    common = sum((0xB0 <= p[0] <= 0xD7 or 0xA1 <= p[0] <= 0xA3) and p[1] >= 0xA1 for p in pairs)
-    return common >= 0.9 * len(pairs)
+def _guess(sample: bytes, *usual: str) -> str:
+    """One of the `usual` encodings, unless a look-alike fits twice as well."""
+    import chardet
 
-
-def _is_western(head: bytes) -> bool:
-    """Accents stand alone or in pairs among plain letters."""
-    text = head.decode("cp1252", "replace")
-    return {c for c in text if not c.isascii()} <= _WESTERN and not re.search(
-        rb"[\xc0-\xff]{3}", head
-    )
+    candidates = [*usual, *_LOOK_ALIKES]
+    guesses = chardet.detect_all(sample, ignore_threshold=True, include_encodings=candidates)
+    scores = {codecs.lookup(g["encoding"]).name: g["confidence"] for g in guesses if g["encoding"]}
+    best = max(scores, key=lambda name: scores[name] * (2 if name in usual else 1), default="")
+    if best not in usual:
+        raise UsageError(
+            "the file is not UTF-8, and its encoding cannot be told; "
+            "name it with --encoding, such as cp1252, cp1251, gbk or shift_jis"
+        )
+    return best

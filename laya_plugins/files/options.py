@@ -14,9 +14,12 @@ class Options:
     encoding: str | None = None
     delimiter: str | None = None
     decimal: str | None = None
+    date_order: str | None = None
     types: Mapping[str, str] = field(default_factory=dict)
     """The fields that are wanted, with their feature types. Without any, all are."""
     required: frozenset[str] = frozenset()
+    gaps: Mapping[str, frozenset[str]] = field(default_factory=dict)
+    """For a category: the words that stand for a missing value in a CSV file."""
 
 
 class Row(NamedTuple):

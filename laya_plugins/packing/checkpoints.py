@@ -15,7 +15,9 @@ from laya_plugins.errors import UsageError
 from laya_plugins.files.options import Options
 from laya_plugins.files.samples import read_sample
 from laya_plugins.packing import writing
+from laya_plugins.packing.request import Request
 from shared_core.bundle.question import Question
+from shared_core.bundle.self_test import FORMAT, KnownAnswers
 from shared_core.models.checkpoint_model import NEEDED, TOKENIZER
 from shared_core.runtime import Runtime
 from shared_core.settings import Settings
@@ -30,12 +32,15 @@ _STATES = [
     {"subject": "Refund", "open": True},
     ["Hello.", "It is broken."] * 300,
 ]
+_MADE_UP = ["Please refund my card.", "The app is broken again!", "Thanks, all good.", "我要退款"]
+"""For the self-test. They are few, since each costs every load a pass through a large model."""
 
 
-def write(draft: Path, checkpoint: Any, given: Any, data: Any, name: str, version: str) -> None:
+def write(draft: Path, request: Request, name: str, version: str) -> None:
     import laya
 
-    question, states = _question(given), None if data is None else _states(data)
+    checkpoint, question = request.model, _question(request.question)
+    states = None if request.data is None else _states(request.data, request.reading)
     source = _find(os.fspath(checkpoint))
     path = re.sub(r"[^\w.-]", "_", Path(checkpoint).resolve().name).lstrip(".") or "checkpoint"
     for file in [
@@ -53,6 +58,9 @@ def write(draft: Path, checkpoint: Any, given: Any, data: Any, name: str, versio
     with Runtime(draft, Settings.resolve(rungs=["cpu"]).offline()) as runtime:
         agent = laya.load(str(draft / path), device="cpu")
         _prove(runtime, agent, question, (states or _STATES)[:PROVED_STATES])
+        known = _prove(runtime, agent, question, _MADE_UP)
+        margins = [10 * TOLERANCE] * len(question.options)
+        KnownAnswers(FORMAT, ["state"], [[text] for text in _MADE_UP], known, margins).write(draft)
         if states:
             records = [{"state": state} for state in states]
             statistics.write(draft, runtime._current(), records, with_rules=False)
@@ -86,10 +94,10 @@ def _question(given: Any) -> Question:
     return question
 
 
-def _states(data: Any) -> list[Any]:
+def _states(data: Any, reading: Options) -> list[Any]:
     """Of a file or a DataFrame, the column `state`. A list may also hold the texts themselves."""
     if isinstance(data, str | os.PathLike):
-        data = read_sample(Path(data), Options(), MOST_STATES)
+        data = read_sample(Path(data), reading, MOST_STATES)
     records = data.to_dict("records") if hasattr(data, "to_numpy") else data
     states = []
     for number, record in zip(range(MOST_STATES), records, strict=False):
@@ -115,8 +123,11 @@ def _find(name: str) -> Path:
         ) from None
 
 
-def _prove(runtime: Runtime, agent: Any, question: Question, states: Sequence[Any]) -> None:
-    decisions = runtime.decide_many([{"state": state} for state in states])
+def _prove(
+    runtime: Runtime, agent: Any, question: Question, states: Sequence[Any]
+) -> list[list[float]]:
+    """Returns the original's probabilities."""
+    decisions, known = runtime.decide_many([{"state": state} for state in states]), []
     for state, ours in zip(states, decisions.probabilities.tolist(), strict=True):
         said = agent.predict(state, {"asked": question.for_upstream()})["answers"]["asked"]
         theirs = (
@@ -129,3 +140,5 @@ def _prove(runtime: Runtime, agent: Any, question: Question, states: Sequence[An
                 f"nothing was written: for {str(state)[:60]!r} the bundle gives {ours}, and laya "
                 f"{theirs}; unset LAYA_CPU_AMP, or install a laya that this release supports"
             )
+        known.append(theirs)
+    return known

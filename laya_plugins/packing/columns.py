@@ -17,20 +17,16 @@ from numpy.typing import NDArray
 
 from laya_plugins.errors import UsageError
 from shared_core.parse import scalars
-from shared_core.parse.vocabulary import UNLISTED, vocabulary
+from shared_core.parse.vocabulary import vocabulary
 
 _ID = re.compile(r"(?i:(^|[\W_])(id|uuid|guid))$|[a-z](Id|ID)$")
 _DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d.*)?")
 
 
-class Known(list[Any]):
-    """The values that an encoder was fitted on, and how it spelt missing: NaN, `None` or `""`."""
-
-    missing: Any = np.nan
-
-
-@dataclass
+@dataclass(eq=False)
 class Column:
+    """A column of the sample, on its way to being a feature."""
+
     name: str
     type: str
     optional: bool
@@ -42,10 +38,19 @@ class Column:
     in_model: bool = False
     keys: dict[str, Any] = dataclasses.field(default_factory=dict)
     """More keys for its feature."""
+    gap: Any = np.nan
+    """How the model's training data spelt a missing value: NaN, or `None`."""
+    categories: Sequence[Any] | None = None
+    """If the model takes it with pandas' dtype `category`: those that it must have, if any."""
+    words: Sequence[str] = ()
+    """For a text: the terms that the model knows."""
+    absence: str = ""
+    """If the model names it and the sample lacks it: the error, should the model need it."""
 
     @property
     def listed(self) -> list[str | int]:
-        whole = [v for v in self.values if not isinstance(v, str | bool) and float(v).is_integer()]
+        numbers = (v for v in self.values if not isinstance(v, str | bool | np.bool_))
+        whole = [v for v in numbers if float(v).is_integer()]
         if len(whole) == len(self.values):
             return list(map(int, whole))
         return [
@@ -57,9 +62,8 @@ class Column:
         cells = frame[self.name].tolist()
         if self.type == "vector":
             rows = [json.loads(c) if isinstance(c, str) and c.strip() else c for c in cells]
-            return np.array(
-                [[np.nan] * self.size if scalars.is_missing(r) else r for r in rows], float
-            )
+            gap = [np.nan] * self.size
+            return np.array([gap if scalars.is_missing(row) else row for row in rows], float)
         read: Any = {"bool": scalars.to_bool, "time": scalars.to_seconds}.get(self.type, float)
         if self.type == "category":
             codes: Any = vocabulary(self.listed)
@@ -71,23 +75,6 @@ class Column:
                 f"the model takes column {self.name!r} as a {self.type}: {error}"
             ) from None
         return np.array(numbers)[:, None]
-
-    def originals(self, frame: pd.DataFrame) -> Any:
-        """The column as the model was trained on it, however a file has spelt it since."""
-        if self.type in ("text", "vector"):
-            return frame[self.name].fillna("").tolist()
-        numbers = self.numbers(frame)[:, 0]
-        if self.type == "bool" and not np.isnan(numbers).any():
-            return numbers.astype(bool)
-        if self.type != "category":
-            return numbers.astype(np.float32) if self.single else numbers
-        missing = getattr(self.values, "missing", np.nan)
-        pairs = zip(numbers, frame[self.name], strict=True)
-        cells = [
-            missing if np.isnan(n) else c if n == UNLISTED else self.values[int(n)]
-            for n, c in pairs
-        ]
-        return pd.Series(cells, dtype=object if isinstance(self.values[0], str) else None)
 
     def feature(self) -> dict[str, Any]:
         keys: dict[str, Any] = {"name": self.name, "type": self.type}

@@ -1,6 +1,7 @@
-"""Models that need no converting of ours: ONNX files, PyTorch modules, and Python objects."""
+"""Models that need no converting of ours: ONNX files and PyTorch modules."""
 
 import copy
+import itertools
 import math
 import warnings
 from collections.abc import Mapping, Sequence
@@ -11,9 +12,11 @@ import numpy as np
 import onnx
 
 from laya_plugins.errors import UsageError
+from laya_plugins.packing import schema
 from laya_plugins.packing.columns import Column
-from laya_plugins.packing.source import Frame, Source, as_given, as_matrix
-from shared_core.models import python_model
+from laya_plugins.packing.graph import Unconvertible
+from laya_plugins.packing.sample import Sample
+from laya_plugins.packing.source import Answers, Source
 from shared_core.models.onnx_session import CPU, open_session
 from shared_core.models.seam import RungDownError
 
@@ -33,21 +36,16 @@ def from_onnx(model: onnx.ModelProto) -> Source:
     ]
     labels = [[s.decode() for s in a.strings] or list(map(str, a.ints)) for a in attributes]
 
-    def predict(frame: Frame, columns: Sequence[Column]) -> Any:
-        if len(inputs) == 1 and (coded := [c.name for c in columns if c.values]):
-            raise UsageError(
-                f"the graph takes numbers, and does not say how {coded[0]!r} becomes one; pack the "
-                "original model, or write the manifest yourself (docs/bundles.md)"
-            )
-        feeds = {}
+    def answer(sample: Sample, columns: Sequence[Column]) -> Answers:
+        frame, feeds = sample.frame, {}
         for tensor, taken in zip(
             inputs, [columns] if len(inputs) == 1 else [[c] for c in columns], strict=True
         ):
             is_string = dtypes[tensor.name].kind == "O"
             data = (
-                frame[[taken[0].name]].fillna("").astype(str).to_numpy()
+                sample.as_frame(taken).astype(object).fillna("").astype(str).to_numpy()
                 if is_string
-                else as_matrix(frame, taken)
+                else sample.as_array(taken).astype(np.float64)
             )
             shape = [size if isinstance(size, int) else -1 for size in tensor.shape[1:]]
             feeds[tensor.name] = data.astype(dtypes[tensor.name]).reshape(len(frame), *shape)
@@ -59,11 +57,20 @@ def from_onnx(model: onnx.ModelProto) -> Source:
             }
             for at in range(0, len(frame), step)
         ]
-        return np.concatenate([_scores(session.run(None, part), labels) for part in parts])[
-            : len(frame)
-        ]
+        scores = np.concatenate([_scores(session.run(None, part), labels) for part in parts])
+        return Answers(scores[: len(frame)])
 
-    def write(folder: Path, frame: Frame, columns: Sequence[Column]) -> dict[str, Any]:
+    def write(folder: Path, sample: Sample, columns: Sequence[Column]) -> dict[str, Any]:
+        schema.take_as_they_are(sample, columns)
+        schema.take_as_numbers(columns)
+        for column, tensor in zip(columns, itertools.cycle(inputs), strict=False):
+            if column.type == "category" and dtypes[tensor.name].kind != "O":
+                raise UsageError(
+                    f"the graph takes numbers, and does not say how {column.name!r} becomes one; "
+                    "pack the original model, or write the manifest yourself (docs/bundles.md)"
+                )
+            if column.type == "category":
+                column.values = sorted({*column.values, *_known_strings(model, tensor.name)})
         onnx.save(model, folder / "model.onnx")
         return {"path": "model.onnx"}
 
@@ -74,8 +81,21 @@ def from_onnx(model: onnx.ModelProto) -> Source:
     regresses = not labels and any("Regressor" in node.op_type for node in model.graph.node)
     names = [tensor.name for tensor in inputs] if len(inputs) > 1 else None
     return Source(
-        predict, write, "scores" if regresses else None, labels[0] if labels else None, names, width
+        answer, write, "scores" if regresses else None, labels[0] if labels else None, names, width
     )
+
+
+def _known_strings(model: onnx.ModelProto, tensor: str) -> set[str]:
+    """The categories of the first encoders that a string input reaches."""
+    reached, known = {tensor}, set[str]()
+    for node in model.graph.node:
+        if reached.intersection(node.input):
+            lists = [
+                a.strings for a in node.attribute if a.name in ("cats_strings", "keys_strings")
+            ]
+            known.update(value.decode() for strings in lists for value in strings)
+            reached.update(() if lists else node.output)
+    return known - {""}
 
 
 def _scores(outputs: list[Any], labels: list[list[str]]) -> Any:
@@ -116,48 +136,27 @@ def from_torch(original: Any) -> Source:
     module = copy.deepcopy(original).cpu().eval()
     dtype = next(module.parameters(), torch.zeros(0)).dtype
 
-    def predict(frame: Frame, columns: Sequence[Column]) -> Any:
-        if coded := [column.name for column in columns if column.values]:
+    def given(sample: Sample, columns: Sequence[Column]) -> Any:
+        return torch.tensor(sample.as_array(columns).astype(np.float64), dtype=dtype)
+
+    def answer(sample: Sample, columns: Sequence[Column]) -> Answers:
+        with torch.no_grad():
+            return Answers(module(given(sample, columns)).numpy())
+
+    def write(folder: Path, sample: Sample, columns: Sequence[Column]) -> dict[str, Any]:
+        schema.take_as_they_are(sample, columns)
+        schema.take_as_numbers(columns)
+        if coded := [column.name for column in columns if column.type in ("category", "text")]:
             raise UsageError(
                 f"the module takes numbers; encode the column {coded[0]!r} as in training"
             )
-        with torch.no_grad():
-            return module(torch.tensor(as_matrix(frame, columns), dtype=dtype)).numpy()
-
-    def write(folder: Path, frame: Frame, columns: Sequence[Column]) -> dict[str, Any]:
-        export_torch(
-            module,
-            {"features": torch.tensor(as_matrix(frame[:2], columns), dtype=dtype)},
-            folder / "model.onnx",
-        )
+        example = given(sample.with_rows(sample.frame[:2]), columns)
+        try:
+            export_torch(module, {"features": example}, folder / "model.onnx")
+        except Exception as error:
+            reason = str(error).partition("\n")[0][:200]
+            raise Unconvertible(f"this {type(module).__name__} ({reason})") from None
         return {"path": "model.onnx"}
 
     first = next((part for part in module.modules() if list(part.parameters(recurse=False))), None)
-    return Source(predict, write, width=getattr(first, "in_features", None))
-
-
-def from_factory(spec: str, bundle: Path) -> Source:
-    """The bundle holds everything but the model, which the setting `model` supplies."""
-    model = python_model.make(spec, bundle)
-    classifies = hasattr(model, "predict_proba")
-    names = list(model.feature_names_in_) if hasattr(model, "feature_names_in_") else None
-    classes = getattr(model, "classes_", None)
-
-    def predict(frame: Frame, columns: Sequence[Column]) -> Any:
-        mixed = len(columns) > 1 and any(column.type == "text" for column in columns)
-        given = as_given(frame, columns, names or ([c.name for c in columns] if mixed else None))
-        if not hasattr(given, "columns") and not isinstance(given, list):
-            given = as_matrix(frame, columns)
-        return python_model.as_matrix((model.predict_proba if classifies else model.predict)(given))
-
-    return Source(
-        predict,
-        write=lambda *_: {},
-        kind=None if classifies else "scores",
-        classes=None
-        if classes is None or np.ndim(classes) != 1
-        else [str(name) for name in classes],
-        names=names,
-        width=getattr(model, "n_features_in_", None),
-        settings={"model": spec},
-    )
+    return Source(answer, write, width=getattr(first, "in_features", None))

@@ -1,111 +1,73 @@
-"""Opening what the user named: a model, and a sample of data."""
+"""Opening the model that the user named: an object, a file, a folder, a hub name or a factory."""
 
-import logging
 import os
 import re
+import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
-import pandas as pd
 
-from laya_plugins.errors import UsageError
-from laya_plugins.files.options import Options
-from laya_plugins.files.samples import MAX_SAMPLE_ROWS, read_sample
-from laya_plugins.packing import boosters, estimators, hub, networks
+from laya_plugins.packing import factories, fitted, hub, model_files, networks
+from laya_plugins.packing.convert.estimators import library_of
+from laya_plugins.packing.graph import Unconvertible
 from laya_plugins.packing.source import Source
 
-log = logging.getLogger("laya_plugins")
+_AS_PYTHON_MODEL = """\
+To serve the model as it is, pack a function that returns it, as "package.module:factory".
+Save this as my_model.py:
 
-MAX_UNNAMED = 100
-"""A .npy file is one vector, and so is an array with more columns than this."""
+    def load(bundle):
+        import {module}
+        return {loader}
 
-_PICKLES = (".pkl", ".pickle", ".joblib")
+Then run:
+
+    laya-plugins pack my_model:load --files {file} --data {data}{label} --out {out}
+    LAYA_PLUGINS_MODEL=my_model:load laya-plugins serve {out}"""
 
 
-def open_model(model: Any, bundle: Path) -> Source:
-    if isinstance(model, str) and re.fullmatch(r"[\w.]{2,}:\w+", model):
-        return networks.from_factory(model, bundle)
+def is_factory(model: Any) -> bool:
+    return isinstance(model, str) and re.fullmatch(r"[\w.]{2,}:\w+", model) is not None
+
+
+def open_model(model: Any, draft: Path, files: Sequence[str]) -> Source:
+    if is_factory(model):
+        return factories.source(model, draft, files)
     if isinstance(model, str | os.PathLike):
         path = Path(model)
-        if path.is_dir() or (not path.exists() and _is_hub_name(str(model))):
-            return hub.classifier(path if path.is_dir() else str(model))
-        model = _read_model(path)
+        is_folder = path.is_dir() and not (path / model_files.MLMODEL).is_file()
+        if is_folder or (not path.exists() and _is_hub_name(str(model))):
+            return hub.classifier(path if is_folder else str(model))
+        model = model_files.read(path)
     if isinstance(model, onnx.ModelProto):
         return networks.from_onnx(model)
-    library = boosters.library_of(model)
-    if not library:
-        raise UsageError(
-            f"a {type(model).__name__} cannot be converted; to serve it as it is, give "
-            '"package.module:factory", naming a function that returns it'
-        )
-    return networks.from_torch(model) if library == "torch" else estimators.source(model)
+    if not (library := library_of(model)):
+        raise Unconvertible(f"a {type(model).__name__}")
+    return networks.from_torch(model) if library == "torch" else fitted.source(model)
+
+
+def as_python_model(model: Any, data: Any, out: Path, label: str | None) -> str:
+    """How to serve a model that cannot be converted, with the user's own paths."""
+    path = Path(model) if isinstance(model, str | os.PathLike) else None
+    file, module, loader = model_files.loader(path)
+    text = _AS_PYTHON_MODEL.format(
+        module=module,
+        loader=loader,
+        file=shlex.quote(str(file)),
+        data=shlex.quote(str(data)) if isinstance(data, str | os.PathLike) else "sample.csv",
+        label=f" --label {shlex.quote(label)}" if label else "",
+        out=shlex.quote(str(out)),
+    )
+    saving = '\n\nFirst save the model, with joblib.dump(model, "model.joblib").'
+    return text + saving * (file.name == "model.joblib" and not (path and path.exists()))
 
 
 def _is_hub_name(name: str) -> bool:
     """A mistyped path is not sent to the hub."""
-    is_file = Path(name).suffix in (".onnx", ".json", ".ubj", ".txt", ".pt", ".pth", *_PICKLES)
     return (
         bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name))
-        and not is_file
+        and Path(name).suffix not in model_files.SUFFIXES
         and not Path(name).parent.exists()
     )
-
-
-def _read_model(path: Path) -> Any:
-    """A pickle runs code, so a file is taken for one only if its name says so."""
-    try:
-        with path.open("rb") as file:
-            head = file.read(8)
-        if path.suffix in _PICKLES:
-            import joblib
-
-            return joblib.load(path)
-        if path.suffix in (".pt", ".pth"):
-            import torch
-
-            return torch.load(path, map_location="cpu", weights_only=False)
-        if head.startswith(b"tree"):
-            import lightgbm
-
-            return lightgbm.Booster(model_str=path.read_text(encoding="utf-8"))
-        if head.startswith(b"{"):
-            import xgboost
-
-            return xgboost.Booster(model_file=bytearray(path.read_bytes()))
-        return onnx.load(path, format="protobuf")
-    except ImportError as error:
-        raise UsageError(
-            f"reading {path} needs {error.name}; run: pip install {error.name}"
-        ) from None
-    except Exception as error:
-        raise UsageError(
-            f"{path} cannot be read ({str(error).splitlines()[0][:200]}); expected ONNX, XGBoost's "
-            "or LightGBM's own format, or a pickle named .pkl, .joblib or .pt"
-        ) from None
-
-
-def open_data(data: Any, names: Any, most: int = MAX_SAMPLE_ROWS) -> pd.DataFrame:
-    """The sample, with nested objects as dotted columns."""
-    if isinstance(data, str | os.PathLike):
-        data = read_sample(Path(data), Options(), most)
-    if hasattr(data, "toarray"):
-        data = data.toarray()
-    if isinstance(data, list) and data and not isinstance(data[0], dict):
-        data = pd.DataFrame({"text": data}) if isinstance(data[0], str) else np.array(data)
-    if isinstance(data, np.ndarray):
-        if data.ndim != 2:
-            raise UsageError(f"the data has shape {list(data.shape)}; expected [rows, features]")
-        if not (names and len(names) == data.shape[1]):
-            names = [f"x{at}" for at in range(data.shape[1])]
-        is_vector = names[0] == "x0" and (isinstance(data, np.memmap) or len(names) > MAX_UNNAMED)
-        data = (
-            pd.DataFrame({"vector": list(np.array(data))})
-            if is_vector
-            else pd.DataFrame(data, columns=names)
-        )
-    frame = pd.json_normalize(data) if isinstance(data, list) else pd.DataFrame(data)
-    if frame.empty or frame.columns.has_duplicates:
-        raise UsageError("the data is empty or repeats a column; give a sample of real records")
-    return frame[:most].reset_index(drop=True).rename(columns=str)

@@ -4,17 +4,21 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from laya_plugins.errors import UsageError
 from laya_plugins.files.options import plain
 from laya_plugins.packing.columns import Column, infer, is_named_as_id
-from laya_plugins.packing.source import Frame, Source
+from laya_plugins.packing.sample import Sample
+from laya_plugins.packing.source import Source
 from shared_core.errors import suggest
 
 _LABELS = ("label", "labels", "target", "class", "y")
 
 
-def schema(source: Source, frame: Frame, label: str | None) -> list[Column]:
-    """The model's columns in its own order, and then the others, which rules can read."""
+def match(source: Source, sample: Sample, label: str | None) -> tuple[list[Column], list[Column]]:
+    """The columns that the model is given, in its own order; and the others, for rules."""
+    frame = sample.frame
     if label is not None and label not in frame:
         raise UsageError(f"the data has no label column {label!r}; {suggest(label, frame.columns)}")
     columns = {name: infer(name, frame[name]) for name in frame if name != label}
@@ -22,65 +26,49 @@ def schema(source: Source, frame: Frame, label: str | None) -> list[Column]:
     if label is None:  # one that the model does not name is not for rules either
         columns = {n: c for n, c in columns.items() if plain(n) not in _LABELS or c in inputs}
     inputs = inputs or _in_order(source, list(columns.values()))
-
-    categories = {**source.categories, **_place(source, inputs, frame)}
-    for at, column in enumerate(inputs):
+    for column in inputs:
         column.in_model = True
-        known = categories.get(at, ())
-        if known and not all(isinstance(value, bool) for value in known):
-            column.type, column.values = "category", known
-        elif known:
-            column.type, column.values = "bool", [False, True]
-        elif column.type == "id":  # whatever it looks like, the model reads it
-            is_number = frame[column.name].dtype.kind in "fiu"
-            column.type = "number" if is_number else "text"
-        elif column.type == "category":
-            _without_known_values(column, frame, source.coded, at)
+        if sample.has_dtypes and not column.absence and frame[column.name].dtype == object:
+            column.gap = None if any(cell is None for cell in frame[column.name]) else np.nan
+    return inputs, [column for column in columns.values() if not column.in_model]
+
+
+def take_as_they_are(sample: Sample, inputs: Sequence[Column]) -> None:
+    """For a model that is not converted, and so does not show how it reads each column."""
+    for column in inputs:
+        if column.absence:
+            raise UsageError(column.absence)
+        if column.type == "id":  # whatever it looks like, the model reads it
+            column.type = "number" if sample.dtype(column).kind in "fiu" else "text"
         elif column.type in ("time", "other"):
             raise UsageError(
                 f"the model reads {column.name!r}; give it as finite numbers or strings"
             )
         if column.type == "text":
-            column.keys = {**(source.text or {}), **({"default": ""} if column.optional else {})}
+            sample.keep_spellings(column.name)
+
+
+def take_as_numbers(inputs: Sequence[Column]) -> None:
+    """A category whose values are numbers is those numbers. No codes are made up for it."""
+    for column in inputs:
+        if column.type == "category" and not any(isinstance(v, str) for v in column.values):
+            column.type, column.values = "number", ()
+
+
+def features(source: Source, inputs: list[Column], others: list[Column]) -> list[dict[str, Any]]:
+    """The manifest's, once the model has been written."""
+    if source.names:  # those that it drops go last
+        others = [column for column in inputs if not column.in_model] + others
+        inputs = [column for column in inputs if column.in_model]
+    for column in (*inputs, *others):
+        if column.in_model and column.type == "text":
+            column.keys |= {**(source.text or {}), **({"default": ""} if column.optional else {})}
             column.optional = False
-    others = [c for c in columns.values() if not c.in_model and c.type != "other"]
-    for column in others:  # a customer's repeats, and as a number would lose its last digits
-        if is_named_as_id(column.name) and column.type in ("number", "category"):
+        # A customer's id repeats, and as a number would lose its last digits.
+        is_id = is_named_as_id(column.name) and column.type in ("number", "category")
+        if is_id and not column.in_model:
             column.type, column.values = "id", ()
-    return [*inputs, *others]
-
-
-def _place(source: Source, inputs: list[Column], frame: Frame) -> dict[int, Sequence[Any]]:
-    """LightGBM keeps each pandas column's categories, but not the ordered ones' places."""
-    places = set(source.coded or ())
-    for fits in (lambda c: c.type == "category", lambda c: _among(c, frame, source.unplaced)):
-        if len(places) != len(source.unplaced):
-            places |= {at for at, column in enumerate(inputs) if fits(column)}
-    if len(places) == len(source.unplaced) or not source.unplaced:
-        return dict(zip(sorted(places), source.unplaced, strict=False))
-    raise UsageError(
-        "cannot tell which columns the model's categories belong to; "
-        "give the data as a DataFrame with the dtypes of training"
-    )
-
-
-def _among(column: Column, frame: Frame, lists: Sequence[Sequence[Any]]) -> bool:
-    return any(set(frame[column.name].dropna()) <= set(values) for values in lists)
-
-
-def _without_known_values(
-    column: Column, frame: Frame, coded: Sequence[int] | None, at: int
-) -> None:
-    """The proof cannot check codes that we made up, so a model is never given any."""
-    if coded is not None and at in coded and frame[column.name].dtype == "category":
-        return  # it was trained on this dtype's codes
-    if not any(isinstance(value, str) for value in column.values):
-        column.type, column.values = "number", ()
-    elif coded is not None:
-        raise UsageError(
-            f"the model takes {column.name!r} as a number, and does not say how its strings become "
-            "one; give that column as in training"
-        )
+    return [c.feature() for c in (*inputs, *others) if c.type != "other" and not c.absence]
 
 
 def _named(name: str, columns: dict[str, Column]) -> Column:
@@ -92,11 +80,12 @@ def _named(name: str, columns: dict[str, Column]) -> Column:
     found = columns.get(name) or next(
         (c for n, c in columns.items() if loose(n) == loose(name)), None
     )
-    if found is None:
-        raise UsageError(
-            f"the model takes {name!r}, which the data lacks; {suggest(name, columns)}"
-        )
-    return found
+    return found or Column(
+        name,
+        "number",
+        optional=False,
+        absence=f"the model takes {name!r}, which the data lacks; {suggest(name, columns)}",
+    )
 
 
 def _in_order(source: Source, columns: list[Column]) -> list[Column]:
@@ -118,7 +107,9 @@ def _in_order(source: Source, columns: list[Column]) -> list[Column]:
             return strings
     usable = [c for c in columns if c.type not in ("id", "time", "other")]
     numeric = [c for c in usable if c.type != "category" and (c.type != "text" or source.text)]
-    texts = [c for c in usable if c.type == "text"]
+    texts = [c for c in usable if c.type == "text"] or [
+        c for c in columns if plain(c.name) == "text" and c.type in ("category", "id")
+    ]
     for choice in (texts if source.width is None else [], usable, numeric, columns):
         if choice and source.width in (None, sum(column.size for column in choice)):
             return choice

@@ -1,9 +1,10 @@
 """A new model in an old bundle's place, with all that the user wrote there kept."""
 
+import logging
 import re
 import shutil
 import tomllib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +13,21 @@ import tomlkit
 from laya_plugins import offline
 from laya_plugins.errors import UsageError
 from laya_plugins.export.files import copy_bundle
-from shared_core.bundle import statistics
+from shared_core.bundle import self_test, statistics
 from shared_core.bundle.folder import MANIFEST, Folder
 from shared_core.bundle.manifest import ModelSection
 from shared_core.bundle.reading import read_manifest
 from shared_core.errors import BundleError
 
-_USERS_MODEL_KEYS = ("thresholds", "bands")
-_USERS_FEATURE_KEYS = ("optional", "default", "min", "max", "sensitive", "match")
-_FILE_KEYS = ("path", "question", "tokenizer", "encoder", "table")
+log = logging.getLogger("laya_plugins")
+
+_FILE_KEYS = ("path", "question", "tokenizer", "encoder", "vectorizer", "table")
+
+# These keys describe the old model itself, and go with it. Every other key is kept.
+_OF_THE_MODEL = {"scores", "input", "output", "factory", "files", "dtypes", *_FILE_KEYS}
+_OF_AN_INPUT = {"model", "mean", "std", "buckets", "period", "encoding", "values", "size"}
+_OF_AN_INPUT |= {"max_tokens", "truncation", "pooling", "normalize", "structured", *_FILE_KEYS}
+_OF_ANY_TYPE = {"optional", "sensitive", "match"}
 
 
 def next_version(version: str) -> str:
@@ -58,20 +65,24 @@ def inherit(draft: Path, old: Path) -> None:
     _copy_the_rest(folder.root, draft, replaced)
 
     merged["name"], merged["version"] = new["name"], new["version"]
-    _replace(merged["model"], new["model"], _USERS_MODEL_KEYS)
+    _replace(merged["model"], new["model"], _stale_model_keys(folder, was["model"], new["model"]))
     tables = {own["name"]: own for own in merged["features"]}
     inputs = {own.name for own in read_manifest(Folder(draft)).record_features if own.in_model}
     features = tomlkit.aot()
     for own in (own for own in new["features"] if own["name"] in inputs):
-        table = tables.pop(own["name"], None)
-        if table is None or table["type"] != own["type"]:
-            table = tomlkit.table()
-        features.append(_replace(table, own, _USERS_FEATURE_KEYS))
+        table = tables.pop(own["name"], tomlkit.table())
+        if table.get("type") == own["type"]:
+            users = {"default": table["default"]} if "default" in table else {}
+            features.append(_replace(table, own | users, _OF_AN_INPUT))
+        else:
+            if lost := set(table) - {*own, *_OF_AN_INPUT, *_OF_ANY_TYPE}:
+                keys = ", ".join(sorted(lost))
+                log.warning("%r is now a %s, and so loses its %s", own["name"], own["type"], keys)
+            features.append(_replace(table, own, set(table) - _OF_ANY_TYPE))
     for name, table in tables.items():
         if name in read:  # rules may still need it
-            keys = {"name": name, "type": table["type"], "model": False}
-            keys |= {"size": table["size"]} if table["type"] == "vector" else {}
-            _replace(table, keys, (*_USERS_FEATURE_KEYS, "values"))
+            needed = {"size"} if table["type"] == "vector" else {"values", "structured"}
+            _replace(table, {"model": False}, _OF_AN_INPUT - needed)
         features.append(table)
     merged["features"] = features
     text = tomlkit.dumps(merged).replace("\n\n\n[[features]]", "\n\n[[features]]")
@@ -85,8 +96,21 @@ def check_it_loads(draft: Path, old: Path, **settings: Any) -> None:
         raise UsageError(f"the new model does not fit {old}: {error.message}") from None
 
 
-def _replace(table: Any, new: dict[str, Any], kept: Sequence[str]) -> Any:
-    for key in [key for key in table if key not in new and key not in kept]:
+def _stale_model_keys(old: Folder, was: dict[str, Any], new: dict[str, Any]) -> set[str]:
+    stale = set(_OF_THE_MODEL)
+    if list(was.get("classes", ())) != new["classes"]:
+        stale.add("trained_as")
+    if "threshold" in was and "threshold" not in new:
+        packed = self_test.read_known_answers(old)
+        if packed and packed.threshold == was["threshold"]:  # it was the old model's own
+            stale.add("threshold")
+        else:
+            log.warning("the threshold of %s, %s, is kept", old.root.name, was["threshold"])
+    return stale
+
+
+def _replace(table: Any, new: dict[str, Any], stale: Collection[str]) -> Any:
+    for key in [key for key in table if key not in new and key in stale]:
         del table[key]
     table.update({key: own for key, own in new.items() if table.get(key) != own})
     return table
@@ -96,7 +120,8 @@ def _copy_the_rest(old: Path, draft: Path, replaced: Sequence[dict[str, Any]]) -
     """Rules, lists and the like, and none of the old model's files."""
     copy_bundle(old, spare := draft / ".old")
     stale = {own[key] for own in replaced for key in _FILE_KEYS if key in own}
-    stale |= {MANIFEST, statistics.FILE, "profiles", "training.npz"}
+    stale |= {name for own in replaced for name in own.get("files", ())}
+    stale |= {MANIFEST, statistics.FILE, self_test.FILE, "profiles", "training.npz"}
     for name in _files(spare):
         if not any(name.is_relative_to(own) for own in stale) and not (draft / name).exists():
             (draft / name).parent.mkdir(parents=True, exist_ok=True)

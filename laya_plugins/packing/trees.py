@@ -5,14 +5,14 @@ splits. Here each split is `x <= threshold` in FP64, or `x in categories`.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import numpy_helper
 
-from laya_plugins.packing.graph import Builder
+from laya_plugins.packing.graph import DOUBLE, Tensor
 
 
 class Split(NamedTuple):
@@ -35,7 +35,11 @@ class Ensemble:
     trees: Sequence[Tree]
     base: Sequence[float]
     """Each output's value before any tree."""
-    link: Literal["Identity", "Sigmoid", "Softmax", "Exp"] = "Identity"
+
+    def used_features(self) -> list[int]:
+        """Those that it splits on, in order. There is always one, since ONNX needs an input."""
+        splits = (node for tree in self.trees for node in tree if isinstance(node, Split))
+        return sorted({split.feature for split in splits}) or [0]
 
 
 def seen_as_fp32(threshold: float, inclusive: bool) -> float:
@@ -48,11 +52,14 @@ def seen_as_fp32(threshold: float, inclusive: bool) -> float:
         return halfway if np.float32(halfway) == last else float(np.nextafter(halfway, -np.inf))
 
 
-def write(builder: Builder, tensor: str, ensemble: Ensemble) -> str:
-    """`[rows, outputs]`, in FP32."""
+def write(ensemble: Ensemble, columns: Callable[[list[int]], Tensor]) -> Tensor:
+    """The sums of its leaves, which ONNX rounds to FP32. `columns` gives the features it uses."""
     keys: dict[str, list[Any]] = defaultdict(list)
-    for number, tree in enumerate(ensemble.trees):
+    for number, tree in enumerate(ensemble.trees or [[{0: 0.0}]]):
         _write_tree(keys, number, tree)
+    tensor = columns(used := ensemble.used_features())
+    keys["nodes_featureids"] = np.searchsorted(used, keys["nodes_featureids"]).tolist()
+    builder = tensor.builder
     doubles = {
         f"{name}_as_tensor": numpy_helper.from_array(np.array(keys.pop(name), np.float64))
         for name in ("nodes_values", "target_weights")
@@ -66,7 +73,7 @@ def write(builder: Builder, tensor: str, ensemble: Ensemble) -> str:
         **doubles,
         **keys,
     )
-    return raw if ensemble.link == "Identity" else builder.add(ensemble.link, raw)
+    return Tensor(builder, builder.add("Cast", raw, to=DOUBLE), len(ensemble.base))
 
 
 def _write_tree(keys: dict[str, list[Any]], number: int, tree: Tree) -> None:

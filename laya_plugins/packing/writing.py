@@ -55,9 +55,11 @@ def _manifest(
         tomli_w.dumps({"actions": actions}) if actions else '# actions = ["allow", "review"]\n',
         "# When no answer of the model's is usable: the first of these that the rules allow.\n",
         "fallback_actions = []\n",
-        "\n[model]\n",
-        "" if "path" in model else "# A Python object: the setting `model` supplies it.\n",
-        tomli_w.dumps(model),
+        "\n",
+        ""
+        if "path" in model
+        else "# A Python model. It loads only where the setting `model` names it.\n",
+        tomli_w.dumps({"model": model}),
         '# bands = [{ below = 0.5, action = "allow" }, { action = "review" }]\n' if scores else "",
         "\n# The model takes its features in this order. A missing value is invalid, unless the\n"
         "# feature has a `default` or is `optional`. `min` and `max` refuse numbers outside.\n",

@@ -14,7 +14,8 @@ from torch import Tensor
 from laya_plugins import evaluation, offline, statistics
 from laya_plugins.errors import UsageError
 from laya_plugins.export.files import copy_bundle
-from laya_plugins.packing import opening, proof, succession, writing
+from laya_plugins.packing import proof, sample, succession, writing
+from laya_plugins.packing.source import Answers
 from laya_plugins.training import features, fitting, storing, targets
 from laya_plugins.training.design import Course, Design, chosen
 from laya_plugins.training.fitting import Curve, Lesson
@@ -125,7 +126,7 @@ class School:
         frame = frame.iloc[np.sort(self._random.permutation(len(frame))[:PROVED_ROWS])]
         with storing.model_alone(self._draft) as alone:
             expected = self.scores(self._inputs.of(frame, ""))
-            proof.prove(expected, offline.load(alone, rungs=["cpu"]), frame)
+            proof.prove(Answers(expected), offline.load(alone, rungs=["cpu"]), frame)
         if self._new or self._labelled is not None:
             statistics.write(self._draft, pipeline, frame, with_rules=False)
 
@@ -173,7 +174,8 @@ class School:
         if head == "continuous":
             when = f"score.variance > {np.quantile(scores[:, 1], 1 - share):.4g}"
         else:
-            found = evaluation.suggest_gate(scores, truth, classes, None, None, share)
+            best = scores.argmax(axis=1)
+            found = evaluation.suggest_gate(scores, best, truth, classes, None, None, share)
             if not (found and found["review_share"]):
                 return None
             when = found["when"]
@@ -186,4 +188,4 @@ class School:
 def _table(given: Any, names: Sequence[str], what: str) -> pd.DataFrame | None:
     if given is None:
         return None
-    return targets.with_columns(opening.open_data(given, None, sys.maxsize), names, what)
+    return targets.with_columns(sample.open_frame(given, None, sys.maxsize), names, what)

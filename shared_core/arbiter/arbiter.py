@@ -22,7 +22,10 @@ def weigher(
 ) -> Callable[..., None]:
     """The `weigh_` kernel for a kind of model, given all but a batch's arrays."""
     if model.kind == "classes":
-        return partial(kernels.weigh_classes, _indices(model.classes, actions), takes_logs)
+        # Scores are FP32, so a probability that equals the threshold is rounded as this is.
+        threshold = np.nan if model.threshold is None else float(np.float32(model.threshold))
+        classes = _indices(model.classes, actions)
+        return partial(kernels.weigh_classes, classes, threshold, takes_logs)
     if model.kind == "labels":
         thresholds = np.array(model.each_threshold, np.float64)
         return partial(kernels.weigh_labels, _indices(model.classes, actions), thresholds)
@@ -31,6 +34,13 @@ def weigher(
     bands["below"] = [np.inf if b.below is None else b.below for b in model.bands]
     bands["action"] = _indices((band.action for band in model.bands), actions)
     return partial(kernels.weigh_scores, bands)
+
+
+def best_classes(model: ModelSection, scores: Scores) -> NDArray[np.intp]:
+    """The position of the class that the model picks for each row, before any rule or gate."""
+    if model.threshold is None:
+        return scores.argmax(axis=1)  # type: ignore[no-any-return]
+    return (scores[:, 1] >= np.float32(model.threshold)).astype(np.intp)
 
 
 class Arbiter:

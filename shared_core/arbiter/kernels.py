@@ -51,6 +51,7 @@ def _surprise(probability: float) -> float:
 @kernel
 def weigh_classes(
     actions: Ints,
+    threshold: float,
     takes_logs: bool,
     scores: Scores,
     allowed: Mask,
@@ -62,6 +63,9 @@ def weigh_classes(
     `actions` is each class's action, and `allowed` is `[rows, actions]`. Unless it has no columns,
     `signals` is written for the gates: confidence, margin, logit margin, entropy, and each score.
     The two that need logarithms are left out unless it `takes_logs`.
+
+    `threshold` is NaN, or else the probability from which the second of two classes wins. The
+    margins are then measured from it.
     """
     for row in range(len(outcome)):
         if not _is_scored(scores, outcome, row):
@@ -72,9 +76,16 @@ def weigh_classes(
             probability = pick(allowed[row, action], probability, 0.0)
             choice = pick(probability > best, action, choice)
             best, second = max(best, probability), max(second, min(best, probability))
-        outcome[row].action, outcome[row].confidence = choice, best
+        confidence, margin = best, best - second
+        if not math.isnan(threshold) and allowed[row, actions[0]] and allowed[row, actions[1]]:
+            p = _probability(scores, row, 1)
+            winner = 1 if p >= threshold else 0
+            choice, confidence = actions[winner], _probability(scores, row, winner)
+            margin, above, below = abs(p - threshold), p * (1 - threshold), threshold * (1 - p)
+            best, second = max(above, below), min(above, below)
+        outcome[row].action, outcome[row].confidence = choice, confidence
         if signals.shape[1]:
-            signals[row, 0], signals[row, 1], signals[row, 3] = best, best - second, 0.0
+            signals[row, 0], signals[row, 1], signals[row, 3] = confidence, margin, 0.0
             for column in range(len(actions)):
                 signals[row, SUMMARIES + column] = _probability(scores, row, column)
         if takes_logs:

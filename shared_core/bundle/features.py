@@ -78,6 +78,8 @@ class Number(Quantity, frozen=True, kw_only=True):
 
 class Time(Quantity, frozen=True, kw_only=True):
     default: datetime.datetime | None = None
+    unit: Literal["s", "ms", "us", "ns"] | None = None
+    """Of a time that is given as a number. Without it, that is seconds, up to the year 9999."""
 
     @property
     def in_model(self) -> bool:
@@ -89,10 +91,10 @@ class Bool(BaseFeature, frozen=True, kw_only=True):
 
 
 class Category(BaseFeature, frozen=True, kw_only=True):
-    values: tuple[Name | int, ...] | Name = ()
+    values: tuple[str | int, ...] | Name = ()
     """The values, or a file with one on each line."""
     default: Name | int | None = None
-    encoding: Literal["one-hot", "ordinal", "hashed", "lookup"] = "one-hot"
+    encoding: Literal["one-hot", "ordinal", "hashed", "lookup", "catboost"] = "one-hot"
     size: Size | None = None
     table: Name | None = None
 
@@ -119,12 +121,16 @@ class Text(BaseFeature, frozen=True, kw_only=True):
     tokenizer: Name | None = None
     max_tokens: Annotated[int, Meta(ge=4, le=1_000_000)] = 512
     encoder: Name | None = None
-    pooling: Literal["mean", "first"] = "mean"
+    truncation: Literal["right", "left"] = "right"
+    pooling: Literal["mean", "first", "last", "max"] = "mean"
     normalize: bool = True
     mask: tuple[Name, ...] = ()
     structured: bool = False
+    vectorizer: Name | None = None
 
     def __post_init__(self) -> None:
+        if self.vectorizer and (self.tokenizer or self.encoder):
+            raise ValueError("a text with a `vectorizer` has no `tokenizer` or `encoder`")
         for pattern in self.mask:
             try:
                 re.compile(pattern)

@@ -22,6 +22,7 @@ FORMAT = 1
 Names = Annotated[tuple[Name, ...], Meta(min_length=1)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Kind = Literal["classes", "labels", "scores"]
+Dtype = Literal["float64", "float32", "int64", "bool", "category", "object"]
 
 
 class Band(Section, frozen=True, kw_only=True):
@@ -37,10 +38,16 @@ class ModelSection(Section, frozen=True, kw_only=True):
     trained_as: tuple[Name, ...] = ()
     scores: Literal["probabilities", "logits"] = "probabilities"
     thresholds: Share | dict[Name, Share] = 0.5
+    threshold: Share | None = None
+    """Of two classes, the second wins from this probability on."""
     bands: tuple[Band, ...] = ()
     input: Name | None = None
     output: Name | None = None
     question: Name | None = None
+    factory: Name | None = None
+    files: tuple[Name, ...] = ()
+    dtypes: dict[Name, Dtype] = {}  # noqa: RUF012 (msgspec copies it)
+    """If any, a Python model is given a DataFrame, and these are its columns' types."""
 
     @property
     def own_actions(self) -> tuple[str, ...]:
@@ -66,8 +73,12 @@ class ModelSection(Section, frozen=True, kw_only=True):
             raise ValueError("a `question` is for a checkpoint; give its folder as `path`")
         if self.kind == "classes" and len(self.classes) < 2:
             raise ValueError("list two or more `classes`, in the order of the model's output")
+        if self.path and (self.factory or self.files or self.dtypes):
+            raise ValueError("`factory`, `files` and `dtypes` are for a model with no `path`")
+        if self.threshold is not None and (self.kind, len(self.classes)) != ("classes", 2):
+            raise ValueError("`threshold` is for two classes; for more, write a gate")
         if self.thresholds != 0.5 and self.kind != "labels":
-            raise ValueError('`thresholds` is for `kind = "labels"`; for classes, write a gate')
+            raise ValueError('`thresholds` is for `kind = "labels"`; two classes take `threshold`')
         if self.bands and self.kind != "scores":
             raise ValueError('`bands` is for `kind = "scores"`; for classes, write a gate')
         if self.bands and self.bands[-1].below is not None:

@@ -56,22 +56,14 @@ class NumberEncoder:
 
 
 class StringEncoder:
-    """Categories as their values, for a model that encodes them itself.
+    """Categories as strings, for a graph that encodes them itself."""
 
-    They are all strings, unless `as_listed`: then numbers stay numbers, and missing is NaN.
-    """
-
-    def __init__(self, fields: Sequence[Field], as_listed: bool = False) -> None:
+    def __init__(self, fields: Sequence[Field]) -> None:
         self.widths = dict.fromkeys((field.name for field in fields), 1)
         self.width = len(fields)
         self._slots = [field.slot for field in fields]
-        self._values = []
-        for field in fields:
-            values = list(field.listed if as_listed else map(str, field.listed))
-            # -1 picks one stand-in for all the unlisted values, as the cache takes them to be one.
-            numeric = all(isinstance(value, int) for value in values)
-            unlisted = min(map(int, values)) - 1 if numeric else NONE_OF_THEM
-            self._values.append(np.array([*values, np.nan if as_listed else "", unlisted], object))
+        # -1 picks one stand-in for all the unlisted values, as the cache takes them to be one.
+        self._values = [np.array([*map(str, f.listed), "", NONE_OF_THEM], object) for f in fields]
 
     def __call__(self, batch: Batch, rows: Rows) -> NDArray[Any]:
         codes = np.nan_to_num(batch.values[rows][:, self._slots], nan=-2).astype(np.intp)
@@ -95,7 +87,7 @@ def _lookup(field: Field, table: NDArray[Any]) -> Block:
 
     def read(batch: Batch, rows: Rows) -> NDArray[Any]:
         codes = batch.values[rows, field.slot]
-        found = np.array(table[np.nan_to_num(codes).astype(np.intp)], np.float64)
+        found = np.array(table[np.floor(np.nan_to_num(codes)).astype(np.intp)], np.float64)
         if not has_row_for_unlisted:
             found[codes < 0] = 0
         found[np.isnan(codes)] = np.nan
@@ -108,8 +100,10 @@ def _step(field: Field, block: Block | None, edges: list[float]) -> kernels.Step
     feature, step = field.feature, kernels.Step(kernels.COPY, field.slot, field.width)
     if block:
         return step._replace(op=kernels.SKIP, width=block.width)
-    if isinstance(feature, features.Category) and feature.encoding != "ordinal":
+    if isinstance(feature, features.Category) and feature.encoding in ("one-hot", "hashed"):
         return step._replace(op=kernels.ONE_HOT, width=feature.size or len(field.listed))
+    if field.keeps_unlisted and feature.encoding == "ordinal":
+        return step._replace(op=kernels.FLOOR)
     if not isinstance(feature, features.Quantity) or not feature.is_encoded:
         return step
     low, high = feature.clip or (step.low, step.high)

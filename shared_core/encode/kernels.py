@@ -14,6 +14,7 @@ ONE_HOT: Final = 2
 BUCKET: Final = 3  # one-hot, or the bucket's number if it is one column wide
 CYCLE: Final = 4  # sine and cosine, with `scale` as the period
 SKIP: Final = 5  # someone else fills these columns
+FLOOR: Final = 6  # a category's code, without the fraction that tells unlisted values apart
 
 
 class Step(NamedTuple):
@@ -61,6 +62,8 @@ def _encode(steps: Steps, edges: Floats, values: Matrix, rows: Rows, out: Any) -
             value = min(max(value, step.low), step.high)
             if step.op == ONE_HOT and value >= 0:
                 part[int(value)] = 1.0
+            elif step.op == FLOOR:
+                part[0] = math.floor(value)
             elif step.op == SCALE:
                 part[0] = (value - step.shift) / step.scale
             elif step.op == CYCLE:

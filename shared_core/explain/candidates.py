@@ -44,19 +44,22 @@ def numbers(
     start, whole = value or 0.0, is_whole(value, known)
     edges = sorted(set(_thresholds(field, constants)), key=lambda edge: abs(edge - start))[:MOST]
     found = [e + step for e in edges for step in (-_unit(e, whole), 0, _unit(e, whole))]
-    quantiles = known.quantiles if known else []
+    quantiles = [quantile * field.per_second for quantile in known.quantiles] if known else []
     if quantiles:
         found += [quantiles[0], *quantiles[4::5], quantiles[-1]]
     spread = quantiles[-1] - quantiles[0] if quantiles else max(abs(start), 1)
-    scale = 86_400 if field.type == "time" else spread or 1
+    scale = 86_400 * field.per_second if field.type == "time" else spread or 1
     steps = (
         _STEPS[_STEPS <= 1] if quantiles else _STEPS
     )  # far outside its data, a model says little
     with np.errstate(over="ignore"):
         found += [rounded(x, whole) for x in start + scale * np.append(steps, -steps)]
-    found += [bound for bound in (field.low, field.high, 0.0) if abs(bound) < 1e300]
+    bounds = (0.0,) if field.type == "time" else (field.low, field.high, 0.0)
+    found += [bound for bound in bounds if abs(bound) < 1e300]
     found = [round(x) if whole else x for x in found if math.isfinite(x)]
-    return sorted({float(x) for x in found if field.low <= x <= field.high} - {value})
+    return sorted(
+        {float(x) for x in found if field.low <= x / field.per_second <= field.high} - {value}
+    )
 
 
 def rounded(number: float, whole: bool) -> float:
@@ -75,7 +78,8 @@ def _unit(number: float, whole: bool) -> float:
 def _thresholds(field: Field, constants: Sequence[Constant]) -> Iterator[float]:
     for constant in constants:
         try:
-            yield (scalars.to_seconds if field.type == "time" else scalars.to_number)(constant)
+            read = scalars.to_seconds if field.type == "time" else scalars.to_number
+            yield read(constant) * field.per_second
         except (TypeError, ValueError):  # it is compared with something else in that condition
             continue
 

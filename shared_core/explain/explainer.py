@@ -110,8 +110,14 @@ def _reason(pipeline: Pipeline, own: Decision, ranked: list[Rule], gates: list[V
     if own.gated:
         pairs = zip(gates, pipeline.policy.gates, strict=True)
         return next(f"{v.name} gives it" for v, g in pairs if v.matched and g.force == own.action)
+    model = pipeline.manifest.model
+    if model.threshold is not None:
+        return (
+            f"of the classes that the rules allow, the model picks it ({model.classes[1]} wins "
+            f"from a probability of {model.threshold:.4g})"
+        )
     return {
         "classes": "of the classes that the rules allow, the model finds it the likeliest",
         "labels": "the allowed labels that reach their thresholds",
         "scores": "by the model's score",
-    }[pipeline.manifest.model.kind]
+    }[model.kind]

@@ -13,6 +13,7 @@ from shared_core.errors import BundleError
 from shared_core.ladder.health import Bystander, Health
 from shared_core.ladder.kernels import accept
 from shared_core.ladder.rung import NOT_FINITE, Fault, Rung, Sample
+from shared_core.ladder.self_test import SelfTest, SelfTestError
 from shared_core.models.seam import Model, RungDownError, Scorer
 from shared_core.settings import RUNGS, Settings
 
@@ -26,7 +27,12 @@ class Ladder:
     """A model's rungs. The last, `rules`, is the arbiter's: it answers the rows left pending."""
 
     def __init__(
-        self, manifest: Manifest, model: Model, examples: Batch, settings: Settings
+        self,
+        manifest: Manifest,
+        model: Model,
+        examples: Batch,
+        self_test: SelfTest,
+        settings: Settings,
     ) -> None:
         self._batch_rows = settings.batch_rows or BATCH_ROWS
         self._at_load: dict[str, str] = {}
@@ -35,13 +41,19 @@ class Ladder:
             if name not in wanted:
                 continue
             try:
-                rungs.append(_mount(name, load(), examples))
+                self_test.check(score := load())
+                rungs.append(_mount(name, score, examples))
                 self._at_load[name] = "up"
             except RungDownError as reason:
                 self._at_load[name] = f"down: {reason}"
                 is_asked_for = wanted != RUNGS[-len(wanted) :] or name == wanted[0] != RUNGS[0]
-                level = logging.WARNING if is_asked_for else logging.INFO
-                log.log(level, "rung %s is down: %s", name, reason)
+                is_news = is_asked_for or isinstance(reason, SelfTestError)
+                log.log(
+                    logging.WARNING if is_news else logging.INFO,
+                    "rung %s is down: %s",
+                    name,
+                    reason,
+                )
         self.ends_in_rules = "rules" in wanted
         # Serving without the model is never a default, and a model that the CPU fails is broken.
         if not rungs and ("cpu" in wanted or not self.ends_in_rules):

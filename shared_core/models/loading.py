@@ -29,5 +29,5 @@ def open_model(
     if question:
         return CheckpointModel(folder, section, question, inputs, examples)
     if section.path is None:
-        return PythonModel(settings.model, folder.root, section, inputs, examples)
+        return PythonModel(settings.model or (), folder, section, inputs, examples)
     return OnnxModel(folder, section, inputs, examples)

@@ -44,7 +44,9 @@ class OnnxModel:
         self._graph = Graph(folder, str(section.path), section)
         categories.check(self._graph, inputs)
         self._inputs, self._input_name = inputs, section.input
-        self._texts = {f: self._transformer(f, folder) for f in inputs if f.type == "text"}
+        texts = [field for field in inputs if field.type == "text"]
+        self._vectorizers = {f: _vectorizer(f, folder) for f in texts if f.feature.vectorizer}
+        self._texts = {f: self._transformer(f, folder) for f in texts if not f.feature.vectorizer}
         self._graphs = list(
             dict.fromkeys([self._graph, *(own.graph for own in self._texts.values())])
         )
@@ -54,7 +56,8 @@ class OnnxModel:
         self.slots = slots_of(inputs)
         self.digest = digest_of(
             [hashlib.sha256(graph.serialized).hexdigest() for graph in self._graphs],
-            [text.tokenizer.digest for text in self._texts.values()],
+            [text.tokenizer.digest for text in self._texts.values()]
+            + [folder.digest(field.feature.vectorizer) for field in self._vectorizers],
             [section.kind, section.classes, section.scores],
             [(field.feature, field.digest) for field in inputs],
         )
@@ -144,8 +147,15 @@ class OnnxModel:
         return self._outputs.checked(score, self._examples, quietly=True)
 
     def _feeds(self, open_: Opener, provider: str) -> dict[str, Feed]:
-        blocks = {}
+        blocks = dict(self._vectorizers)
         for field, text in self._texts.items():
             embed = partial(text.outputs, open_(text.graph, provider), field)
             blocks[field] = Block(embed(self._examples, np.zeros(1, np.int64)).shape[1], embed)
         return feeds(self._graph, self._inputs, self._input_name, blocks)
+
+
+def _vectorizer(field: Field, folder: Folder) -> Block:
+    from shared_core.models.vectorizer import TextVectorizer  # its kernel takes a while to load
+
+    vectorizer = TextVectorizer(folder, field.feature.vectorizer)
+    return Block(vectorizer.width, lambda batch, rows: vectorizer(field.strings_in(batch, rows)))

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from shared_core.arrays import Rows
+from shared_core.arrays import Rows, Scores
 from shared_core.batch import Batch
 from shared_core.bundle.digest import digest_of
-from shared_core.bundle.folder import MANIFEST
+from shared_core.bundle.folder import MANIFEST, Folder
 from shared_core.bundle.manifest import ModelSection
-from shared_core.encode.encoder import NumberEncoder, StringEncoder
-from shared_core.errors import BundleError
-from shared_core.extras import require
+from shared_core.errors import BundleError, show
+from shared_core.models import python_inputs
+from shared_core.models.batching import row_by_row
 from shared_core.models.deadlines import Abandonable
 from shared_core.models.outputs import Outputs
 from shared_core.models.seam import Scorer, slots_of
@@ -36,7 +36,7 @@ def make(spec: str, bundle: Path) -> Any:
         return factory(bundle) if needs_folder else factory()
     except Exception as error:
         raise BundleError(
-            f"setting model: {spec} failed with {error!r}; "
+            f"the model's factory {spec} failed with {error!r}; "
             'expected "package.module:factory", importable where the bundle is served'
         ) from error
 
@@ -53,18 +53,15 @@ class PythonModel:
 
     def __init__(
         self,
-        spec: str | None,
-        bundle: Path,
+        allowed: Sequence[str],
+        folder: Folder,
         section: ModelSection,
         inputs: Sequence[Field],
         examples: Batch,
     ) -> None:
-        if spec is None:
-            raise BundleError(
-                f'{MANIFEST} has no model.path; add it, or set model="package.module:factory" '
-                "(LAYA_PLUGINS_MODEL) to serve a Python object"
-            )
-        made = make(spec, bundle)
+        spec = _allowed_factory(section, allowed)
+        files = {name: folder.digest(name) for name in section.files}
+        made = make(spec, folder.root)
         models = made if isinstance(made, dict) else {"cpu": made}
         if not models or not models.keys() <= set(RUNGS[:-1]):
             raise BundleError(f"setting model: {spec} returns a dict, so its keys must be rungs")
@@ -73,6 +70,8 @@ class PythonModel:
         }
         self._outputs = Outputs(section, spec)
         self._examples = examples
+        whole = python_inputs.whole_slots(inputs, section.dtypes)
+        examples.values[:, whole] = examples.values[:, whole].round()  # it may take no fractions
         self._texts = [field for field in inputs if field.type == "text"]
 
         model = next(iter(models.values()))
@@ -84,6 +83,7 @@ class PythonModel:
             [spec, str(fingerprint() if callable(fingerprint) else fingerprint)],
             [section.kind, section.classes, section.scores],
             [(field.feature, field.digest) for field in inputs],
+            *filter(None, [files, section.dtypes]),  # a bundle without these keeps its digest
         )
 
     def rungs(self, settings: Settings) -> Mapping[str, Callable[[], Scorer]]:
@@ -99,6 +99,26 @@ class PythonModel:
         return len(rows) + sum(map(len, texts)) / 32
 
 
+def _allowed_factory(section: ModelSection, allowed: Sequence[str]) -> str:
+    """A bundle is data, so it can name code to run only if the deployment names that too."""
+    if section.factory in allowed or (section.factory is None and len(allowed) == 1):
+        return section.factory or allowed[0]
+    if section.factory:
+        raise BundleError(
+            f"its model is made by {show(section.factory)}, which the setting `model` does not "
+            "name; if you trust that code, add it there (LAYA_PLUGINS_MODEL, separated by commas)"
+        )
+    if allowed:
+        raise BundleError(
+            f"the setting `model` names several factories; give this bundle's as model.factory in "
+            f"{MANIFEST}"
+        )
+    raise BundleError(
+        f'{MANIFEST} has no model.path; add it, or set model="package.module:factory" '
+        "(LAYA_PLUGINS_MODEL) to serve a Python object"
+    )
+
+
 def _scorer(spec: str, model: Any, section: ModelSection, inputs: Sequence[Field]) -> Scorer:
     method = "predict" if section.kind == "scores" else "predict_proba"
     if not hasattr(model, method):
@@ -107,37 +127,14 @@ def _scorer(spec: str, model: Any, section: ModelSection, inputs: Sequence[Field
     if sorted(known) == sorted(section.classes) and known != list(section.classes):
         raise BundleError(f"{spec} gives {known}; list model.classes in that order")
     predict, outputs = getattr(model, method), Outputs(section, spec)
-    given = _input(inputs, wants_frame=hasattr(model, "feature_names_in_"))
-    # The scores are copied, since it may use its array again.
-    return lambda batch, rows: outputs.scores(
-        np.array(as_matrix(predict(given(batch, rows)))), len(rows)
-    )
+    wants_frame = bool(section.dtypes) or hasattr(model, "feature_names_in_")
+    given = python_inputs.reader(inputs, wants_frame, section.dtypes)
+    is_irregular = python_inputs.irregular_rows(inputs, section.dtypes)
 
+    def score(batch: Batch, rows: Rows) -> Scores:
+        if len(rows) > 1 and is_irregular(batch, rows):  # it would change the others' dtype
+            return row_by_row(score)(batch, rows)
+        # The scores are copied, since it may use its array again.
+        return outputs.scores(np.array(as_matrix(predict(given(batch, rows)))), len(rows))
 
-def _input(fields: Sequence[Field], wants_frame: bool) -> Callable[[Batch, Rows], Any]:
-    """A list of strings for a lone text, a DataFrame where names matter, and else an array."""
-    has_text = any(field.type == "text" for field in fields)
-    if not wants_frame and not has_text:
-        return NumberEncoder(fields, np.float64, {})
-    if not wants_frame and len(fields) == 1:
-        return _column(fields[0])
-    require("pack", "pandas")
-    import pandas as pd
-
-    columns = {field.name: _column(field) for field in fields}
-    return lambda batch, rows: pd.DataFrame(
-        {name: read(batch, rows) for name, read in columns.items()}
-    )
-
-
-def _column(field: Field) -> Callable[[Batch, Rows], list[Any]]:
-    if field.type == "text":
-        return lambda batch, rows: field.strings_in(batch, rows)
-    encoder = (
-        StringEncoder([field], as_listed=True)
-        if field.listed
-        else NumberEncoder([field], np.float64, {})
-    )
-    if encoder.width == 1:
-        return lambda batch, rows: encoder(batch, rows)[:, 0].tolist()
-    return lambda batch, rows: list(encoder(batch, rows))
+    return score

@@ -19,12 +19,13 @@ MAX_GROUP_TOKENS = 2048
 
 
 class Tokenizer:
-    def __init__(self, path: Path, max_tokens: int) -> None:
+    def __init__(self, path: Path, max_tokens: int, side: str = "right") -> None:
         require("text", "tokenizers")
         self.digest = hashlib.sha256(path.read_bytes()).hexdigest()
         self._max_tokens = max_tokens
         try:
-            self._encode, self._encode_one_more = (_load(path, max_tokens + n) for n in (0, 1))
+            self._encode = load(path, max_tokens, side)
+            self._encode_one_more = load(path, max_tokens + 1, side)
         except Exception as error:
             raise BundleError(
                 f"{path.name}: not a tokenizer.json of Hugging Face's: {error}"
@@ -41,15 +42,17 @@ class Tokenizer:
         ]
 
 
-def _load(path: Path, max_tokens: int) -> Any:
+def load(path: Path, max_tokens: int, side: str) -> Any:
+    """The `encode` of a tokenizer that does not pad, and cuts a long text on that `side`."""
     import tokenizers
 
     tokenizer: Any = tokenizers.Tokenizer.from_file(str(path))
     if hasattr(tokenizer, "compile"):  # from version 1.0
-        tokenizer.padding, tokenizer.truncation = None, tokenizers.Truncation(max_tokens)
+        tokenizer.padding = None
+        tokenizer.truncation = tokenizers.Truncation(max_tokens, direction=side)
         return tokenizer.compile().encode
     tokenizer.no_padding()
-    tokenizer.enable_truncation(max_tokens)
+    tokenizer.enable_truncation(max_tokens, direction=side)
     return tokenizer.encode
 
 

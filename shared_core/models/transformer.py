@@ -26,7 +26,8 @@ class Transformer:
         self.graph = graph
         self._feature = feature
         self._can_pad = "attention_mask" in names
-        self.tokenizer = tokens.Tokenizer(folder.path(str(feature.tokenizer)), feature.max_tokens)
+        file = folder.path(str(feature.tokenizer))
+        self.tokenizer = tokens.Tokenizer(file, feature.max_tokens, feature.truncation)
 
     def outputs(self, run: Run, field: Field, batch: Batch, rows: Rows) -> NDArray[Any]:
         """For a field of some rows, which are marked if they were truncated."""
@@ -56,6 +57,10 @@ class Transformer:
         output = output.astype(np.float32, copy=False)
         if output.ndim == 3 and feature.pooling == "first":
             output = output[:, 0]
+        elif output.ndim == 3 and feature.pooling == "last":
+            output = output[np.arange(len(output)), mask.sum(axis=1) - 1]
+        elif output.ndim == 3 and feature.pooling == "max":
+            output = output.max(axis=1, where=mask[:, :, None] > 0, initial=-1e9)
         elif output.ndim == 3:
             weights = mask[:, None, :].astype(np.float32)
             output = (weights @ output)[:, 0] / np.maximum(weights.sum(axis=2), 1)

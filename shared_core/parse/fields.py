@@ -21,6 +21,15 @@ from shared_core.parse import scalars
 
 NAN = math.nan
 LARGEST = sys.float_info.max
+END_OF_YEAR_9999 = 253_402_400_000.0
+"""In seconds since 1970, in any time zone. Any time after 1978 is more, in milliseconds."""
+
+_UNITS = {
+    "s": ("seconds", 1),
+    "ms": ("milliseconds", 10**3),
+    "us": ("microseconds", 10**6),
+    "ns": ("nanoseconds", 10**9),
+}
 
 
 class PastLimitError(ValueError):
@@ -42,6 +51,10 @@ class Field:
     default = NAN
     listed: Sequence[str | int] = ()
     """A category's values. If it has any, its slot holds a position among them, or `UNLISTED`."""
+    keeps_unlisted = False
+    """Whether its slot tells unlisted values apart: see `UNLISTED`."""
+    per_second = 1
+    """For a time: how many of the unit that callers give it in make a second."""
     table: NDArray[Any] | None = None
     """A row of numbers for each of those, for the lookup encoding."""
     digest = ""
@@ -77,6 +90,10 @@ class Field:
         """The column of a text, id or category; `""` where it is missing."""
         records = batch.cells if rows is None else map(batch.cells.__getitem__, rows.tolist())
         return self.strings([cells[self.index] for cells in records])
+
+    def values_in(self, batch: Batch, rows: Rows) -> list[Any]:
+        """The column of a category, as its model knows the values."""
+        raise TypeError(f"{self.name} is a {self.type}")
 
     def strings(self, cells: Sequence[Any]) -> list[str]:
         """A column of cells as rules see it, for the types that are strings."""
@@ -157,10 +174,24 @@ class TimeField(Field):
 
     direct = False
     hint = float | datetime.datetime
-    expected = "an ISO 8601 time, or seconds since 1970"
 
-    def clean(self, value: object) -> float:
-        return scalars.to_seconds(value)
+    def __init__(self, feature: features.Time, *place: Any) -> None:
+        unit, self.per_second = _UNITS[feature.unit or "s"]
+        self.expected = f"an ISO 8601 time, or {unit} since 1970"
+        if feature.unit != "s":
+            self.low, self.high = -END_OF_YEAR_9999, END_OF_YEAR_9999
+        if feature.unit is None:
+            self.expected += '; if this is milliseconds, give the feature `unit = "ms"`'
+        super().__init__(feature, *place)
+
+    def _default_number(self) -> float:
+        return scalars.to_seconds(self.feature.default)
+
+    def clean(self, value: object) -> float | datetime.datetime:
+        return scalars.to_time(value)
 
     def numbers(self, cells: Sequence[Any]) -> Any:
-        return [scalars.to_seconds(c) if type(c) is datetime.datetime else c for c in cells]
+        return [
+            scalars.to_seconds(c) if isinstance(c, datetime.datetime) else c and c / self.per_second
+            for c in cells
+        ]

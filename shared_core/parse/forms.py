@@ -49,6 +49,6 @@ def _frame(frame: Any, columns: Container[str] | None) -> list[dict[str, Any]]:
         twice = next(label for label in labels if labels.count(label) > 1)
         raise InvalidInput(f"the DataFrame has two columns named {twice!r}; drop one")
     if not labels:
-        return [{}] * len(frame)
+        return [dict.fromkeys(map(str, frame.columns[:1]))] * len(frame)
     values = zip(*(frame[label].to_list() for label in labels), strict=True)
     return list(map(dict, map(zip, repeat([str(label) for label in labels]), values)))

@@ -9,6 +9,7 @@ import numpy as np
 from shared_core.bundle import features
 from shared_core.bundle.folder import Folder
 from shared_core.errors import BundleError
+from shared_core.parse import vocabulary
 from shared_core.parse.fields import BoolField, Field, NumberField, TimeField, VectorField
 from shared_core.parse.strings import CategoryField, OpenCategoryField, StringField, TextField
 from shared_core.settings import Settings
@@ -25,12 +26,17 @@ _PLAIN: dict[type, type[Field]] = {
 }
 
 
-def lay_out(listed: Sequence[features.Feature], folder: Folder, settings: Settings) -> list[Field]:
+def lay_out(
+    listed: Sequence[features.Feature],
+    folder: Folder,
+    settings: Settings,
+    for_python_model: bool = False,
+) -> list[Field]:
     fields: list[Field] = []
     for index, feature in enumerate(listed):
         place = index, fields[-1].slots.stop if fields else 0
         if isinstance(feature, features.Category):
-            fields.append(_category(feature, folder, *place))
+            fields.append(_category(feature, folder, for_python_model, *place))
         elif isinstance(feature, features.Text):
             fields.append(TextField(feature, settings.max_text_chars, *place))
         else:
@@ -38,7 +44,9 @@ def lay_out(listed: Sequence[features.Feature], folder: Folder, settings: Settin
     return fields
 
 
-def _category(feature: features.Category, folder: Folder, *place: Any) -> Field:
+def _category(
+    feature: features.Category, folder: Folder, for_python_model: bool, *place: Any
+) -> Field:
     digest = hashlib.sha256()
     values: Sequence[str | int] = feature.values
     if isinstance(feature.values, str):
@@ -50,7 +58,12 @@ def _category(feature: features.Category, folder: Folder, *place: Any) -> Field:
                 f"{feature.values}: a line is blank or repeated; list each value once"
             )
     kind = CategoryField if 0 < len(values) <= MAX_ENUM_VALUES else OpenCategoryField
-    field = kind(feature, values, *place)
+    unlisted = vocabulary.shared_code
+    if feature.encoding == "catboost":
+        unlisted = vocabulary.catboost_code
+    elif for_python_model and feature.model and values:  # it is given the caller's own values
+        unlisted = vocabulary.distinct_code
+    field = kind(feature, values, unlisted, *place)
     if feature.table:
         field.table = _table(folder, feature.table, len(values))
         with folder.path(feature.table).open("rb") as file:

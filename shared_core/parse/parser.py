@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from shared_core.arrays import Matrix
 from shared_core.batch import Batch, Problem, Shape
-from shared_core.errors import InvalidInput
-from shared_core.parse import forms
+from shared_core.errors import InvalidInput, suggest
+from shared_core.parse import documents, forms
 from shared_core.parse.fields import Field
 from shared_core.parse.kernels import Slots, settle
 from shared_core.parse.records import Cells, RecordReader
@@ -34,6 +34,10 @@ class Parser:
         self.width = len(self._owners)
         self.takes_arrays = all(field.numeric for field in fields)
         self._columns = {*self.fields, *(name.split(".")[0] for name in self.fields)}
+        self._all_optional = all(
+            f.feature.optional or f.feature.default is not None for f in fields
+        )
+        self._max_depth = settings.max_json_depth
         self._reader = RecordReader(fields, settings.max_json_depth)
         self._indirect = [field for field in fields if not field.direct]
         self._row = struct.Struct(f"{len(fields)}d")
@@ -47,6 +51,8 @@ class Parser:
             np.array([field.type == "vector" for field in owners]),
         )
         self._check = partial(settle, *slots)
+        per_second = np.array([field.per_second for field in owners], np.float64)
+        self._per_second = per_second if (per_second != 1).any() else None
         self._timely: Sequence[Field] = ()
         self._skew, self._clock = settings.max_skew_seconds, time.time
 
@@ -58,9 +64,10 @@ class Parser:
         """A batch of one record. For the common kinds of record this is `spare`, filled anew."""
         if type(record) is np.ndarray and record.dtype.kind == "f":
             self.check_array((1, *record.shape))
-            spare.values[0] = record
+            spare.values[0] = record if self._per_second is None else record / self._per_second
             return self._settle(spare)
-        if (cells := self._reader.read_typed_one(record)) is not None:
+        cells = self._reader.read_typed_one(record)
+        if cells is not None and not (self._all_optional and self._is_foreign(record, cells)):
             spare.cells = [cells]
             self._fill(spare.values, spare.cells)
             return self._settle(spare)
@@ -80,6 +87,12 @@ class Parser:
         for name, vector in vectors.items() if vectors else ():
             batch.values[:, self.fields[name].slots] = vector
         self._settle(batch)
+        if self._all_optional and not vectors:
+            for row, (record, cells) in enumerate(zip(records, batch.cells, strict=True)):
+                if row not in problems and self._is_foreign(record, cells):
+                    problems[row] = Problem(
+                        f"it has none of the bundle's fields; {suggest('', self.fields)}"
+                    )
         for row, problem in problems.items():
             batch.problems[row] = problem
             batch.withdraw(row)
@@ -91,6 +104,8 @@ class Parser:
             self.check_array(array.shape)
         batch = Batch(sum(map(len, arrays)), self._shape)
         np.concatenate(arrays, out=batch.values)
+        if self._per_second is not None:
+            batch.values /= self._per_second
         return self._settle(batch)
 
     def again(self, parsed: Batch) -> Batch:
@@ -118,6 +133,15 @@ class Parser:
         fields = self.fields.values()
         return self.records([{f.name: f.example(random) for f in fields} for _ in range(count)])
 
+    def _is_foreign(self, record: Any, cells: Cells) -> bool:
+        """Whether it has fields, and none is ours. It would pass for a record of gaps."""
+        if any(
+            cell is not None and not (isinstance(cell, float) and cell != cell) for cell in cells
+        ):
+            return False
+        keys = documents.load(record, self._max_depth) if isinstance(record, bytes) else record
+        return bool(keys) and self._columns.isdisjoint(keys)
+
     def _fill(self, values: Matrix, cells: list[Cells]) -> None:
         if self._indirect:
             for field, column in zip(self.fields.values(), zip(*cells, strict=True), strict=False):
@@ -144,7 +168,6 @@ class Parser:
 
     def _untimely(self, field: Field, skew: float) -> Problem:
         found = f"{abs(skew):,.0f} s {'ahead of' if skew > 0 else 'behind'} the server's clock"
-        found += ", as a time in milliseconds would be" * bool(1e12 < skew < 1e13)
         return Problem(
             f"field {field.name!r} is {found}; expected at most {self._skew:g} (max_skew_seconds)"
         )

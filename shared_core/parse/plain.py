@@ -12,7 +12,7 @@ from shared_core.parse.strings import Turns
 
 
 def records(batch: Batch, fields: Sequence[Field]) -> list[dict[str, Any]]:
-    """With defaults filled in, times as seconds, and `None` for what is missing."""
+    """With defaults filled in, times as numbers, and `None` for what is missing."""
     names, columns = [field.name for field in fields], [column(batch, f) for f in fields]
     rows = zip(*columns, strict=True) if columns else [()] * len(batch)
     return [dict(zip(names, row)) for row in rows]  # noqa: B905
@@ -21,7 +21,12 @@ def records(batch: Batch, fields: Sequence[Field]) -> list[dict[str, Any]]:
 def column(batch: Batch, field: Field) -> list[Any]:
     numbers = batch.values[:, field.slots if field.type == "vector" else field.slot]
     is_known = np.isfinite(numbers)
-    if field.numeric:
+    if field.per_second != 1:
+        scaled = numbers * field.per_second
+        numbers = np.where(scaled.round() / field.per_second == numbers, scaled.round(), scaled)
+    if field.keeps_unlisted:  # to the letter, since the model reads them so
+        values = np.array(list(map(str, field.values_in(batch, np.arange(len(batch))))), object)
+    elif field.numeric:
         values = np.asarray(numbers == 1 if field.type == "bool" else numbers, object)
     else:
         values = np.array(field.strings_in(batch), object)

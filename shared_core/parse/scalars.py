@@ -45,22 +45,30 @@ def to_bool(value: object) -> bool:
     return truth
 
 
-def to_seconds(value: object) -> float:
-    """Seconds since the Unix epoch. A time without an offset is in UTC."""
+def to_time(value: object) -> datetime.datetime | float:
+    """A date and time, or else a number, whose unit the caller knows."""
     if isinstance(value, str):
         if len(value) == 8 and value.isdigit():  # 20260131 is a date, and not a moment in 1970
-            return to_seconds(datetime.datetime.fromisoformat(value))
+            return datetime.datetime.fromisoformat(value)
         try:
             return to_number(value)
         except ValueError:
-            value = datetime.datetime.fromisoformat(value.strip())
+            return datetime.datetime.fromisoformat(value.strip())
     if isinstance(value, np.datetime64):
-        return float(value.astype("datetime64[us]").astype(np.int64) / 1e6)
+        value = value.astype("datetime64[us]").item()
     if isinstance(value, datetime.datetime):
-        return (value if value.tzinfo else value.replace(tzinfo=datetime.UTC)).timestamp()
+        return value
     if isinstance(value, datetime.date):
-        return to_seconds(datetime.datetime.combine(value, datetime.time()))
+        return datetime.datetime.combine(value, datetime.time())
     return to_number(value)
+
+
+def to_seconds(value: object) -> float:
+    """Seconds since the Unix epoch. A time without an offset is in UTC."""
+    time = to_time(value)
+    if isinstance(time, datetime.datetime):
+        return (time if time.tzinfo else time.replace(tzinfo=datetime.UTC)).timestamp()
+    return time
 
 
 def to_name(value: object) -> str:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import zlib
 from collections import Counter
 from collections.abc import Sequence
@@ -11,26 +12,62 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
+from shared_core.arrays import Rows
+from shared_core.batch import Batch
 from shared_core.bundle import features
 from shared_core.parse import scalars
 from shared_core.parse.fields import NAN, Field, PastLimitError
-from shared_core.parse.vocabulary import UNLISTED, fold, normal, trim, vocabulary
+from shared_core.parse.vocabulary import UnlistedCode, fold, normal, shared_code, trim, vocabulary
 
 
-class CategoryField(Field):
-    """A category whose values are few enough to be decoded as an enum."""
+class BaseCategoryField(Field):
+    """What both kinds of category have: a list of values, and a code for those outside it."""
 
     numeric = False
     expected = "a string or a number"
-    feature: features.Category
 
     def __init__(
-        self, feature: features.Category, values: Sequence[str | int], *place: Any
+        self,
+        feature: features.Category,
+        values: Sequence[str | int],
+        unlisted: UnlistedCode,
+        *place: Any,
     ) -> None:
-        self.listed = values
-        self.hint = vocabulary(values)
-        self._codes = {code.text: code for code in self.hint}
+        self.listed, self.keeps_unlisted = values, unlisted is not shared_code
+        self._lists_blank = any(isinstance(value, str) and not value.strip() for value in values)
+        self._lists_integers = bool(values) and all(isinstance(value, int) for value in values)
+        self._unlisted = (lambda text: unlisted(trim(text))) if self._lists_integers else unlisted
+        self._index_values()
         super().__init__(feature, *place)
+
+    def _index_values(self) -> None:
+        """Build whatever finds a value's code."""
+
+    def is_missing(self, value: object) -> bool:
+        return not (self._lists_blank and isinstance(value, str)) and scalars.is_missing(value)
+
+    def values_in(self, batch: Batch, rows: Rows) -> list[Any]:
+        """The listed values, the caller's own where they are not listed, and NaN if missing."""
+        codes = batch.values[rows, self.slot].tolist()
+        return [
+            self.listed[int(code)] if code >= 0 else self._given(batch, row) if code < 0 else NAN
+            for row, code in zip(rows.tolist(), codes, strict=True)
+        ]
+
+    def _given(self, batch: Batch, row: int) -> str | int:
+        cell = batch.cells[row][self.index]
+        text = str(getattr(cell, "text", cell))
+        if not self._lists_integers:
+            return text
+        return int(trim(text)) if re.fullmatch(r"-?[0-9]{1,30}", trim(text)) else trim(text)
+
+
+class CategoryField(BaseCategoryField):
+    """A category whose values are few enough to be decoded as an enum."""
+
+    def _index_values(self) -> None:
+        self.hint = vocabulary(self.listed, self._unlisted)
+        self._codes = {code.text: code for code in self.hint}
 
     def clean(self, value: object) -> Any:
         name = scalars.to_name(value)
@@ -83,17 +120,13 @@ class StringField(Field):
         return " ".join(["example"] * random.integers(1, 8))
 
 
-class OpenCategoryField(StringField):
+class OpenCategoryField(BaseCategoryField, StringField):
     """A category read as a string: it has a great many values, is hashed, or lists none."""
 
-    def __init__(
-        self, feature: features.Category, values: Sequence[str | int], *place: Any
-    ) -> None:
-        self.listed = values
-        self._exact = {str(value): position for position, value in enumerate(values)}
+    def _index_values(self) -> None:
+        self._exact = {str(value): position for position, value in enumerate(self.listed)}
         spellings = Counter(map(fold, self._exact))
         self._folded = {fold(v): at for v, at in self._exact.items() if spellings[fold(v)] == 1}
-        super().__init__(feature, *place)
 
     def _default_number(self) -> float:
         return self._number(self.feature.default)
@@ -104,14 +137,15 @@ class OpenCategoryField(StringField):
         text = str(cell)
         if self.feature.size:
             return float(zlib.crc32(fold(text).encode(errors="replace")) % self.feature.size)
-        return self._exact[text] if text in self._exact else self._folded.get(fold(text), UNLISTED)
+        position = self._exact[text] if text in self._exact else self._folded.get(fold(text))
+        return self._unlisted(text) if position is None else position
 
     def numbers(self, cells: Sequence[Any]) -> Any:
         return list(map(self._number, cells))
 
     def key(self, text: str) -> str:
-        position = int(self._number(text)) if self.listed else UNLISTED
-        return f" {fold(text)}" if position == UNLISTED else str(self.listed[position])
+        is_listed = self.listed and (position := self._number(text)) >= 0
+        return str(self.listed[int(position)]) if is_listed else f" {fold(text)}"
 
     def example(self, random: np.random.Generator) -> Any:
         return (

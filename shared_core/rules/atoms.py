@@ -108,7 +108,8 @@ class Atoms:
 
     def _one_of(self, value: Value, items: Iterable[Constant]) -> Atom:
         if value.type == "number":
-            return _atom(value, Region.points(self._number(value, item) for item in items))
+            numbers = (self._number(value, _exact(value, item)) for item in items)
+            return _atom(value, Region.points(numbers))
         if value.type == "bool":
             return _atom(value, Region.codes(bool(_checked(value, item)) for item in items))
         takes_numbers = value.field is not None and value.field.type in ("category", "id")
@@ -138,7 +139,10 @@ class Atoms:
                 return finite(scalars.to_seconds(item))
             except (ValueError, OverflowError):
                 raise RuleError(f'{show(item)} is not a time; write "2026-01-31T09:00Z"') from None
-        return finite(_checked(value, item))
+        number = finite(_checked(value, item))
+        if value.field and value.field.type == "time" and abs(number) > value.field.high:
+            raise RuleError(f"{value} is in seconds to a rule, and {item} is past the year 9999")
+        return number
 
     def _search(self, op: str, args: tuple[Node, ...]) -> Atom:
         value, wanted = self._scope.value(args[0]), args[-1]
@@ -174,8 +178,20 @@ def _checked(value: Value, item: Constant) -> Constant:
     return item
 
 
+def _exact(value: Value | str, item: Constant) -> Constant:
+    """Past 2**53, one float stands for many integers, so equality would match the neighbours."""
+    if isinstance(item, int) and abs(item) > 2**53:
+        raise RuleError(
+            f"{value} cannot tell {item} from its neighbours, since a number has 15 digits; "
+            'give the feature `type = "id"`'
+        )
+    return item
+
+
 def _listed_number(entry: str) -> float:
     number = scalars.to_number(entry)
+    if abs(number) >= 2**53 and entry.lstrip("+-").isdecimal():
+        _exact("a number", int(entry))
     if not -kernels.LARGEST <= number <= kernels.LARGEST:
         raise ValueError
     return number

@@ -1,5 +1,9 @@
 """List files, which rules read as `@name`."""
 
+import contextlib
+import ipaddress
+import logging
+import re
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
@@ -7,7 +11,12 @@ from shared_core.bundle.folder import Folder
 from shared_core.errors import show
 from shared_core.rules.tree import RuleError
 
+log = logging.getLogger("laya_plugins")
+
 Item = TypeVar("Item")
+
+_COMMENT = re.compile(r"(\s+#(\s|$)|(\s\s|\t)\s*#).*")
+"""After an entry. With one space before it and none after, as in `flat #5`, a # is part of it."""
 
 
 class Lists:
@@ -17,7 +26,7 @@ class Lists:
         self._folder = folder
         self._sets: dict[tuple[str, Hashable], frozenset[Any]] = {}
         self.entries: dict[str, dict[int, str]] = {}
-        """Of each list, by line."""
+        """Of each list, by line, as they are written."""
 
     def read(self, name: str, convert: Callable[[str], Item]) -> frozenset[Item]:
         """Each entry of a list, converted. Rules that read it in the same way share the result."""
@@ -29,10 +38,13 @@ class Lists:
                 self.entries[name] = {
                     n: e for n, e in numbered if e and not f"{e} ".startswith("# ")
                 }
+                _warn_of_ranges(file, self.entries[name])
             items = set()
             for number, entry in self.entries[name].items():
                 try:
-                    items.add(convert(entry))
+                    items.add(convert(_COMMENT.sub("", entry) if "#" in entry else entry))
+                except RuleError as error:
+                    raise RuleError(f"{file}:{number}: {error}") from None
                 except ValueError:
                     found = f"{file}:{number} has {show(entry)}"
                     raise RuleError(f"{found}; expected one number on each line") from None
@@ -47,3 +59,18 @@ class Lists:
             if self._folder.has(file):
                 return file
         raise RuleError(f"@{name} has no file; add lists/{name}.txt, with one entry on each line")
+
+
+def _warn_of_ranges(file: str, entries: dict[int, str]) -> None:
+    for number, entry in entries.items():
+        if "/" in entry:
+            with contextlib.suppress(ValueError):
+                network = ipaddress.ip_network(_COMMENT.sub("", entry), strict=False)
+                log.warning(
+                    "%s:%d: %s is a range, and an entry matches only its own text, so no address "
+                    "in it will match; list the addresses, or use starts_with",
+                    file,
+                    number,
+                    network,
+                )
+                return

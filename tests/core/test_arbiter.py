@@ -139,3 +139,15 @@ def test_a_closed_runtime_says_so(load):
 def test_a_bad_gate_is_named(load):
     with pytest.raises(BundleError, match=r"laya.toml: gate\[1\]: .* did you mean 'p.block'"):
         load(gate=[UNSURE, {"when": "p.blok > 0", "flag": "x"}])
+
+
+def test_of_two_classes_the_second_wins_from_the_threshold_on(load):
+    gate = [{"when": "margin < 0.05", "flag": "near"}]
+    rules = "rule r { when: amount == 90 then: forbid block }"
+    runtime = load(model={"threshold": 0.3}, gate=gate, rules=rules)
+    # The probability of `block` is 0.3 at an amount of 83.05.
+    decisions = runtime.decide_many([{"amount": amount} for amount in (83, 83.1, 99, 90)])
+    assert decisions.actions == ["allow", "block", "block", "allow"]
+    assert [decision.flags for decision in decisions] == [("near",), ("near",), (), ()]
+    assert [d.confidence for d in decisions] == [d.probabilities[d.action] for d in decisions]
+    assert "from a probability of 0.3" in runtime.explain({"amount": 99}).reason

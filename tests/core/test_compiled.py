@@ -20,7 +20,7 @@ from xgboost import XGBClassifier, XGBRegressor
 from laya_plugins import Runtime
 from shared_core.bundle.folder import Folder
 from shared_core.models import onnx_session
-from shared_core.models.compiled import forest, rung
+from shared_core.models.compiled import forest
 from shared_core.models.compiled.translation import translate
 from shared_core.models.onnx_graph import Graph
 from tests.bundles import feature, write
@@ -161,15 +161,11 @@ def test_what_it_does_not_cover_goes_to_the_cpu_with_the_reason(load):
     assert load().rungs["compiled"] == "down: it is for tree ensembles, and the graph has none"
 
 
-@pytest.mark.parametrize("fault", ["wrong", "slow"])
-def test_it_is_used_only_where_it_agrees_and_is_faster(load, monkeypatch, fault):
-    if fault == "wrong":  # only at a split's very threshold, where the examples never fall
-        monkeypatch.setattr("shared_core.models.compiled.ensemble.LT", 99)
-    else:
-        monkeypatch.setattr(rung, "_seconds", lambda own, _: 1 + hasattr(own, "thresholds"))
+def test_it_is_used_only_where_it_agrees(load, monkeypatch):
+    # Wrong only at a split's very threshold, where the examples never fall.
+    monkeypatch.setattr("shared_core.models.compiled.ensemble.LT", 99)
     runtime = load(**parts_for(XGBClassifier(n_estimators=5).fit(X, Y), 3))
-    reason = "does not give the scores" if fault == "wrong" else "ONNX Runtime is faster"
-    assert reason in runtime.rungs["compiled"]
+    assert "does not give the scores" in runtime.rungs["compiled"]
     assert runtime.decide(X[0]).rung == "cpu"
 
 

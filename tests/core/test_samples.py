@@ -4,11 +4,14 @@ import json
 import shutil
 from pathlib import Path
 
+import pytest
+
 from laya_plugins import Runtime
 from laya_plugins.auditing.bundles import Bundles
 from laya_plugins.auditing.reading import Chains, files_of
 from laya_plugins.auditing.verifying import verify
 from shared_core.bundle.folder import Folder
+from shared_core.bundle.self_test import read_known_answers
 from shared_core.bundle.statistics import read_statistics
 from shared_core.profiles import Machine, with_profile
 from shared_core.settings import Settings
@@ -23,6 +26,16 @@ def test_a_bundle_of_format_1():
     assert decisions.actions == ["allow", "block", "block"]
     assert decisions.sources == ["model", "model", "rule"]
     assert read_statistics(Folder(SAMPLES / "bundle-format-1")).features["amount"].quantiles
+
+
+def test_a_packed_bundle_with_a_self_test_and_a_vectorizer_of_format_1():
+    """The probabilities are those of its CatBoost pipeline. The sample had no Oslo."""
+    texts = {"Oslo": "thanks", "Ulm": "thanks", "Kiel": "A refund!"}
+    runtime = Runtime.load(SAMPLES / "packed-format-1")
+    decisions = runtime.decide_many([{"amount": 5, "city": c, "note": t} for c, t in texts.items()])
+    assert decisions.actions == ["block", "allow", "block"]
+    assert decisions.probabilities[:, 1] == pytest.approx([0.949785, 0.029632, 0.974167], abs=1e-5)
+    assert len(read_known_answers(Folder(SAMPLES / "packed-format-1")).records) == 32
 
 
 def test_a_profile_of_format_1(tmp_path):

@@ -1,17 +1,14 @@
 """A Python model with two rungs, whose first does what a file says, in whatever process it is."""
 
-import os
 import time
 from pathlib import Path
 
 import numpy as np
 
-from shared_core.models.python_model import make
-
 
 def parts(control):
     return {
-        "model": {"path": None},
+        "model": {"path": None, "factory": f"{__name__}:load"},
         "cache": {"mode": "off"},
         "files": {"control.txt": str(control)},
     }
@@ -43,7 +40,5 @@ class Model:
 
 
 def load(bundle):
-    if not (bundle / "control.txt").exists():
-        return make(os.environ["OTHER_MODEL"], bundle)
     control = Path((bundle / "control.txt").read_text())
     return {"cuda": Model(control, True), "cpu": Model(control, False)}

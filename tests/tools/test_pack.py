@@ -20,7 +20,6 @@ from sklearn.impute import SimpleImputer
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
-from sklearn.svm import LinearSVC
 from sklearn.tree import DecisionTreeClassifier
 
 from laya_plugins import LayaError, Runtime, pack
@@ -154,6 +153,7 @@ def test_native_files_with_a_csv_whose_columns_are_in_another_order(tmp_path, fi
         "laya.toml",
         "model.onnx",
         "rules.laya",
+        "self_test.json",
         "stats.json",
     ]
     runtime = Runtime.load(out)
@@ -323,12 +323,12 @@ def test_what_cannot_be_converted_says_what_to_do(tmp_path):
     texts = ["turn on the alerts now", "turn off the alerts now"] * 5
     for model, sample in [
         (
-            make_pipeline(TfidfVectorizer(), linear_model.LogisticRegression()).fit(
-                texts, [0, 1] * 5
-            ),
+            make_pipeline(
+                TfidfVectorizer(analyzer=str.split), linear_model.LogisticRegression()
+            ).fit(texts, [0, 1] * 5),
             texts,
         ),
-        (LinearSVC().fit([[0], [1]], [0, 1]), [[0], [1]]),
+        (ensemble.AdaBoostRegressor().fit([[0], [1]], [0, 1]), [[0], [1]]),
         (object(), [[0]]),
     ]:
         with pytest.raises(LayaError, match=r"package\.module:factory"):

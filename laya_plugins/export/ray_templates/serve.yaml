@@ -10,7 +10,7 @@ applications:
     route_prefix: /
     import_path: ray_deployment:build_app
     args:
-      bundle: [$bundle] # version $version, digest $digest
+      bundle: [$bundle] # version $version, digest $digest$model
       threads: 1 # as many as num_cpus; any other setting may follow
     deployments:
       - name: LayaDeployment

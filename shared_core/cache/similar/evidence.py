@@ -37,6 +37,9 @@ class Evidence:
         self._wanted = max(observations, NEIGHBOURS) if is_guarded else observations
         kind, edges = kernels.KINDS.index(subject.model.kind), _edges(subject)
         self.labels = edges if kind == kernels.LABELS else edges[:0]
+        if subject.model.threshold is not None:  # the margin is from it, as for one label
+            kind, edges = kernels.LABELS, edges[1:].copy()
+            edges["at"] = np.float32(subject.model.threshold)
         stored = index.exact.entries, index.exact.scores
         never_reuse = np.isin(subject.actions, section.never_reuse)
         self._suggest = partial(kernels.suggest, kind, edges, cosine, observations, *stored)

@@ -73,7 +73,8 @@ def place(
                 rank = _rank(curves, column.first_piece, value)
                 point[np.uint64(column.start)] += column.weight * rank
             elif column.kind == ONE_HOT:
-                point[column.start + (0 if math.isnan(value) else int(value) + 2)] += column.weight
+                code = -2 if math.isnan(value) else math.floor(value)
+                point[column.start + code + 2] += column.weight
             elif column.kind == HASHED:
                 signs = mix(word + ONE)
                 for index in range(column.width):

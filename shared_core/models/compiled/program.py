@@ -1,6 +1,6 @@
 """Steps over registers: writing them, and running them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -30,26 +30,41 @@ class Writer:
         self._steps: list[Step] = []
         self._known: dict[tuple[Any, ...], int] = {}
         self._code: list[tuple[int, ...]] = []
-        self._numbers: list[float] = []
+        self._numbers: list[Floats] = []
+        self._pooled = 0
 
     def apply(self, op: int, *operands: int) -> int:
         if (op, *operands) not in self._known:
             self._known[op, *operands] = self._write(op, *operands)
         return self._known[op, *operands]
 
-    def constant(self, number: float) -> int:
-        if (key := (float(number).hex(),)) not in self._known:
-            self._known[key] = self._write(kernels.CONSTANT, self._pool([number]))
-        return self._known[key]
+    def constant(self, bits: int) -> int:
+        """A float is given by its bits, as a hash's integers are."""
+        if (bits,) not in self._known:
+            number = np.array([bits], np.int64).view(np.float64)
+            self._known[bits,] = self._write(kernels.CONSTANT, self._pool(number))
+        return self._known[bits,]
 
-    def look_up(self, index: int, table: Floats) -> int:
-        return self._write(kernels.LOOK_UP, index, self._pool(table.tolist()), len(table))
+    def look_up(self, indices: Sequence[int], table: Floats) -> list[int]:
+        start = self._pool(table)
+        return [self._write(kernels.LOOK_UP, index, start, len(table)) for index in indices]
+
+    def find(self, words: Sequence[int], keys: Ints, values: Floats) -> list[int]:
+        """For each of the registers `words`, the value of that key, or NaN."""
+        pairs = 2 << len(keys).bit_length()
+        kernels.fill_table(keys.view(np.uint64), values, table := np.full(2 * pairs, np.nan))
+        start = self._pool(table)
+        return [self._write(kernels.FIND, word, start, pairs) for word in words]
+
+    def dot(self, inputs: Sequence[int], weights: Matrix) -> list[int]:
+        start = self._pool(inputs)
+        return [self._write(kernels.DOT, start, self._pool(w), len(inputs)) for w in weights.T]
 
     def trees(self, ensemble: Ensemble, inputs: Ints) -> Ints:
         """The registers that get its sums."""
         sums = [self._write(kernels.CONSTANT, self._pool([base])) for base in ensemble.base]
         self._steps = [*self.steps(), Forest(ensemble, inputs, sums[0])]
-        self._code, self._numbers = [], []
+        self._code, self._numbers, self._pooled = [], [], 0
         splits = np.flatnonzero(~ensemble.is_leaf)
         splits = splits[np.argsort(inputs[ensemble.feature[splits]], kind="stable")]
         columns, starts = np.unique(inputs[ensemble.feature[splits]], return_index=True)
@@ -58,12 +73,15 @@ class Writer:
         return np.array(sums, np.int64)
 
     def steps(self) -> list[Step]:
-        code, numbers = np.array(self._code, kernels.INSTRUCTION), np.array(self._numbers, float)
-        return self._steps + ([partial(kernels.calculate, code, numbers)] if self._code else [])
+        if not self._code:
+            return self._steps
+        code, numbers = np.array(self._code, kernels.INSTRUCTION), np.hstack([[], *self._numbers])
+        return [*self._steps, partial(kernels.calculate, code, numbers)]
 
-    def _pool(self, numbers: list[float]) -> int:
-        self._numbers += numbers
-        return len(self._numbers) - len(numbers)
+    def _pool(self, numbers: Sequence[float] | Floats) -> int:
+        self._numbers.append(np.asarray(numbers, np.float64))
+        self._pooled += len(numbers)
+        return self._pooled - len(numbers)
 
     def _write(self, op: int, a: int, b: int = 0, c: int = 0) -> int:
         self._code.append((op, self.registers, a, b, c))

@@ -1,4 +1,4 @@
-"""Compiling a graph, and using the result only once it has matched ONNX Runtime and beaten it."""
+"""Compiling a graph, and using the result only once it has matched ONNX Runtime."""
 
 import time
 from collections.abc import Callable
@@ -40,12 +40,7 @@ def compile_graph(graph: Graph, run: Run, examples: NDArray[Any]) -> tuple[Progr
             found, wanted[rows], 0, tolerance, equal_nan=True
         ):
             raise RungDownError("it does not give the scores that ONNX Runtime does")
-    own = _seconds(program, matrix)
-    if own > _seconds(expected, matrix) and (
-        _seconds(program, matrix[:1]) > _seconds(expected, matrix[:1])
-    ):
-        raise RungDownError("ONNX Runtime is faster on this graph")
-    return program, own / len(matrix)
+    return program, _seconds(program, matrix) / len(matrix)
 
 
 def _hard_rows(program: Program, examples: NDArray[Any]) -> NDArray[Any]:

@@ -16,7 +16,17 @@ from shared_core.models.seam import RungDownError
 
 SINGLE, DOUBLE, BOOL = np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.bool_)
 _BINARY = {"Add": ops.ADD, "Sub": ops.SUBTRACT, "Mul": ops.MULTIPLY, "Div": ops.DIVIDE}
-_BINARY |= {"Max": ops.MAXIMUM, "Min": ops.MINIMUM, "Equal": ops.EQUAL}
+_BINARY |= {"Max": ops.MAXIMUM, "Min": ops.MINIMUM, "Pow": ops.POWER}
+_BINARY |= {"Equal": ops.EQUAL, "Less": ops.LESS}
+_UNARY = {"Exp": ops.EXP, "Log": ops.LOG, "Sqrt": ops.SQRT, "Floor": ops.FLOOR}
+_UNARY |= {"Abs": ops.ABS, "Tanh": ops.TANH}
+_ON_WORDS = {ops.ADD: ops.ADD_WORDS, ops.MULTIPLY: ops.MULTIPLY_WORDS}
+
+INTEGER, WORD = np.dtype(np.int64), np.dtype(np.uint64)
+"""A graph's integers are held as floats until they are added or multiplied, and then as bits."""
+
+LARGEST_PRODUCT = 50_000
+"""In weights. Past this, ONNX Runtime's matrix products are faster by more than the trees gain."""
 
 
 class Tensor(NamedTuple):
@@ -54,6 +64,10 @@ class _Translator:
             return self._trees(node, inputs[0])
         keys = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
         first, axis = inputs[0] if inputs else None, keys.get("axis", 0)
+        if node.op_type not in ("Add", "Mul", "Concat", "LabelEncoder") and any(
+            isinstance(value, Tensor) and value.dtype == WORD for value in inputs
+        ):
+            raise RungDownError("its graph has arithmetic on integers, which is not covered")
         match node.op_type:
             case "Identity":
                 return inputs[0]  # type: ignore[no-any-return]
@@ -74,7 +88,7 @@ class _Translator:
             ):
                 indices = inputs[1] if node.op_type == "Gather" else inputs[1].ravel()
                 return Tensor(first.registers.take(indices, axis or -1), first.dtype)
-            case "Concat" if axis:
+            case "Concat" if axis and len({tensor.dtype for tensor in inputs}) == 1:
                 return Tensor(np.concatenate([t.registers for t in inputs], axis), inputs[0].dtype)
             case "Reshape" if isinstance(first, Tensor) and inputs[1][0] in (0, -1):
                 return Tensor(first.registers.reshape(1, *inputs[1][1:]), first.dtype)
@@ -82,8 +96,15 @@ class _Translator:
                 offset, scale = (np.array(keys[key], SINGLE) for key in ("offset", "scale"))
                 moved = self._binary(ops.SUBTRACT, inputs[0], offset)
                 return self._cast(self._binary(ops.MULTIPLY, moved, scale), SINGLE)
-            case "Exp":
-                return self._each(ops.EXP, inputs[0].dtype, inputs[0])
+            case op if op in _UNARY:
+                return self._each(_UNARY[op], inputs[0].dtype, inputs[0])
+            case "MatMul" if isinstance(first, Tensor) and first.dtype == DOUBLE:
+                return self._product(first, inputs[1])
+            case "ReduceMax" if keys.get("axes") == [1] and keys.get("keepdims", 1):
+                top = self._across(ops.MAXIMUM, inputs[0])
+                return Tensor(top.registers.reshape(1, 1), inputs[0].dtype)
+            case "LabelEncoder" if {"keys_int64s", "values_int64s"} <= keys.keys():
+                return self._encode_labels(inputs[0], keys)
             case "Sigmoid":
                 return self._sigmoid(inputs[0])
             case "Softmax" if keys.get("axis", -1) in (1, -1):
@@ -95,36 +116,55 @@ class _Translator:
     def tensor(self, value: Value) -> Tensor:
         if isinstance(value, Tensor):
             return value
-        return Tensor(_over(self.writer.constant, value.astype(np.float64)), value.dtype)
+        bits = value.astype(np.float64).view(np.int64)
+        return Tensor(_over(self.writer.constant, bits), value.dtype)
+
+    def _words(self, value: Value) -> Tensor:
+        if not isinstance(value, Tensor):
+            return Tensor(_over(self.writer.constant, value), WORD)
+        return value if value.dtype == WORD else self._each(ops.TO_WORD, WORD, value)
 
     def _each(self, op: int, dtype: np.dtype[Any], *values: Value) -> Tensor:
         operands = [self.tensor(value).registers for value in values]
         return Tensor(_over(partial(self.writer.apply, op), *operands), dtype)
 
     def _binary(self, op: int, first: Value, second: Value) -> Tensor:
+        if first.dtype in (INTEGER, WORD) and op in _ON_WORDS:
+            return self._each(_ON_WORDS[op], WORD, self._words(first), self._words(second))
         if first.dtype.kind not in "fb":
             raise RungDownError("its graph has arithmetic on integers, which is not covered")
-        if op == ops.EQUAL:
+        if op in (ops.EQUAL, ops.LESS):
             return self._each(op, BOOL, first, second)
         # FP32's own arithmetic is FP64's, rounded.
         return self._cast(self._each(op, DOUBLE, first, second), first.dtype)
 
     def _cast(self, tensor: Tensor, dtype: np.dtype[Any]) -> Tensor:
-        if dtype == SINGLE and tensor.dtype not in (SINGLE, BOOL):
-            return self._each(ops.SINGLE, dtype, tensor)
-        # An integer is not truncated here, so it may serve only as a table's index.
-        if dtype not in (SINGLE, DOUBLE, np.int64) or (
-            tensor.dtype.kind == "i" and dtype.kind == "f"
-        ):
+        if dtype not in (SINGLE, DOUBLE, INTEGER):
             raise RungDownError(f"its graph casts {tensor.dtype} to {dtype}, which is not covered")
-        return Tensor(tensor.registers, dtype)
+        if tensor.dtype in (dtype, BOOL) or (dtype == DOUBLE and tensor.dtype != SINGLE):
+            return Tensor(tensor.registers, dtype)
+        # On the way from FP32 too: the trees' sums have not been rounded yet.
+        return self._each(ops.TRUNCATE if dtype == INTEGER else ops.SINGLE, dtype, tensor)
 
     def _look_up(self, table: NDArray[Any], indices: Tensor) -> Tensor:
         columns = table.reshape(len(table), -1).T.astype(np.float64)
-        found = [
-            [self.writer.look_up(int(at), c) for c in columns] for at in indices.registers.flat
-        ]
-        return Tensor(np.reshape(found, indices.registers.shape + table.shape[1:]), table.dtype)
+        found = [self.writer.look_up(indices.registers.ravel().tolist(), c) for c in columns]
+        shape = indices.registers.shape + table.shape[1:]
+        return Tensor(np.transpose(found).reshape(shape), table.dtype)
+
+    def _product(self, vector: Tensor, weights: NDArray[Any]) -> Tensor:
+        if weights.size > LARGEST_PRODUCT:
+            raise RungDownError("its graph has a large matrix product, which ONNX Runtime is for")
+        (registers,) = vector.registers.tolist()
+        return Tensor(np.array([self.writer.dot(registers, weights)]), DOUBLE)
+
+    def _encode_labels(self, labels: Tensor, keys: dict[str, Any]) -> Tensor:
+        words = self._words(labels).registers
+        table = np.array(keys["keys_int64s"], np.int64), np.array(keys["values_int64s"], np.float64)
+        registers = np.reshape(self.writer.find(words.ravel().tolist(), *table), words.shape)
+        found = Tensor(registers, DOUBLE)
+        default = np.array(keys.get("default_int64", -1))
+        return self._each(ops.WHERE, INTEGER, self._binary(ops.EQUAL, found, found), found, default)
 
     def _sigmoid(self, logits: Tensor) -> Tensor:
         odds = self._each(ops.EXP, DOUBLE, self._each(ops.SUBTRACT, DOUBLE, np.array(0), logits))

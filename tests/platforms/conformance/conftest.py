@@ -9,6 +9,12 @@ from unittest import mock
 import httpx
 import pytest
 import tritonclient.grpc as triton
+from catboost import CatBoostClassifier
+from sklearn.calibration import CalibratedClassifierCV
+from sklearn.compose import make_column_transformer
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from xgboost import XGBClassifier
 
 import laya_plugins as laya
 from laya_plugins import Client
@@ -53,29 +59,47 @@ def text_models(tmp_path_factory):
     if not data.FOLDER:
         records = [{"text": " ".join(texts.WORDS[n % 4 :] * n)} for n in range(40)]
         tickets = bundles.write(root / "tickets", name="tickets", **texts.classifier_parts())
-        intents = bundles.write(root / "intents", name="intents", **texts.KEYWORDS)
+        parts = texts.KEYWORDS | {"model": {"path": None, "factory": "tests.texts:Keywords"}}
+        intents = bundles.write(root / "intents", name="intents", **parts)
         yield "tests.texts:Keywords", {"tickets": (tickets, records), "intents": (intents, records)}
         return
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("CHINESE_MODEL", str(root / "model.pkl"))
-        import chinese_model
-        import ticket_triage
+    import chinese_model
+    import ticket_triage
 
-        tickets, intents = data.public("banking77_train"), data.chinese()
-        ticket_triage.build(tickets[:200], root / "tickets")
-        chinese_model.FILE.write_bytes(
-            chinese_model.train(intents["text"][:2000], intents["label"][:2000])
-        )
-        laya.pack("chinese_model:load", data=intents[:500], out=root / "intents")
-        held_out = {"tickets": tickets[-100:], "intents": intents[-300:]}
-        yield (
-            "chinese_model:load",
-            {n: (root / n, f.to_dict("records")) for n, f in held_out.items()},
-        )
+    tickets, intents = data.public("banking77_train"), data.chinese()
+    ticket_triage.build(tickets[:200], root / "tickets")
+    weights = root / chinese_model.FILE
+    weights.write_bytes(chinese_model.train(intents["text"][:2000], intents["label"][:2000]))
+    laya.pack("chinese_model:load", files=weights, data=intents[:500], out=root / "intents")
+    held_out = {"tickets": tickets[-100:], "intents": intents[-300:]}
+    yield "chinese_model:load", {n: (root / n, f.to_dict("records")) for n, f in held_out.items()}
 
 
 @pytest.fixture(scope="package")
-def folders(tmp_path_factory, table, text_models):
+def converted(tmp_path_factory):
+    """Models as teams train them, each with its bundle and with records that it has not seen."""
+    root, frame = tmp_path_factory.mktemp("converted"), data.mixed(rows=12_000)
+    labels, strings = frame.pop("label") == "yes", list(frame.select_dtypes(exclude="number"))
+    frame = frame.fillna(dict.fromkeys(strings, "unknown"))
+    columns = make_column_transformer(
+        (OneHotEncoder(handle_unknown="ignore"), strings), remainder=StandardScaler()
+    )
+    models = {
+        "catboost": CatBoostClassifier(
+            200, cat_features=strings, verbose=0, allow_writing_files=False, thread_count=1
+        ),
+        "calibrated": CalibratedClassifierCV(
+            make_pipeline(columns, XGBClassifier(n_estimators=60)), method="isotonic", cv=3
+        ),
+    }
+    for name, model in models.items():
+        model.fit(frame[:-500], labels[:-500].astype(int))
+        laya.pack(model, data=frame[:1000], out=root / name)
+    return {name: (root / name, model, frame[-500:]) for name, model in models.items()}
+
+
+@pytest.fixture(scope="package")
+def folders(tmp_path_factory, table, text_models, converted):
     root = tmp_path_factory.mktemp("conformance")
     parts = {
         "payments": {
@@ -111,6 +135,7 @@ def folders(tmp_path_factory, table, text_models):
             .replace("actions = [\n", 'actions = ["review",', 1)
         )
         manifest.write_text(text + '[[gate]]\nwhen = "confidence <= 1"\naction = "review"\n')
+    made |= {name: folder for name, (folder, _, _) in converted.items()}
     return made | {"table": table[0]} | {name: made[0] for name, made in text_models[1].items()}
 
 
@@ -120,7 +145,7 @@ def server(request, folders, text_models, tmp_path_factory):
     left_out = ("urgency", "refund", "bare") if on_grpc_alone else ()
     plan = Plan.private(
         *(folder for name, folder in folders.items() if name not in left_out),
-        model="tests.platforms.faulty:load",
+        model=["tests.platforms.faulty:load", text_models[0]],
         api_key=KEY,
         batch_rows=64,
         max_queue_rows=300,
@@ -137,7 +162,7 @@ def server(request, folders, text_models, tmp_path_factory):
     )
     on_ray = {"RAY_AUTH_TOKEN": TOKEN, "RAY_metrics_report_interval_ms": "1000"}
     with (
-        mock.patch.dict(os.environ, OTHER_MODEL=text_models[0], **on_ray),
+        mock.patch.dict(os.environ, **on_ray),
         serve(request.param, plan) as running,
     ):
         running.platform, running.candidate = request.param, Path(plan.settings.candidate)

@@ -75,6 +75,16 @@ def test_concurrent_callers_are_batched_and_each_gets_its_own_answer(server, tab
     assert max(Counter(map(batch_of, decisions)).values()) > 1
 
 
+@pytest.mark.parametrize("name", ["catboost", "calibrated"])
+def test_a_packed_model_gives_the_originals_answers(server, converted, name):
+    _, model, frame = converted[name]
+    with Client(server.address, name, api_key=KEY, timeout=60) as client:
+        decisions = client.decide_many(frame)
+    assert decisions.actions == model.predict(frame).astype(str).tolist()
+    np.testing.assert_allclose(decisions.probabilities, model.predict_proba(frame), atol=1e-4)
+    assert {decision.rung for decision in decisions} == {"compiled"}
+
+
 @pytest.mark.parametrize("model", ["tickets", "intents"])
 def test_text_models(server, stock, text_models, model):
     folder, records = text_models[1][model]

@@ -1,0 +1,124 @@
+"""From a model and a sample to a proven bundle, in a draft folder."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from laya_plugins import statistics
+from laya_plugins.errors import UsageError
+from laya_plugins.packing import (
+    factories,
+    hub,
+    opening,
+    proof,
+    schema,
+    succession,
+    verification,
+    writing,
+)
+from laya_plugins.packing.columns import Column
+from laya_plugins.packing.graph import Unconvertible
+from laya_plugins.packing.request import Request
+from laya_plugins.packing.sample import Sample
+from laya_plugins.packing.source import Answers, Source
+from laya_plugins.packing.verification import Evidence
+from shared_core.bundle.manifest import Kind, Manifest
+from shared_core.errors import LayaError
+from shared_core.models import categories
+
+MAX_TEXTS = 1000
+"""Of a sample for a transformer."""
+
+
+def write(
+    draft: Path, request: Request, name: str, version: str, old: Manifest | None
+) -> tuple[Evidence, dict[str, Any]]:
+    """Returns what the proof covered, and the settings that the bundle needs to load."""
+    try:
+        return _write(draft, request, name, version, old)
+    except (Unconvertible, proof.Difference) as error:
+        if opening.is_factory(request.model):
+            raise UsageError(f"{error}\nThe model must answer alike each time.") from None
+        problem = f"cannot convert {error}." if isinstance(error, Unconvertible) else error
+        remedy = opening.as_python_model(request.model, request.data, request.out, request.label)
+        raise UsageError(f"{problem}\n{remedy}") from None
+
+
+def _write(
+    draft: Path, request: Request, name: str, version: str, old: Manifest | None
+) -> tuple[Evidence, dict[str, Any]]:
+    source = _open(draft, request)
+    sample = Sample.open(request.data, source.names, request.reading)
+    inputs, others = schema.match(source, sample, request.label)
+    if source.text is not None:
+        sample.keep_spellings(next(column.name for column in inputs if column.type == "text"))
+        if len(sample.frame) > MAX_TEXTS:
+            sample = sample.with_rows(sample.frame.sample(MAX_TEXTS, random_state=0).sort_index())
+    section = dict(source.write(draft, sample, inputs))
+    answers = _ask(source, sample, inputs)
+
+    classes, kind = request.classes, request.kind
+    if old and not classes:
+        classes, kind = succession.classes_after(old.model, source.classes), kind or old.model.kind
+    raw = np.eye(len(source.classes or ())) if answers.scores is None else answers.scores
+    section |= _describe(raw, kind or source.kind, classes, source.classes)
+    if section["kind"] != "classes":
+        section.pop("threshold", None)
+    coded = {c.name: c.listed for c in inputs if c.in_model and c.type == "category"}
+    if coded and "path" in section:
+        categories.stamp(draft / section["path"], coded)
+    writing.write(draft, name, version, section, schema.features(source, inputs, others))
+
+    pipeline, evidence = verification.verify(draft, source, sample, inputs, answers, request.label)
+    statistics.write(draft, pipeline, sample.frame, with_rules=False)
+    return evidence, dict(source.settings)
+
+
+def _open(draft: Path, request: Request) -> Source:
+    is_factory = opening.is_factory(request.model)
+    if request.files and not is_factory:
+        raise UsageError('--files is for a Python model, given as "package.module:factory"')
+    if request.encoder and is_factory:
+        raise UsageError("a Python model is given the text itself; have it call its own encoder")
+    files = factories.copy_files(request.files, draft) if request.files else []
+    source = opening.open_model(request.model, draft, files)
+    return hub.behind_encoder(source, os.fspath(request.encoder)) if request.encoder else source
+
+
+def _ask(source: Source, sample: Sample, inputs: Sequence[Column]) -> Answers:
+    try:
+        return verification.ask(source, sample, inputs)
+    except LayaError:
+        raise
+    except Exception as error:
+        names = ", ".join(column.name for column in inputs[:30])
+        reason = str(error).strip().partition("\n")[0]
+        raise UsageError(
+            f"the model itself fails on the data's columns ({names}): {reason}"
+        ) from error
+
+
+def _describe(
+    raw: Any, kind: Kind | None, classes: Sequence[str] | None, own: Sequence[str] | None
+) -> dict[str, Any]:
+    """The keys of `[model]` that say what its outputs are."""
+    width = raw.shape[1]
+    in_range = bool(np.nanmin(raw) >= -1e-6 and np.nanmax(raw) <= 1 + 1e-6)
+    sums_to_one = width == 1 or np.allclose(np.nanmean(raw.sum(axis=1)), 1, atol=1e-3)
+    kind = kind or ("labels" if in_range and not sums_to_one else "classes")
+    count = 2 if (kind, width) == ("classes", 1) else width
+    names = list(
+        map(str, classes or own or (["score"] if (kind, width) == ("scores", 1) else range(count)))
+    )
+    if len(names) != count:
+        raise UsageError(f"the model gives {count} outputs, but {len(names)} classes are named")
+    are_logits = kind != "scores" and not (in_range and (sums_to_one or kind == "labels"))
+    section: dict[str, Any] = {"kind": kind, "classes": names}
+    if own and len(own) == count and (own := list(map(str, own))) != names:
+        if any(name in own and name != own[at] for at, name in enumerate(names)):
+            raise UsageError(f"the model's outputs are {', '.join(own)}; name them in that order")
+        section["trained_as"] = own
+    return section | ({"scores": "logits"} if are_logits else {})

@@ -1,0 +1,136 @@
+"""scikit-learn's estimators and pipelines, XGBoost, LightGBM and CatBoost, as a `Source`."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from scipy import sparse, special
+from sklearn import base
+from sklearn.pipeline import Pipeline
+
+from laya_plugins.packing.columns import Column
+from laya_plugins.packing.convert import estimators
+from laya_plugins.packing.convert.estimators import BOOSTERS, library_of, unwrapped
+from laya_plugins.packing.convert.features import Features
+from laya_plugins.packing.convert.inputs import Inputs
+from laya_plugins.packing.sample import Sample
+from laya_plugins.packing.source import Answers, Source
+from shared_core.bundle.manifest import Kind
+from shared_core.models.python_model import as_matrix
+
+log = logging.getLogger("laya_plugins")
+
+
+def source(model: Any) -> Source:
+    last = last_step(model)
+    names, width = _input_names(model)
+    kind, booster = _kind(last), BOOSTERS.get(library_of(model))
+    classes: Any = getattr(last, "classes_", None)
+    has_classes = kind == "classes" and classes is not None and len(classes) > 1
+
+    def answer(sample: Sample, columns: Sequence[Column]) -> Answers:
+        if width is None and [column.type for column in columns] == ["text"]:
+            given = sample.texts(columns[0])
+        elif any(column.keys.get("encoding") == "catboost" for column in columns):
+            given = sample.as_frame(columns, names)
+        else:
+            given = sample.as_given(columns, names)
+        if booster and (kind == "scores" or not hasattr(model, "predict_proba")):
+            return Answers(booster.scores(model, given))
+        if kind == "scores":
+            return Answers(model.predict(given))
+        if not hasattr(last, "classes_"):  # a regressor of probabilities, behind other steps
+            return Answers(model.predict(given))
+        picked = picks(model.predict(given), classes, kind)
+        return Answers(_scores(model, given, kind, picked), picked)
+
+    def write(folder: Path, sample: Sample, columns: Sequence[Column]) -> dict[str, Any]:
+        inputs = Inputs(sample, columns)
+        outputs = estimators.convert(model, Features.of_records(inputs))
+        made.split_margin = inputs.builder.split_margin()
+        if kind == "scores":
+            scores = outputs.values()
+        else:
+            scores = outputs.class_scores() if kind == "classes" else outputs.label_scores()
+        onnx.save(inputs.finish(scores, folder), folder / "model.onnx")
+        if kind != "scores" and hasattr(last, "classes_") and not hasattr(model, "predict_proba"):
+            made.has_probabilities = False
+            log.warning(
+                "the model has no predict_proba, so the bundle's probabilities only rank its "
+                "classes; calibrate it before you put a gate on confidence"
+            )
+        threshold = outputs.threshold if kind == "classes" else None
+        return {"path": "model.onnx"} | ({} if threshold is None else {"threshold": threshold})
+
+    made = Source(
+        answer, write, kind, list(map(str, classes)) if has_classes else None, names, width
+    )
+    return made
+
+
+def last_step(model: Any) -> Any:
+    model = unwrapped(model)
+    return last_step(model.steps[-1][1]) if isinstance(model, Pipeline) else model
+
+
+def picks(predicted: Any, classes: Any, kind: Kind | None) -> Any:
+    """What `predict` gave, as the positions of classes, or as 0 or 1 for each label."""
+    predicted = np.asarray(predicted.toarray() if sparse.issparse(predicted) else predicted)
+    if kind == "labels":
+        return predicted == ([each[-1] for each in classes] if isinstance(classes, list) else 1)
+    positions = {str(name): at for at, name in enumerate(classes)}
+    positions |= {name: at for at, name in enumerate(np.asarray(classes).tolist())}
+    return np.array([positions[name] for name in predicted.ravel().tolist()])
+
+
+def _scores(model: Any, given: Any, kind: Kind, picked: Any) -> Any:
+    """Its probabilities or, failing those, its margins on their scale."""
+    if hasattr(model, "predict_proba"):
+        return as_matrix(model.predict_proba(given))
+    if not hasattr(model, "decision_function"):
+        return None
+    margins = np.asarray(model.decision_function(given), np.float64)
+    if kind == "labels" or margins.ndim == 1:
+        return special.expit(margins)
+    if margins.shape[1] != len(model.classes_) or _is_by_pairs(model):
+        return None
+    # Where votes tie, `predict` may pick a class whose margin is not the highest.
+    scores = special.softmax(margins, axis=1)
+    return np.minimum(scores, np.take_along_axis(scores, picked[:, None], axis=1))
+
+
+def _is_by_pairs(model: Any) -> bool:
+    return getattr(last_step(model), "decision_function_shape", None) == "ovo"
+
+
+def _input_names(model: Any) -> tuple[list[str] | None, int | None]:
+    model = unwrapped(model)
+    if booster := BOOSTERS.get(library_of(model)):
+        return booster.input_names(model)  # type: ignore[no-any-return]
+    if isinstance(model, Pipeline):
+        steps = (step for _, step in model.steps if step not in (None, "passthrough"))
+        return _input_names(next(steps))
+    names = getattr(model, "feature_names_in_", None)
+    if names is None or str(names[0]) == "Column_0":  # which LightGBM makes up for an array
+        members = [f.estimator for f in getattr(model, "calibrated_classifiers_", ())]
+        members = members or [getattr(model, "estimator_", None)]
+        if library_of(members[0]) == "catboost":  # which keeps its names under another key
+            return _input_names(members[0])
+        return None, getattr(model, "n_features_in_", None)
+    return list(map(str, names)), len(names)
+
+
+def _kind(last: Any) -> Kind:
+    if booster := BOOSTERS.get(library_of(last)):
+        return booster.kind(last)  # type: ignore[no-any-return]
+    if base.is_regressor(last):
+        return "scores"
+    is_multi_label = (
+        isinstance(getattr(last, "classes_", None), list)
+        or getattr(last, "multilabel_", False)
+        or (getattr(last, "out_activation_", "") == "logistic" and last.n_outputs_ > 1)
+    )
+    return "labels" if is_multi_label else "classes"

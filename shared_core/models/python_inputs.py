@@ -1,0 +1,74 @@
+"""What a Python model is given: a DataFrame, a list of texts, or an array."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from shared_core.arrays import Rows
+from shared_core.batch import Batch
+from shared_core.encode.encoder import NumberEncoder
+from shared_core.extras import require
+from shared_core.parse.fields import Field
+
+Reader = Callable[[Batch, Rows], Any]
+
+_WHOLE = ("int64", "bool")
+
+
+def reader(fields: Sequence[Field], wants_frame: bool, dtypes: Mapping[str, str]) -> Reader:
+    """A list of strings for a lone text, a DataFrame where names matter, and else an array."""
+    has_text = any(field.type == "text" for field in fields)
+    if not wants_frame and not has_text:
+        return NumberEncoder(fields, np.float64, {})
+    if not wants_frame and len(fields) == 1:
+        return _column(fields[0], None)
+    require("pack", "pandas")
+    import pandas as pd
+
+    columns = {field.name: _column(field, dtypes.get(field.name)) for field in fields}
+    return lambda batch, rows: pd.DataFrame(
+        {name: read(batch, rows) for name, read in columns.items()}
+    )
+
+
+def whole_slots(fields: Sequence[Field], dtypes: Mapping[str, str]) -> list[int]:
+    return [field.slot for field in fields if dtypes.get(field.name) in _WHOLE]
+
+
+def irregular_rows(fields: Sequence[Field], dtypes: Mapping[str, str]) -> Callable[..., bool]:
+    """A test for rows with a gap or a fraction, in a column of integers or truth values."""
+    slots = whole_slots(fields, dtypes)
+    return lambda batch, rows: bool(slots) and not _are_whole(batch.values[rows][:, slots])
+
+
+def _are_whole(numbers: Any) -> bool:
+    return bool(((numbers == np.floor(numbers)) & (np.abs(numbers) < 2**63)).all())
+
+
+def _column(field: Field, dtype: str | None) -> Reader:
+    if field.type == "text":
+        return field.strings_in
+    if field.listed:
+        return _categorical(field) if dtype == "category" else field.values_in
+    encoder = NumberEncoder([field], np.float32 if dtype == "float32" else np.float64, {})
+    if encoder.width > 1:
+        return lambda batch, rows: list(encoder(batch, rows))
+
+    def read(batch: Batch, rows: Rows) -> Any:
+        numbers = encoder(batch, rows)[:, 0]
+        return numbers.astype(dtype) if dtype in _WHOLE and _are_whole(numbers) else numbers
+
+    return read
+
+
+def _categorical(field: Field) -> Reader:
+    """The listed values keep their codes, and the unlisted come after them."""
+    import pandas as pd
+
+    def read(batch: Batch, rows: Rows) -> Any:
+        values = field.values_in(batch, rows)
+        given = (value for value in values if value == value)
+        return pd.Categorical(values, list(dict.fromkeys([*field.listed, *given])))
+
+    return read
