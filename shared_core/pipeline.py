@@ -49,8 +49,12 @@ class Pipeline:
         settings: Settings,
         kept: Memory | None = None,
         around: Surroundings | None = None,
+        for_audit: bool = False,
     ) -> None:
-        """With nothing `around` it, as for a tool, it counts windows by itself, at any times."""
+        """With nothing `around` it, as for a tool, it counts windows by itself, at any times.
+
+        `for_audit` takes the times and rules that an earlier release took, and this one refuses.
+        """
         if settings.pin_cores:
             cpus.pin(settings)
         folder = Folder(path)
@@ -59,6 +63,8 @@ class Pipeline:
         self.statistics = read_statistics(folder)
         is_python = manifest.model.path is None
         self.fields = fields = lay_out(manifest.record_features, folder, settings, is_python)
+        for field in fields if for_audit else ():
+            field.take_anything()
         self.policy = policy = Policy(folder, manifest, fields, settings)
         self.width = len(manifest.model.classes)
         self.shape = Shape(

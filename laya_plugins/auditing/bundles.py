@@ -20,7 +20,7 @@ class Bundles:
     def __init__(self, trace: Path, given: Sequence[Path], settings: Settings) -> None:
         self._archive = (trace if trace.is_dir() else trace.parent) / BUNDLES
         self._settings = settings = msgspec.structs.replace(settings, **_NO_LIMITS)
-        loaded = [(path, Pipeline(path, settings)) for path in given]
+        loaded = [(path, Pipeline(path, settings, for_audit=True)) for path in given]
         self._given = {pipeline.digest: pipeline.aside for _, pipeline in loaded}
         self.unused = {pipeline.digest: path for path, pipeline in loaded}
         self._loaded: dict[str, Pipeline] = {}
@@ -41,7 +41,7 @@ class Bundles:
     def _archived(self, digest: str) -> Pipeline:
         if not re.fullmatch("[0-9a-f]{64}", digest) or not (self._archive / digest).is_dir():
             raise BundleError(f"it is not in {self._archive}; name its folder after the trace")
-        pipeline = Pipeline(self._archive / digest, self._settings)
+        pipeline = Pipeline(self._archive / digest, self._settings, for_audit=True)
         if pipeline.digest != digest:
             raise BundleError("what is archived under that digest has another: it has been changed")
         return pipeline.aside

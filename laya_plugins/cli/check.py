@@ -72,7 +72,8 @@ def check(
         if against and data:
             old = load(against)
             fields = [*old.parser.fields.values(), *pipeline.parser.fields.values()]
-            rows = reader.read_rows(data, deciding.typed(fields, options))
+            policies = [old.policy, pipeline.policy]
+            rows = reader.read_rows(data, deciding.typed(fields, options, {}, policies))
             report = changes.changes(old, pipeline, deciding.chunks(rows))
             detail = f"{report['changed']:,} of {report['records']:,} decisions change"
             is_too_many = report["changed_share"] > max_disagreement

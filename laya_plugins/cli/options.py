@@ -38,7 +38,8 @@ Encoding = Annotated[str | None, typer.Option(help="The file's, such as cp1252 o
 Delimiter = Annotated[str | None, typer.Option(help="Between its cells: one character, or tab.")]
 Decimal = Annotated[str | None, typer.Option(help="Its decimal mark: . or ,")]
 DateOrder = Annotated[
-    Literal["dmy", "mdy"] | None, typer.Option(help="Whether 03/04/2026 has its day first.")
+    Literal["dmy", "mdy"] | None,
+    typer.Option(help="For dates such as 03/04/2026: day first, or month first."),
 ]
 Data = Annotated[Path | None, typer.Option(help="A file of records.  [default: made up]")]
 Line = Annotated[int | None, typer.Option(help="The record's line in its file.  [default: first]")]

@@ -13,9 +13,11 @@ from laya_plugins.files.options import Options, Row
 from laya_plugins.files.reader import read_rows
 from shared_core.batch import Batch
 from shared_core.decision import Decision
+from shared_core.explain.checks import leaves
 from shared_core.parse.fields import Field
 from shared_core.parse.vocabulary import fold
 from shared_core.pipeline import Pipeline
+from shared_core.rules.policy import Policy
 from shared_core.runtime import Runtime
 
 CHUNK_ROWS = 2048
@@ -25,22 +27,37 @@ def rows_for(
     pipeline: Pipeline, path: Path, options: Options, more: Mapping[str, str] = {}
 ) -> Iterator[Row]:
     """A file's records, read as this bundle's features and `more` columns."""
-    return read_rows(path, typed(pipeline.fields, options, more))
+    return read_rows(path, typed(pipeline.fields, options, more, [pipeline.policy]))
 
 
-def typed(fields: Sequence[Field], options: Options, more: Mapping[str, str] = {}) -> Options:
+def typed(
+    fields: Sequence[Field],
+    options: Options,
+    more: Mapping[str, str] = {},
+    policies: Sequence[Policy] = (),
+) -> Options:
     required = [f.name for f in fields if not f.feature.optional and f.feature.default is None]
     types = {**more, **{field.name: field.type for field in fields}}
     optional = (field for field in fields if field.name not in required)
-    gaps = {f.name: _gaps(f) for f in optional if f.type == "category" and (f.listed or f.in_model)}
+    categories = [f for f in optional if f.type == "category" and (f.listed or f.in_model)]
+    gaps = {field.name: _gaps(field, policies) for field in categories}
     needed = frozenset([*required, *more])
     return dataclasses.replace(options, types=types, required=needed, gaps=gaps)
 
 
-def _gaps(field: Field) -> frozenset[str]:
-    """What pandas read as missing when the model was trained, less the values that it lists."""
-    listed = {fold(str(value)) for value in field.listed}
-    return frozenset(word for word in MISSING_TO_PANDAS if word and fold(word) not in listed)
+def _gaps(field: Field, policies: Sequence[Policy]) -> frozenset[str]:
+    """What pandas read as missing in training, less what is listed or what a rule looks for."""
+    named = list(field.listed)
+    for policy in policies:
+        checks = (c for rule in [*policy.rules, *policy.gates] for c in leaves(rule.when))
+        for check in (check for check in checks if field.name in check.names()):
+            named += map(str, check.constants())
+            lists = (
+                policy.lists.entries.get(node.value, {}) for node in check.args if node.op == "@"
+            )
+            named += (entry.split()[0] for entries in lists for entry in entries.values())
+    known = {fold(str(value)) for value in named}
+    return frozenset(word for word in MISSING_TO_PANDAS if word and fold(word) not in known)
 
 
 def chunks(rows: Iterator[Row]) -> Iterator[list[Row]]:

@@ -66,13 +66,13 @@ def _rows(lines: Iterator[str], delimiter: str) -> Iterator[tuple[int, list[str]
     taken: list[str] = []
     dialect: Any = {"delimiter": delimiter, "skipinitialspace": True}
     reader = csv.reader((taken.append(line) or line for line in lines), **dialect)  # type: ignore[func-returns-value]
-    first = 1
+    first, spaced = 1, re.compile(rf'" +(?={re.escape(delimiter)}|\s*$)')
     try:
         for cells in reader:
             problem = None
             if len(taken) > 1:
                 try:
-                    list(csv.reader(taken, **dialect, strict=True))
+                    list(csv.reader((spaced.sub('"', t) for t in taken), **dialect, strict=True))
                 except csv.Error as error:
                     if "end of data" in str(error):
                         raise
@@ -155,6 +155,8 @@ def check_columns(names: list[str], options: Options) -> None:
 def _type(at: int, rows: list[list[str]]) -> str:
     """For a column that no bundle types. Long ids, and codes with leading zeros, are strings."""
     cells = [c for cells in rows if (c := cells[at].strip()).lower() not in numbers.NOT_AVAILABLE]
+    if cells and all(cell.endswith((")", "-")) for cell in cells):
+        return "text"  # such as the options (1) and (2), with no number beside them to be negative
     for cell in cells:
         try:
             if re.fullmatch(r"0\d+|\d{16,}", cell) or isinstance(

@@ -12,6 +12,8 @@ from laya_plugins.errors import UsageError
 from laya_plugins.files import encodings
 from laya_plugins.files.lines import bounded_lines
 from laya_plugins.files.options import Options, Row, renamer
+from laya_plugins.files.times import read_time
+from shared_core.parse.documents import parents
 
 CHUNK = 1 << 16
 LARGEST_RECORD = 1 << 28
@@ -27,11 +29,28 @@ class _Split(msgspec.Struct):
 
 def read(text: TextIO, head: str, options: Options) -> Iterator[Row]:
     rename = functools.lru_cache(4096)(renamer(options.types))
+    times = [name for name, kind in options.types.items() if kind == "time"]
     for line, value, problem in _lines(text) if _is_lines(head) else _values(text):
         for record in _unwrapped(value, options, line):
             if isinstance(record, dict) and not record.keys() >= options.types.keys():
                 record = {rename(key): item for key, item in record.items()} | record
-            yield Row(line, record, problem)
+            try:
+                for name in times:
+                    _respell_time(record, name, options.date_order)
+            except ValueError as error:
+                yield Row(line, None, str(error))
+            else:
+                yield Row(line, record, problem)
+
+
+def _respell_time(record: Any, name: str, order: str | None) -> None:
+    """In place, wherever the dots of its name are taken as nesting."""
+    if not isinstance(record, dict):
+        return
+    if isinstance(text := record.get(name), str) and not text.strip().replace(".", "", 1).isdigit():
+        record[name] = read_time(text, order)
+    for parent in parents(name):
+        _respell_time(record.get(parent), name[len(parent) + 1 :], order)
 
 
 def is_json(head: str) -> bool:

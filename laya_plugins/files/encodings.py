@@ -15,8 +15,11 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-_LOOK_ALIKES = ("cp1251", "cp932", "cp949", "big5")
-"""These could pass for the encodings that are read unasked. A file in one must be named so."""
+_USUAL = ("cp1252", "gb18030")
+_WEIGHTS = dict.fromkeys(_USUAL, 3.0) | {"cp1254": 1.5, "cp1250": 1}
+_WEIGHTS |= dict.fromkeys(["cp1251", "cp1253", "cp1255", "cp1256", "cp874", "koi8-r", "cp850"], 1)
+_WEIGHTS |= dict.fromkeys(["mac-roman", "cp932", "euc_jp", "cp949", "big5"], 1)
+"""For chardet's confidence. The others are here so as not to pass for the usual two."""
 _WORD = re.compile(rb"[A-Za-z]*[\x80-\xff][\x40-\xff]*")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
@@ -35,12 +38,12 @@ def detect(head: bytes, chosen: str | None) -> str:
                 f"--encoding: {chosen!r} is unknown; try utf-8, cp1252 or gbk"
             ) from None
     if head.count(0) > len(head) / 5:
-        return _guess(head, "utf-16-le", "utf-16-be")
+        return "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
     text = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(head)
     if len(_UNDECODED.findall(text)) <= sum(not char.isascii() for char in text) / 10:
         return "utf-8"  # with at most a few damaged rows, which are reported by line
     words = b" ".join(dict.fromkeys(_WORD.findall(head)))  # digits and commas tell nothing
-    encoding = _guess(words, "cp1252", "gb18030")
+    encoding = _guess(words)
     log.warning("the file is not UTF-8, and is read as %s; if it is not, use --encoding", encoding)
     return encoding
 
@@ -50,15 +53,14 @@ def is_damaged(text: str) -> bool:
     return not text.isascii() and _UNDECODED.search(text) is not None
 
 
-def _guess(sample: bytes, *usual: str) -> str:
-    """One of the `usual` encodings, unless a look-alike fits twice as well."""
+def _guess(sample: bytes) -> str:
+    """One of the usual encodings. A file in any other needs `--encoding`."""
     import chardet
 
-    candidates = [*usual, *_LOOK_ALIKES]
-    guesses = chardet.detect_all(sample, ignore_threshold=True, include_encodings=candidates)
+    guesses = chardet.detect_all(sample, ignore_threshold=True, include_encodings=_WEIGHTS)
     scores = {codecs.lookup(g["encoding"]).name: g["confidence"] for g in guesses if g["encoding"]}
-    best = max(scores, key=lambda name: scores[name] * (2 if name in usual else 1), default="")
-    if best not in usual:
+    best = max(scores, key=lambda name: scores[name] * _WEIGHTS.get(name, 1), default="")
+    if best not in _USUAL:
         raise UsageError(
             "the file is not UTF-8, and its encoding cannot be told; "
             "name it with --encoding, such as cp1252, cp1251, gbk or shift_jis"

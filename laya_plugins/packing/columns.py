@@ -100,7 +100,7 @@ def infer(name: str, series: pd.Series) -> Column:
         cell in (np.inf, -np.inf) for cell in cells if isinstance(cell, float)
     ):
         return dataclasses.replace(column, type="other")
-    if isinstance(series.dtype, pd.CategoricalDtype):
+    if isinstance(series.dtype, pd.CategoricalDtype) and series.cat.categories.dtype != bool:
         return dataclasses.replace(column, type="category", values=series.cat.categories.tolist())
     if not cells:
         return column

@@ -1,5 +1,6 @@
 """From a model and a sample to a proven bundle, in a draft folder."""
 
+import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -26,8 +27,10 @@ from laya_plugins.packing.sample import Sample
 from laya_plugins.packing.source import Answers, Source
 from laya_plugins.packing.verification import Evidence
 from shared_core.bundle.manifest import Kind, Manifest
-from shared_core.errors import LayaError
+from shared_core.errors import BundleError, LayaError
 from shared_core.models import categories
+
+log = logging.getLogger("laya_plugins")
 
 MAX_TEXTS = 1000
 """Of a sample for a transformer."""
@@ -41,7 +44,9 @@ def write(
         return _write(draft, request, name, version, old)
     except (Unconvertible, proof.Difference) as error:
         if opening.is_factory(request.model):
-            raise UsageError(f"{error}\nThe model must answer alike each time.") from None
+            raise UsageError(
+                f"{error}\nCheck that the model answers a record alike in any call and batch."
+            ) from None
         problem = f"cannot convert {error}." if isinstance(error, Unconvertible) else error
         remedy = opening.as_python_model(request.model, request.data, request.out, request.label)
         raise UsageError(f"{problem}\n{remedy}") from None
@@ -64,7 +69,7 @@ def _write(
     if old and not classes:
         classes, kind = succession.classes_after(old.model, source.classes), kind or old.model.kind
     raw = np.eye(len(source.classes or ())) if answers.scores is None else answers.scores
-    section |= _describe(raw, kind or source.kind, classes, source.classes)
+    section |= _describe(raw, kind or source.kind, classes, source)
     if section["kind"] != "classes":
         section.pop("threshold", None)
     coded = {c.name: c.listed for c in inputs if c.in_model and c.type == "category"}
@@ -72,7 +77,14 @@ def _write(
         categories.stamp(draft / section["path"], coded)
     writing.write(draft, name, version, section, schema.features(source, inputs, others))
 
-    pipeline, evidence = verification.verify(draft, source, sample, inputs, answers, request.label)
+    try:
+        pipeline, evidence = verification.verify(
+            draft, source, sample, inputs, answers, request.label
+        )
+    except BundleError as error:
+        if not source.is_converted:
+            raise
+        raise Unconvertible(f"this model, whose graph does not load ({error.message})") from None
     statistics.write(draft, pipeline, sample.frame, with_rules=False)
     return evidence, dict(source.settings)
 
@@ -84,7 +96,7 @@ def _open(draft: Path, request: Request) -> Source:
     if request.encoder and is_factory:
         raise UsageError("a Python model is given the text itself; have it call its own encoder")
     files = factories.copy_files(request.files, draft) if request.files else []
-    source = opening.open_model(request.model, draft, files)
+    source = opening.open_model(request.model, draft, files, request.kind)
     return hub.behind_encoder(source, os.fspath(request.encoder)) if request.encoder else source
 
 
@@ -102,10 +114,10 @@ def _ask(source: Source, sample: Sample, inputs: Sequence[Column]) -> Answers:
 
 
 def _describe(
-    raw: Any, kind: Kind | None, classes: Sequence[str] | None, own: Sequence[str] | None
+    raw: Any, kind: Kind | None, classes: Sequence[str] | None, source: Source
 ) -> dict[str, Any]:
     """The keys of `[model]` that say what its outputs are."""
-    width = raw.shape[1]
+    width, own, is_guess = raw.shape[1], source.classes, kind is None
     in_range = bool(np.nanmin(raw) >= -1e-6 and np.nanmax(raw) <= 1 + 1e-6)
     sums_to_one = width == 1 or np.allclose(np.nanmean(raw.sum(axis=1)), 1, atol=1e-3)
     kind = kind or ("labels" if in_range and not sums_to_one else "classes")
@@ -116,6 +128,12 @@ def _describe(
     if len(names) != count:
         raise UsageError(f"the model gives {count} outputs, but {len(names)} classes are named")
     are_logits = kind != "scores" and not (in_range and (sums_to_one or kind == "labels"))
+    are_logits &= not source.is_converted or source.kind == "scores"
+    if is_guess and are_logits and width == 1:
+        log.warning(
+            "the model's one output is taken as the logit of the second of two classes; "
+            "if it is a quantity, give --kind scores"
+        )
     section: dict[str, Any] = {"kind": kind, "classes": names}
     if own and len(own) == count and (own := list(map(str, own))) != names:
         if any(name in own and name != own[at] for at, name in enumerate(names)):

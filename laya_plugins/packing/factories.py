@@ -5,7 +5,8 @@ import logging
 import os
 import shutil
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from laya_plugins.packing.sample import Sample
 from laya_plugins.packing.source import Answers, Source
 from shared_core.bundle import self_test, statistics
 from shared_core.bundle.folder import MANIFEST
+from shared_core.bundle.manifest import Kind
 from shared_core.models import python_model
 
 log = logging.getLogger("laya_plugins")
@@ -29,6 +31,8 @@ _TAKEN = (MANIFEST, "rules.laya", statistics.FILE, self_test.FILE, "profiles")
 
 def copy_files(given: str | os.PathLike[str], draft: Path) -> list[str]:
     """A file, or all that a folder holds, into the top of the bundle. Returns their names there."""
+    if not isinstance(given, str | os.PathLike):
+        raise UsageError("files is one path; put the model's files in a folder, and give that")
     path = Path(given)
     if not path.exists():
         raise UsageError(f"--files: there is no file or folder {path}")
@@ -47,17 +51,17 @@ def copy_files(given: str | os.PathLike[str], draft: Path) -> list[str]:
     return [name.as_posix() for name in names]
 
 
-def source(spec: str, draft: Path, files: Sequence[str]) -> Source:
+def source(spec: str, draft: Path, files: Sequence[str], kind: Kind | None) -> Source:
     model = python_model.make(spec, draft)
     if isinstance(model, dict) and model:  # one for each rung
         model = model.get("cpu", next(iter(model.values())))
-    classifies = hasattr(model, "predict_proba")
-    if not classifies and not hasattr(model, "predict"):
+    if not hasattr(model, "predict_proba") and not hasattr(model, "predict"):
         raise UsageError(f"what {spec} returns has no predict_proba() or predict(); add one")
     names = list(map(str, getattr(model, "feature_names_in_", ()))) or None
     classes = getattr(model, "classes_", None)
     classes = None if classes is None or isinstance(classes[0], np.ndarray) else classes
-    predict = model.predict_proba if classifies else model.predict
+    classifies = hasattr(model, "predict_proba") or (classes is not None and kind != "scores")
+    predict = python_model.probabilities_of(model) if classifies else model.predict
     takes_frame = False
 
     def given(sample: Sample, columns: Sequence[Column]) -> Any:
@@ -65,7 +69,10 @@ def source(spec: str, draft: Path, files: Sequence[str]) -> Source:
             return sample.as_frame(columns, names)
         if [column.type for column in columns] == ["text"]:
             return sample.texts(columns[0])
-        return np.hstack([column.numbers(sample.frame) for column in columns])
+        if sample.is_array:
+            return sample.as_given(columns, None)
+        numbers = np.hstack([column.numbers(sample.frame) for column in columns])
+        return numbers.astype(np.float32) if all(column.single for column in columns) else numbers
 
     def answer(sample: Sample, columns: Sequence[Column]) -> Answers:
         scores, picks = np.array(python_model.as_matrix(predict(given(sample, columns)))), None
@@ -77,13 +84,16 @@ def source(spec: str, draft: Path, files: Sequence[str]) -> Source:
     def write(folder: Path, sample: Sample, columns: Sequence[Column]) -> dict[str, Any]:
         nonlocal takes_frame
         schema.take_as_they_are(sample, columns)
-        takes_frame = bool(names) or _takes_frame(predict, sample, columns)
+        takes_frame = not sample.is_sparse and _takes_frame(predict, sample, columns, names)
         keys: dict[str, Any] = {"factory": spec} | ({"files": list(files)} if files else {})
         if takes_frame:
             keys["dtypes"] = {column.name: _dtype(sample, column) for column in columns}
             _list_blanks(sample, columns)
         else:
             _check_codes(sample, columns)
+            if (is_single := all(column.single for column in columns)) or sample.is_sparse:
+                keys["input"] = "sparse" if sample.is_sparse else "array"
+                keys["dtypes"] = {c.name: "float32" if is_single else "float64" for c in columns}
         return keys | _threshold(model)
 
     return Source(
@@ -97,31 +107,46 @@ def source(spec: str, draft: Path, files: Sequence[str]) -> Source:
     )
 
 
-def _takes_frame(predict: Any, sample: Sample, columns: Sequence[Column]) -> bool:
-    """For a model without names: numbers go as an array, and strings in a frame, if it takes so."""
-    types = [column.type for column in columns]
-    if "text" in types:
-        return len(types) > 1
-    some = sample.with_rows(sample.frame[:TRIED_ROWS])
+def _takes_frame(
+    predict: Any, sample: Sample, columns: Sequence[Column], names: Sequence[str] | None
+) -> bool:
+    """Without names, numbers go as an array and strings in a frame, unless it fails on that.
 
-    def works(make: Any) -> bool:
+    If it takes its strings only with pandas' dtype `category`, the columns are marked so.
+    """
+    types, some = [column.type for column in columns], sample.with_rows(sample.frame[:TRIED_ROWS])
+    if types == ["text"] and not names:
+        return False
+
+    def works(make: Callable[[], Any]) -> bool:
         try:
             with warnings.catch_warnings(action="ignore"):
-                predict(make(columns))
+                predict(make())
         except Exception:
             return False
         return True
 
-    if "category" in types:
-        return works(some.as_frame)
-    as_array = lambda _: np.hstack([column.numbers(some.frame) for column in columns])  # noqa: E731
-    return not works(as_array) and works(some.as_frame)
+    needs_frame = bool(names) or "text" in types
+    coded = [column for column in columns if column.type == "category"]
+    if not (needs_frame or coded) and works(lambda: some.as_array(columns).astype(np.float64)):
+        return False
+    if works(lambda: some.as_frame(columns, names)):
+        return True
+    if works(
+        lambda: some.as_frame(
+            [replace(c, categories=()) if c in coded else c for c in columns], names
+        )
+    ):
+        for column in coded:
+            column.categories = ()
+        return True
+    return needs_frame
 
 
 def _dtype(sample: Sample, column: Column) -> str:
     dtype = sample.dtype(column)
     if column.type == "category":
-        return "category" if sample.frame[column.name].dtype == "category" else "object"
+        return "category" if sample.as_frame([column]).dtypes.iloc[0] == "category" else "object"
     if column.type in ("text", "vector"):
         return "object"
     if column.type == "bool":

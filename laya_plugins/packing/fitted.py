@@ -9,13 +9,17 @@ import numpy as np
 import onnx
 from scipy import sparse, special
 from sklearn import base
+from sklearn.exceptions import NotFittedError
 from sklearn.pipeline import Pipeline
+from sklearn.utils.validation import check_is_fitted
 
+from laya_plugins.errors import UsageError
 from laya_plugins.packing.columns import Column
 from laya_plugins.packing.convert import estimators
 from laya_plugins.packing.convert.estimators import BOOSTERS, library_of, unwrapped
 from laya_plugins.packing.convert.features import Features
 from laya_plugins.packing.convert.inputs import Inputs
+from laya_plugins.packing.graph import Unconvertible
 from laya_plugins.packing.sample import Sample
 from laya_plugins.packing.source import Answers, Source
 from shared_core.bundle.manifest import Kind
@@ -25,11 +29,13 @@ log = logging.getLogger("laya_plugins")
 
 
 def source(model: Any) -> Source:
-    last = last_step(model)
+    _check_is_fitted(last := last_step(model))
     names, width = _input_names(model)
     kind, booster = _kind(last), BOOSTERS.get(library_of(model))
     classes: Any = getattr(last, "classes_", None)
-    has_classes = kind == "classes" and classes is not None and len(classes) > 1
+    has_classes = kind == "classes" and classes is not None and len(classes) > 0
+    if has_classes and len(classes) == 1:
+        raise UsageError(f"the model has seen only the class {classes[0]}; train it on two or more")
 
     def answer(sample: Sample, columns: Sequence[Column]) -> Answers:
         if width is None and [column.type for column in columns] == ["text"]:
@@ -49,7 +55,10 @@ def source(model: Any) -> Source:
 
     def write(folder: Path, sample: Sample, columns: Sequence[Column]) -> dict[str, Any]:
         inputs = Inputs(sample, columns)
-        outputs = estimators.convert(model, Features.of_records(inputs))
+        try:
+            outputs = estimators.convert(model, Features.of_records(inputs))
+        except (AttributeError, LookupError, TypeError, ValueError) as error:  # in a rare variant
+            raise Unconvertible(f"this {type(model).__name__} ({error!r})") from error
         made.split_margin = inputs.builder.split_margin()
         if kind == "scores":
             scores = outputs.values()
@@ -65,10 +74,20 @@ def source(model: Any) -> Source:
         threshold = outputs.threshold if kind == "classes" else None
         return {"path": "model.onnx"} | ({} if threshold is None else {"threshold": threshold})
 
-    made = Source(
-        answer, write, kind, list(map(str, classes)) if has_classes else None, names, width
-    )
+    class_names = list(map(str, classes)) if has_classes else None
+    made = Source(answer, write, kind, class_names, names, width, is_converted=True)
     return made
+
+
+def _check_is_fitted(model: Any) -> None:
+    is_fitted = getattr(model, "is_fitted", lambda: True)()  # CatBoost's
+    try:
+        if isinstance(model, base.BaseEstimator):
+            check_is_fitted(model)
+    except NotFittedError:
+        is_fitted = False
+    if not is_fitted:
+        raise UsageError(f"this {type(model).__name__} is not fitted; pack it after fit()")
 
 
 def last_step(model: Any) -> Any:
@@ -128,9 +147,11 @@ def _kind(last: Any) -> Kind:
         return booster.kind(last)  # type: ignore[no-any-return]
     if base.is_regressor(last):
         return "scores"
+    if not hasattr(last, "classes_") and not hasattr(last, "predict_proba"):
+        raise Unconvertible(f"{type(last).__name__}, which is no classifier or regressor")
     is_multi_label = (
         isinstance(getattr(last, "classes_", None), list)
         or getattr(last, "multilabel_", False)
-        or (getattr(last, "out_activation_", "") == "logistic" and last.n_outputs_ > 1)
+        or "multilabel" in getattr(getattr(last, "_label_binarizer", None), "y_type_", "")
     )
     return "labels" if is_multi_label else "classes"

@@ -14,7 +14,8 @@ from shared_core.parse import scalars
 
 RECORDS = 32
 MOST_NUMBERS = 100_000
-GAP_SHARE = 0.15
+GAP_SHARE = 0.3
+"""In every second record. The others still count when the user gives the features defaults."""
 
 _WORDS = """my card order refund payment account login please help why where is was not never late
 broken thanks great terrible free win call now cancel 请问 退款 订单 酒店 谢谢 不""".split()  # noqa: SIM905
@@ -31,7 +32,8 @@ def records(
     for column in inputs:
         cells = _values(column, frame, len(rows), random)
         if column.optional and column.type not in ("text", "vector"):
-            cells = [column.gap if random.random() < GAP_SHARE else cell for cell in cells]
+            is_gap = (random.random(len(cells)) < GAP_SHARE) & (np.arange(len(cells)) % 2 > 0)
+            cells = [column.gap if gap else cell for cell, gap in zip(cells, is_gap, strict=True)]
         rows[column.name] = probes.like(frame[column.name], cells)
     if all(column.type != "vector" for column in inputs):
         names = [column.name for column in inputs]

@@ -13,6 +13,7 @@ from laya_plugins.packing import factories, fitted, hub, model_files, networks
 from laya_plugins.packing.convert.estimators import library_of
 from laya_plugins.packing.graph import Unconvertible
 from laya_plugins.packing.source import Source
+from shared_core.bundle.manifest import Kind
 
 _AS_PYTHON_MODEL = """\
 To serve the model as it is, pack a function that returns it, as "package.module:factory".
@@ -32,9 +33,9 @@ def is_factory(model: Any) -> bool:
     return isinstance(model, str) and re.fullmatch(r"[\w.]{2,}:\w+", model) is not None
 
 
-def open_model(model: Any, draft: Path, files: Sequence[str]) -> Source:
+def open_model(model: Any, draft: Path, files: Sequence[str], kind: Kind | None) -> Source:
     if is_factory(model):
-        return factories.source(model, draft, files)
+        return factories.source(model, draft, files, kind)
     if isinstance(model, str | os.PathLike):
         path = Path(model)
         is_folder = path.is_dir() and not (path / model_files.MLMODEL).is_file()

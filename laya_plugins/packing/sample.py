@@ -36,7 +36,8 @@ class Sample:
     """The user's own array or sparse matrix, if these are its rows."""
     is_array: bool = False
     is_sparse: bool = False
-    has_dtypes: bool = True
+    keeps_none: bool = True
+    """Whether a gap is `None` or NaN as it was in training, which no file remembers."""
     spelt: pd.DataFrame | None = None
     """Of a file: its cells as they are written there."""
 
@@ -53,9 +54,9 @@ class Sample:
         if sparse.issparse(data) or (isinstance(data, np.ndarray) and data.ndim == 2):
             return cls(frame, data[: len(frame)], True, sparse.issparse(data))
         if not isinstance(data, list):
-            return cls(frame)
+            return cls(frame, keeps_none=not is_file)
         typed = frame.apply(_as_pandas_reads) if is_file else frame
-        return cls(typed, has_dtypes=False, spelt=frame if is_file else None)
+        return cls(typed, keeps_none=False, spelt=frame if is_file else None)
 
     def with_rows(self, frame: pd.DataFrame) -> "Sample":
         """Other records, in the same form."""
@@ -122,7 +123,7 @@ class Sample:
         if column.type != "category":
             return cells
         cells = _of_known_type(cells, column.values)
-        if not self.has_dtypes and column.gap is None:
+        if not self.keeps_none and column.gap is None:
             cells = cells.astype(object).where(cells.notna(), None)
         if column.categories is not None:
             cells = cells.astype("category")
@@ -155,6 +156,8 @@ def open_frame(data: Any, names: Any, most: int = MAX_SAMPLE_ROWS) -> pd.DataFra
             else pd.DataFrame(data, columns=names).infer_objects()
         )
     frame = pd.json_normalize(data) if isinstance(data, list) else pd.DataFrame(data)
+    if frame.columns.nlevels > 1:
+        raise UsageError("the data's columns have several levels; give each column one name")
     if frame.empty or frame.columns.has_duplicates:
         raise UsageError("the data is empty or repeats a column; give a sample of real records")
     return frame[:most].reset_index(drop=True).rename(columns=str).copy()

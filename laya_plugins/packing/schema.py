@@ -1,5 +1,6 @@
 """Matching a sample's columns to what a model takes."""
 
+import logging
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +13,8 @@ from laya_plugins.packing.columns import Column, infer, is_named_as_id
 from laya_plugins.packing.sample import Sample
 from laya_plugins.packing.source import Source
 from shared_core.errors import suggest
+
+log = logging.getLogger("laya_plugins")
 
 _LABELS = ("label", "labels", "target", "class", "y")
 
@@ -26,9 +29,11 @@ def match(source: Source, sample: Sample, label: str | None) -> tuple[list[Colum
     if label is None:  # one that the model does not name is not for rules either
         columns = {n: c for n, c in columns.items() if plain(n) not in _LABELS or c in inputs}
     inputs = inputs or _in_order(source, list(columns.values()))
+    if sample.spelt is not None and any(re.fullmatch(r"-?\d+\.\d+", name) for name in frame):
+        log.warning("the data's first line has numbers for names; does the file lack a header?")
     for column in inputs:
         column.in_model = True
-        if sample.has_dtypes and not column.absence and frame[column.name].dtype == object:
+        if sample.keeps_none and not column.absence and frame[column.name].dtype == object:
             column.gap = None if any(cell is None for cell in frame[column.name]) else np.nan
     return inputs, [column for column in columns.values() if not column.in_model]
 

@@ -42,6 +42,8 @@ class Source:
     """If it takes one text through a transformer: keys for that feature."""
     settings: Mapping[str, Any] = field(default_factory=dict)
     """Those that its bundle needs to load."""
+    is_converted: bool = False
+    """Whether we write its graph. Its classes' scores are then probabilities, and never logits."""
     has_probabilities: bool = True
     """If not, its scores are made from its margins, and its `predict` alone is the truth."""
     split_margin: float | None = None

@@ -65,7 +65,7 @@ def inherit(draft: Path, old: Path) -> None:
     _copy_the_rest(folder.root, draft, replaced)
 
     merged["name"], merged["version"] = new["name"], new["version"]
-    _replace(merged["model"], new["model"], _stale_model_keys(folder, was["model"], new["model"]))
+    _replace_model(merged["model"], new["model"], folder)
     tables = {own["name"]: own for own in merged["features"]}
     inputs = {own.name for own in read_manifest(Folder(draft)).record_features if own.in_model}
     features = tomlkit.aot()
@@ -96,17 +96,20 @@ def check_it_loads(draft: Path, old: Path, **settings: Any) -> None:
         raise UsageError(f"the new model does not fit {old}: {error.message}") from None
 
 
-def _stale_model_keys(old: Folder, was: dict[str, Any], new: dict[str, Any]) -> set[str]:
-    stale = set(_OF_THE_MODEL)
-    if list(was.get("classes", ())) != new["classes"]:
+def _replace_model(table: Any, new: dict[str, Any], old: Folder) -> None:
+    stale = _OF_THE_MODEL | {"threshold"}
+    if list(table.get("classes", ())) != new["classes"]:
         stale.add("trained_as")
-    if "threshold" in was and "threshold" not in new:
-        packed = self_test.read_known_answers(old)
-        if packed and packed.threshold == was["threshold"]:  # it was the old model's own
-            stale.add("threshold")
-        else:
-            log.warning("the threshold of %s, %s, is kept", old.root.name, was["threshold"])
-    return stale
+    packed, threshold = self_test.read_known_answers(old), table.get("threshold")
+    if threshold is not None and threshold != (packed and packed.threshold):  # the user set it
+        if threshold != new.get("threshold"):
+            log.warning(
+                "your threshold of %s is kept, where the new model's own is %.4g",
+                threshold,
+                new.get("threshold", 0.5),
+            )
+        new = new | {"threshold": threshold}
+    _replace(table, new, stale)
 
 
 def _replace(table: Any, new: dict[str, Any], stale: Collection[str]) -> Any:

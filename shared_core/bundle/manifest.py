@@ -47,7 +47,7 @@ class ModelSection(Section, frozen=True, kw_only=True):
     factory: Name | None = None
     files: tuple[Name, ...] = ()
     dtypes: dict[Name, Dtype] = {}  # noqa: RUF012 (msgspec copies it)
-    """If any, a Python model is given a DataFrame, and these are its columns' types."""
+    """Of a Python model's columns. With any, it is given a DataFrame, or what `input` says."""
 
     @property
     def own_actions(self) -> tuple[str, ...]:

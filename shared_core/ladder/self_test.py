@@ -1,5 +1,6 @@
 """Checking at load that a rung gives the scores that the original model gave when it was packed."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from shared_core.errors import BundleError
 from shared_core.models.seam import RungDownError, Scorer
 from shared_core.parse.fields import Field
 from shared_core.parse.parser import Parser
+
+log = logging.getLogger("laya_plugins")
 
 FEWEST_EXAMPLES = 8
 
@@ -46,6 +49,13 @@ class SelfTest:
             if row not in batch.problems and _is_as_packed(answers, batch, row, inputs)
         ]
         self.rows = np.array(unchanged, np.int64)
+        if not unchanged:
+            log.warning(
+                "%s: the model is not tested at load, since the manifest's bounds, defaults or "
+                "values rule out every record in %s; pack it again, with a sample that fits them",
+                folder.root.name,
+                FILE,
+            )
 
     def examples(self, most: int) -> Batch | None:
         """Some to warm the model up on, which it is known to answer; unless there are too few."""

@@ -1,14 +1,15 @@
-"""What a Python model is given: a DataFrame, a list of texts, or an array."""
+"""What a Python model is given: a DataFrame, a list of texts, or a matrix."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from shared_core.arrays import Rows
+from shared_core.arrays import Rows, Scores
 from shared_core.batch import Batch
 from shared_core.encode.encoder import NumberEncoder
 from shared_core.extras import require
+from shared_core.models.seam import Scorer
 from shared_core.parse.fields import Field
 
 Reader = Callable[[Batch, Rows], Any]
@@ -32,18 +33,43 @@ def reader(fields: Sequence[Field], wants_frame: bool, dtypes: Mapping[str, str]
     )
 
 
+def matrix_reader(fields: Sequence[Field], dtypes: Mapping[str, str], is_sparse: bool) -> Reader:
+    is_single = set(dtypes.values()) == {"float32"}
+    encoder = NumberEncoder(fields, np.float32 if is_single else np.float64, {})
+    if not is_sparse:
+        return encoder
+    require("pack", "scipy")
+    from scipy.sparse import csr_matrix
+
+    return lambda batch, rows: csr_matrix(encoder(batch, rows))
+
+
 def whole_slots(fields: Sequence[Field], dtypes: Mapping[str, str]) -> list[int]:
     return [field.slot for field in fields if dtypes.get(field.name) in _WHOLE]
 
 
-def irregular_rows(fields: Sequence[Field], dtypes: Mapping[str, str]) -> Callable[..., bool]:
-    """A test for rows with a gap or a fraction, in a column of integers or truth values."""
-    slots = whole_slots(fields, dtypes)
-    return lambda batch, rows: bool(slots) and not _are_whole(batch.values[rows][:, slots])
+def keeping_dtypes(score: Scorer, fields: Sequence[Field], dtypes: Mapping[str, str]) -> Scorer:
+    """`score`, with a call of its own for each row that would change a column's dtype for others.
+
+    That is a gap or a fraction among integers or truth values, or a new value of a `category`.
+    """
+    whole = whole_slots(fields, dtypes)
+    coded = [field.slot for field in fields if dtypes.get(field.name) == "category"]
+
+    def score_apart(batch: Batch, rows: Rows) -> Scores:
+        values = batch.values[rows]
+        is_odd = ~_are_whole(values[:, whole]).all(axis=1) | (values[:, coded] < 0).any(axis=1)
+        if not is_odd.any():
+            return score(batch, rows)
+        groups = [np.flatnonzero(~is_odd), *np.flatnonzero(is_odd)[:, None]]
+        scores = np.concatenate([score(batch, rows[group]) for group in groups if len(group)])
+        return scores[np.argsort(np.concatenate(groups))]
+
+    return score_apart if whole or coded else score
 
 
-def _are_whole(numbers: Any) -> bool:
-    return bool(((numbers == np.floor(numbers)) & (np.abs(numbers) < 2**63)).all())
+def _are_whole(numbers: Any) -> Any:
+    return (numbers == np.floor(numbers)) & (np.abs(numbers) < 2**63)
 
 
 def _column(field: Field, dtype: str | None) -> Reader:
@@ -57,7 +83,7 @@ def _column(field: Field, dtype: str | None) -> Reader:
 
     def read(batch: Batch, rows: Rows) -> Any:
         numbers = encoder(batch, rows)[:, 0]
-        return numbers.astype(dtype) if dtype in _WHOLE and _are_whole(numbers) else numbers
+        return numbers.astype(dtype) if dtype in _WHOLE and _are_whole(numbers).all() else numbers
 
     return read
 

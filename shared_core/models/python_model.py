@@ -16,7 +16,6 @@ from shared_core.bundle.folder import MANIFEST, Folder
 from shared_core.bundle.manifest import ModelSection
 from shared_core.errors import BundleError, show
 from shared_core.models import python_inputs
-from shared_core.models.batching import row_by_row
 from shared_core.models.deadlines import Abandonable
 from shared_core.models.outputs import Outputs
 from shared_core.models.seam import Scorer, slots_of
@@ -46,6 +45,13 @@ def as_matrix(output: Any) -> Any:
     if isinstance(output, list) and np.ndim(output[0]) == 2:
         return np.stack([label[:, -1] for label in output], axis=1)
     return np.asarray(output)
+
+
+def probabilities_of(model: Any) -> Callable[[Any], Any]:
+    """Its `predict_proba` or, for a classifier without one, 1 for the class that it predicts."""
+    if hasattr(model, "predict_proba"):
+        return model.predict_proba  # type: ignore[no-any-return]
+    return lambda given: np.reshape(model.predict(given), (-1, 1)) == np.asarray(model.classes_)
 
 
 class PythonModel:
@@ -83,7 +89,9 @@ class PythonModel:
             [spec, str(fingerprint() if callable(fingerprint) else fingerprint)],
             [section.kind, section.classes, section.scores],
             [(field.feature, field.digest) for field in inputs],
-            *filter(None, [files, section.dtypes]),  # a bundle without these keeps its digest
+            *filter(
+                None, [files, section.dtypes and [section.dtypes, section.input]]
+            ),  # a bundle without these keeps its digest
         )
 
     def rungs(self, settings: Settings) -> Mapping[str, Callable[[], Scorer]]:
@@ -121,20 +129,23 @@ def _allowed_factory(section: ModelSection, allowed: Sequence[str]) -> str:
 
 def _scorer(spec: str, model: Any, section: ModelSection, inputs: Sequence[Field]) -> Scorer:
     method = "predict" if section.kind == "scores" else "predict_proba"
-    if not hasattr(model, method):
+    if not hasattr(model, method) and not (
+        section.kind == "classes" and hasattr(model, "classes_")
+    ):
         raise BundleError(f"setting model: what {spec} returns has no {method}(); add one")
     known = [str(name) for name in getattr(model, "classes_", ())]
     if sorted(known) == sorted(section.classes) and known != list(section.classes):
         raise BundleError(f"{spec} gives {known}; list model.classes in that order")
-    predict, outputs = getattr(model, method), Outputs(section, spec)
-    wants_frame = bool(section.dtypes) or hasattr(model, "feature_names_in_")
-    given = python_inputs.reader(inputs, wants_frame, section.dtypes)
-    is_irregular = python_inputs.irregular_rows(inputs, section.dtypes)
+    predict = model.predict if section.kind == "scores" else probabilities_of(model)
+    outputs = Outputs(section, spec)
+    if section.dtypes and section.input in ("array", "sparse"):
+        given = python_inputs.matrix_reader(inputs, section.dtypes, section.input == "sparse")
+    else:
+        wants_frame = bool(section.dtypes) or hasattr(model, "feature_names_in_")
+        given = python_inputs.reader(inputs, wants_frame, section.dtypes)
 
     def score(batch: Batch, rows: Rows) -> Scores:
-        if len(rows) > 1 and is_irregular(batch, rows):  # it would change the others' dtype
-            return row_by_row(score)(batch, rows)
         # The scores are copied, since it may use its array again.
         return outputs.scores(np.array(as_matrix(predict(given(batch, rows)))), len(rows))
 
-    return score
+    return python_inputs.keeping_dtypes(score, inputs, section.dtypes)

@@ -53,6 +53,8 @@ class Field:
     """A category's values. If it has any, its slot holds a position among them, or `UNLISTED`."""
     keeps_unlisted = False
     """Whether its slot tells unlisted values apart: see `UNLISTED`."""
+    is_strict = True
+    """Whether values that are probably mistakes are refused. An audit takes what a server took."""
     per_second = 1
     """For a time: how many of the unit that callers give it in make a second."""
     table: NDArray[Any] | None = None
@@ -74,6 +76,11 @@ class Field:
 
     def _default_number(self) -> float:
         return float(self.clean(self.feature.default))
+
+    def take_anything(self) -> None:
+        self.is_strict = False
+        if self.type == "time":
+            self.low, self.high = -LARGEST, LARGEST
 
     def is_missing(self, value: object) -> bool:
         return scalars.is_missing(value)

@@ -37,6 +37,8 @@ class Parser:
         self._all_optional = all(
             f.feature.optional or f.feature.default is not None for f in fields
         )
+        # A text's slots hold the hash of its default, and any other's are NaN until it is settled.
+        self._gap_slots = [f.slot for f in fields if f.type != "text" or f.feature.default is None]
         self._max_depth = settings.max_json_depth
         self._reader = RecordReader(fields, settings.max_json_depth)
         self._indirect = [field for field in fields if not field.direct]
@@ -67,7 +69,7 @@ class Parser:
             spare.values[0] = record if self._per_second is None else record / self._per_second
             return self._settle(spare)
         cells = self._reader.read_typed_one(record)
-        if cells is not None and not (self._all_optional and self._is_foreign(record, cells)):
+        if cells is not None and not (self._all_optional and self._columns.isdisjoint(record)):
             spare.cells = [cells]
             self._fill(spare.values, spare.cells)
             return self._settle(spare)
@@ -84,15 +86,14 @@ class Parser:
         batch = Batch(len(records), self._shape)
         batch.cells, problems = self._reader.read(records)
         self._fill(batch.values, batch.cells)
+        if self._all_optional and not vectors:
+            for row in self._rows_of_gaps(batch.values):
+                if row not in problems and self._is_foreign(records[row]):
+                    remedy = suggest("", self.fields)
+                    problems[row] = Problem(f"it has none of the bundle's fields; {remedy}")
         for name, vector in vectors.items() if vectors else ():
             batch.values[:, self.fields[name].slots] = vector
         self._settle(batch)
-        if self._all_optional and not vectors:
-            for row, (record, cells) in enumerate(zip(records, batch.cells, strict=True)):
-                if row not in problems and self._is_foreign(record, cells):
-                    problems[row] = Problem(
-                        f"it has none of the bundle's fields; {suggest('', self.fields)}"
-                    )
         for row, problem in problems.items():
             batch.problems[row] = problem
             batch.withdraw(row)
@@ -133,13 +134,15 @@ class Parser:
         fields = self.fields.values()
         return self.records([{f.name: f.example(random) for f in fields} for _ in range(count)])
 
-    def _is_foreign(self, record: Any, cells: Cells) -> bool:
+    def _rows_of_gaps(self, values: Matrix) -> list[int]:
+        return np.flatnonzero(np.isnan(values[:, self._gap_slots]).all(axis=1)).tolist()
+
+    def _is_foreign(self, record: Any) -> bool:
         """Whether it has fields, and none is ours. It would pass for a record of gaps."""
-        if any(
-            cell is not None and not (isinstance(cell, float) and cell != cell) for cell in cells
-        ):
-            return False
-        keys = documents.load(record, self._max_depth) if isinstance(record, bytes) else record
+        try:
+            keys = documents.load(record, self._max_depth) if isinstance(record, bytes) else record
+        except InvalidInput:  # in a field that is not ours, since ours have been read
+            return True
         return bool(keys) and self._columns.isdisjoint(keys)
 
     def _fill(self, values: Matrix, cells: list[Cells]) -> None:
@@ -174,6 +177,6 @@ class Parser:
 
     def _problem(self, values: NDArray[np.float64], slot: int) -> Problem:
         field, value = self._owners[slot], values[slot]
-        found = "missing" if math.isnan(value) else f"{value:.15g}"
+        found = "missing" if math.isnan(value) else f"{value * field.per_second:.15g}"
         place = f" at position {slot - field.slot}" if field.type == "vector" else ""
         return Problem(f"field {field.name!r} is {found}{place}; expected {field.expected}")

@@ -24,7 +24,7 @@ def column(batch: Batch, field: Field) -> list[Any]:
     if field.per_second != 1:
         scaled = numbers * field.per_second
         numbers = np.where(scaled.round() / field.per_second == numbers, scaled.round(), scaled)
-    if field.keeps_unlisted:  # to the letter, since the model reads them so
+    if field.keeps_unlisted:  # with their spaces and case, as the model is given them
         values = np.array(list(map(str, field.values_in(batch, np.arange(len(batch))))), object)
     elif field.numeric:
         values = np.asarray(numbers == 1 if field.type == "bool" else numbers, object)

@@ -100,7 +100,9 @@ class Atoms:
                 '`in` takes a list, as in ["a", "b"] or @blocked; for text use contains'
             )
         if value.type == "number":
-            return _atom(value, self._points(self._lists.read(items.value, _listed_number)))
+            is_strict = value.field is None or value.field.is_strict
+            read = _exact_listed_number if is_strict else _listed_number
+            return _atom(value, self._points(self._lists.read(items.value, read)))
         if value.field and value.type == "string":
             keys = self._lists.read(items.value, value.field.key)
             return self._probe(probes.Member(value.field, keys), _TRUE, value)
@@ -141,7 +143,10 @@ class Atoms:
                 raise RuleError(f'{show(item)} is not a time; write "2026-01-31T09:00Z"') from None
         number = finite(_checked(value, item))
         if value.field and value.field.type == "time" and abs(number) > value.field.high:
-            raise RuleError(f"{value} is in seconds to a rule, and {item} is past the year 9999")
+            raise RuleError(
+                f"rules see {value} in seconds, and {item} is then past the year 9999; "
+                'write seconds, or a time such as "2026-01-31T09:00Z"'
+            )
         return number
 
     def _search(self, op: str, args: tuple[Node, ...]) -> Atom:
@@ -180,7 +185,8 @@ def _checked(value: Value, item: Constant) -> Constant:
 
 def _exact(value: Value | str, item: Constant) -> Constant:
     """Past 2**53, one float stands for many integers, so equality would match the neighbours."""
-    if isinstance(item, int) and abs(item) > 2**53:
+    is_strict = isinstance(value, str) or value.field is None or value.field.is_strict
+    if is_strict and isinstance(item, int) and abs(item) >= 2**53:
         raise RuleError(
             f"{value} cannot tell {item} from its neighbours, since a number has 15 digits; "
             'give the feature `type = "id"`'
@@ -188,10 +194,14 @@ def _exact(value: Value | str, item: Constant) -> Constant:
     return item
 
 
+def _exact_listed_number(entry: str) -> float:
+    if entry.lstrip("+-").isdecimal():
+        _exact("a number", int(entry))
+    return _listed_number(entry)
+
+
 def _listed_number(entry: str) -> float:
     number = scalars.to_number(entry)
-    if abs(number) >= 2**53 and entry.lstrip("+-").isdecimal():
-        _exact("a number", int(entry))
     if not -kernels.LARGEST <= number <= kernels.LARGEST:
         raise ValueError
     return number

@@ -15,8 +15,8 @@ log = logging.getLogger("laya_plugins")
 
 Item = TypeVar("Item")
 
-_COMMENT = re.compile(r"(\s+#(\s|$)|(\s\s|\t)\s*#).*")
-"""After an entry. With one space before it and none after, as in `flat #5`, a # is part of it."""
+_COMMENT = re.compile(r"(\s#\s+[^\W\d]|(\s\s|\t)\s*#).*")
+"""After two spaces or a tab; or between single spaces and before a word, unlike in `flat # 5`."""
 
 
 class Lists:
@@ -39,6 +39,7 @@ class Lists:
                     n: e for n, e in numbered if e and not f"{e} ".startswith("# ")
                 }
                 _warn_of_ranges(file, self.entries[name])
+                _warn_of_hashes(file, self.entries[name])
             items = set()
             for number, entry in self.entries[name].items():
                 try:
@@ -74,3 +75,15 @@ def _warn_of_ranges(file: str, entries: dict[int, str]) -> None:
                     network,
                 )
                 return
+
+
+def _warn_of_hashes(file: str, entries: dict[int, str]) -> None:
+    for number, entry in entries.items():
+        if " #" in entry and not _COMMENT.search(entry):
+            log.warning(
+                "%s:%d: all of %s is taken as the entry; for a comment, put two spaces before #",
+                file,
+                number,
+                show(entry),
+            )
+            return

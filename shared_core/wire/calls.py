@@ -20,8 +20,8 @@ def _plain(value: Any) -> Any:
     """What JSON should hold for NumPy's and pandas's values, and other mappings."""
     if scalars.is_missing(value):
         return None
-    if isinstance(value, np.datetime64):
-        return scalars.to_seconds(value)
+    if isinstance(value, np.datetime64):  # not as a number, whose unit is the bundle's to say
+        value = scalars.to_time(value)
     for method in ("tolist", "isoformat"):
         if hasattr(value, method):
             return getattr(value, method)()

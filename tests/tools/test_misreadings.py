@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from laya_plugins import BundleError, InvalidInput
+from shared_core.wire import calls
 from tests.bundles import AMOUNT, feature, rule_only
 from tests.commands import run
 from tests.platforms.servers import PROGRAM
@@ -38,6 +39,8 @@ def test_milliseconds_are_refused_until_the_feature_has_that_unit(load):
     runtime = load(features=[AMOUNT, feature("at", "time", unit="ms")], rules=OLD)
     for at in (1_700_000_000_000, "1700000000000", "2023-11-14T22:13:20Z"):
         assert runtime.decide(record | {"at": at}).flags == ("old",)
+    sent = calls.to_json(record | {"at": np.datetime64("2026-02-01")}, 0)
+    assert runtime.decide_many([sent])[0].flags == ()
     assert runtime.decide(np.array([1, 1.7e12])).flags == ("old",)
     assert [d.flags for d in runtime.decide_many(np.array([[1, 1.7e12], [1, 1.8e12]]))] == [
         ("old",),
@@ -53,7 +56,7 @@ def test_a_time_in_milliseconds_is_traced_and_explained_in_them(load, tmp_path):
         changes = runtime.explain(record).counterfactuals
     assert [(change.feature, change.value) for change in changes] == [("at", 1_767_225_600_000)]
     assert run("audit", "verify", tmp_path / "trace").exit_code == 0
-    with pytest.raises(BundleError, match="in seconds to a rule"):
+    with pytest.raises(BundleError, match="past the year 9999; write seconds"):
         load(**parts | {"rules": "rule r { when: at < 1700000000000 then: force block }"})
 
 
@@ -72,11 +75,12 @@ def test_a_list_may_have_comments_and_is_told_that_a_range_will_not_match(load, 
     runtime = load(
         features=[AMOUNT, feature("key", "id")],
         rules="rule r { when: key in @bad then: force block }",
-        files={"bad.txt": "c7  # chargeback\nc8\t#fraud\nflat #5\n#tag\n10.1.0.0/16 # office\n"},
+        files={"bad.txt": "c7  # chargeback\nc8 # fraud\nflat # 5\n#tag\n10.1.0.0/16 # office\n"},
     )
-    records = [{"amount": 1, "key": key} for key in ("c7", "c8", "flat #5", "#tag", "flat")]
+    records = [{"amount": 1, "key": key} for key in ("c7", "c8", "flat # 5", "#tag", "flat")]
     assert runtime.decide_many(records).actions == ["block"] * 4 + ["allow"]
     assert logged()[0].startswith("bad.txt:5: 10.1.0.0/16 is a range")
+    assert logged()[1].startswith("bad.txt:3: all of 'flat # 5' is taken as the entry")
 
 
 @pytest.mark.parametrize(
@@ -92,6 +96,17 @@ def test_na_in_a_category_is_missing_unless_it_is_listed(decide, values, rules):
     assert [decision["rules"] for decision in decisions] == rules
 
 
+@pytest.mark.parametrize("test", ['== "NA"', "in @blocked"])
+def test_na_that_a_rule_looks_for_is_a_value(decide, test):
+    [decision], _ = decide(
+        "amount,country\n1,NA\n",
+        features=[AMOUNT, rule_only("country", "category", values=["US"], default="US")],
+        rules=f"rule r {{ when: country {test} then: force block }}",
+        files={"blocked.txt": "NA  # Namibia"},
+    )
+    assert decision["action"] == "block"
+
+
 @pytest.mark.parametrize("good_lines", [2, 200_000])
 def test_a_quote_that_is_never_closed(decide, good_lines):
     decisions, result = decide('amount,b,c\n1,2,3\n1,"2,3\n' + "1,2,3\n" * good_lines)
@@ -101,7 +116,7 @@ def test_a_quote_that_is_never_closed(decide, good_lines):
 
 
 def test_a_stray_quote_that_a_later_line_closes(decide):
-    decisions, _ = decide('amount,b\n1,"x\n2,y\n3,"z"\n400,w\n')
+    decisions, _ = decide('amount,b\n1,"x\n2,y\n3,"z"\n400,"two\nlines" \n')
     assert "line 2: a quote" in decisions[0]["error"]
     assert "runs on to line 4" in decisions[0]["error"]
     assert decisions[1]["action"] == "block"
@@ -124,8 +139,8 @@ def test_a_record_with_none_of_the_fields_is_refused(decide, load):
     runtime = load(**OPTIONAL)
     with pytest.raises(InvalidInput, match="none of the bundle's fields"):
         runtime.decide({"Amount": 500})
-    given = [{}, {"amount": None, "x": 1}, b'{"x": 1}']
-    assert runtime.decide_many(given, "keep").actions == ["allow", "allow", None]
+    given = [{}, {"amount": None, "x": 1}, b'{"x": 1}', b'{"x": "\xe9"}']
+    assert runtime.decide_many(given, "keep").actions == ["allow", "allow", None, None]
 
 
 def test_a_header_cannot_send_codes_to_the_terminal(bundle, tmp_path):
@@ -163,8 +178,9 @@ def test_a_huge_line_is_refused_before_it_is_read(decide):
 def test_times_with_one_meaning(decide, cell, time):
     rule = f'rule then_ {{ when: at == "{time}" then: add flag same }}'
     features = [AMOUNT, feature("at", "time")]
-    [decision], _ = decide(f'amount,at\n1,"{cell}"\n', features=features, rules=rule)
-    assert decision["flags"] == ["same"]
+    for content in (f'amount,at\n1,"{cell}"\n', json.dumps({"amount": 1, "at": cell})):
+        [decision], _ = decide(content, features=features, rules=rule)
+        assert decision["flags"] == ["same"]
 
 
 def test_a_date_that_reads_two_ways_waits_for_its_option(decide):

@@ -328,7 +328,7 @@ def test_what_cannot_be_converted_says_what_to_do(tmp_path):
             ).fit(texts, [0, 1] * 5),
             texts,
         ),
-        (ensemble.AdaBoostRegressor().fit([[0], [1]], [0, 1]), [[0], [1]]),
+        (ensemble.IsolationForest(n_estimators=2).fit([[0], [1]]), [[0], [1]]),
         (object(), [[0]]),
     ]:
         with pytest.raises(LayaError, match=r"package\.module:factory"):

@@ -15,7 +15,7 @@ from imblearn.pipeline import make_pipeline as make_sampling_pipeline
 from scipy import sparse
 from sklearn import ensemble, linear_model, model_selection, naive_bayes, preprocessing, svm
 from sklearn.calibration import CalibratedClassifierCV
-from sklearn.compose import make_column_transformer
+from sklearn.compose import TransformedTargetRegressor, make_column_transformer
 from sklearn.discriminant_analysis import QuadraticDiscriminantAnalysis
 from sklearn.feature_extraction.text import CountVectorizer, TfidfTransformer, TfidfVectorizer
 from sklearn.feature_selection import RFE, SelectKBest, chi2
@@ -324,6 +324,8 @@ def test_catboost_after_an_imputer_and_with_its_own_threshold(packed):
         xgboost.XGBRegressor(**TREES, objective="survival:cox"),
         lightgbm.LGBMRegressor(**LIGHTGBM, reg_sqrt=True),
         linear_model.PoissonRegressor(),
+        ensemble.AdaBoostRegressor(random_state=0),
+        TransformedTargetRegressor(linear_model.Ridge(), func=np.log1p, inverse_func=np.expm1),
         ensemble.StackingRegressor([("b", ensemble.BaggingRegressor()), ("s", svm.SVR())], cv=2),
     ],
     ids=lambda model: type(model).__name__,
@@ -359,6 +361,7 @@ def texts(count, seed):
             naive_bayes.MultinomialNB(),
         ],
         [TfidfVectorizer(), naive_bayes.BernoulliNB()],
+        [CountVectorizer(), SelectKBest(chi2, k=9), TfidfTransformer(), svm.SVC()],
         [CountVectorizer(), TfidfTransformer(sublinear_tf=True), xgboost.XGBClassifier(**TREES)],
         [
             make_union(
@@ -415,3 +418,49 @@ def test_a_threshold_in_the_users_own_predict(packed, logged):
     assert re.search(r"a threshold between 0\.29\d+ and 0\.30\d*: set model.threshold", logged()[0])
     with pytest.raises(LayaError, match="the bundle differs"):
         packed(CautiousWithoutProbabilities().fit(frame[NUMBERS], y), frame)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lightgbm.LGBMClassifier(**LIGHTGBM, objective="multiclassova"),
+        catboost.CatBoostClassifier(**CATBOOST, loss_function="MultiClassOneVsAll"),
+    ],
+    ids=lambda model: type(model).__name__,
+)
+def test_probabilities_that_do_not_add_up_to_one(packed, model):
+    frame, y, fresh = table(classes=3)
+    assert_same(packed(model.fit(frame[NUMBERS], y), frame), model, fresh[NUMBERS])
+
+
+@pytest.mark.parametrize("dtype", ["bool", "boolean", "category"])
+def test_truth_values_as_categories(packed, dtype):
+    frame, y, fresh = table()
+    frame, fresh = (rows.assign(city=(rows["a"] > 0).astype(dtype)) for rows in (frame, fresh))
+    models = [encoded(linear_model.LogisticRegression())]
+    models += [catboost.CatBoostClassifier(**CATBOOST, cat_features=["city"])] * (
+        dtype != "boolean"
+    )
+    for model in models:
+        assert_same(packed(model.fit(frame, y), frame), model, fresh)
+
+
+@pytest.mark.parametrize("file", ["sample.csv", "sample.parquet"])
+def test_none_that_an_imputer_passed_over_in_training(packed, tmp_path, file):
+    frame, y, fresh = table([*CITIES, None])
+    for rows in (frame := frame.copy(), fresh):
+        rows["city"] = rows["city"].astype(object).where(rows["city"].notna(), None)
+    steps = make_pipeline(SimpleImputer(strategy="most_frequent"), preprocessing.OneHotEncoder())
+    columns = make_column_transformer((steps, ["city"]), remainder="passthrough")
+    model = make_pipeline(columns, linear_model.LogisticRegression()).fit(frame, y)
+    (frame.to_csv if file.endswith("csv") else frame.to_parquet)(tmp_path / file, index=False)
+    assert_same(packed(model, tmp_path / file), model, fresh)
+
+
+@pytest.mark.parametrize(
+    ("model", "words"),
+    [(forest(), "is not fitted"), (forest().fit([[0], [1]], [1, 1]), "only the class 1")],
+)
+def test_a_model_that_is_not_ready(packed, model, words):
+    with pytest.raises(LayaError, match=words):
+        packed(model, [[0], [1]])

@@ -156,6 +156,16 @@ def test_the_manifest_is_still_the_users_to_edit(folder):
     assert Runtime.load(folder).decide(record).source == "model"
 
 
+def test_a_manifest_that_rules_out_every_record_is_warned_of(folder, logged):
+    edit(
+        folder / "laya.toml",
+        'name = "a"\ntype = "number"\noptional = true',
+        'name = "a"\ntype = "number"\nmin = 99',
+    )
+    Runtime.load(folder)
+    assert "the model is not tested at load" in logged()[0]
+
+
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [('"format":1', '"format":2', "upgrade"), ('"tolerance":[', '"tolerance":[1,', "in length")],
@@ -192,9 +202,12 @@ def test_the_next_version_keeps_all_that_the_old_manifest_had(tmp_path):
     assert after["model"]["trained_as"] == ["0", "1"]
 
 
-def test_a_threshold_that_was_the_old_models_own_goes_with_it(tmp_path):
+def test_the_old_models_own_threshold_goes_with_it_and_the_users_stays(tmp_path):
     model = model_selection.FixedThresholdClassifier(encoded(forest()), threshold=0.3).fit(FRAME, Y)
     old = pack(model, data=FRAME, out=tmp_path / "old")
     new = pack(BOOSTER, data=FRAME, from_bundle=old, out=tmp_path / "new")
     found = [re.findall("(?m)^threshold.*", (f / "laya.toml").read_text()) for f in (old, new)]
     assert found == [["threshold = 0.3"], []]
+    edit(old / "laya.toml", "threshold = 0.3", "threshold = 0.1")
+    new = pack(model, data=FRAME, from_bundle=old, out=tmp_path / "newer")
+    assert "threshold = 0.1\n" in (new / "laya.toml").read_text()

@@ -7,7 +7,12 @@ import joblib
 import lightgbm
 import numpy as np
 import pytest
+import xgboost
 import yaml
+from scipy import sparse
+from sklearn.feature_extraction.text import HashingVectorizer
+from sklearn.pipeline import make_pipeline
+from sklearn.svm import LinearSVC
 
 from laya_plugins import BundleError, LayaError, Runtime, pack
 from tests.commands import lines, report, run
@@ -15,10 +20,12 @@ from tests.tools.test_pack_parity import (
     CATBOOST,
     CITIES,
     LIGHTGBM,
+    NUMBERS,
     assert_same,
     encoded,
     forest,
     table,
+    texts,
     typed,
 )
 
@@ -91,6 +98,17 @@ class Whole:
 def test_a_fraction_does_not_change_the_dtype_of_its_batch_mates(packed):
     runtime = Runtime.load(packed(Whole(), with_integers(FRAME)[["shop"]]), model=LOAD)
     assert runtime.decide_many([{"shop": 1}, {"shop": 1.5}]).actions == ["1", "0"]
+
+
+class Codes:
+    def predict_proba(self, frame):
+        return frame["city"].cat.codes.to_numpy() / 10
+
+
+def test_a_new_category_does_not_change_the_codes_of_its_batch_mates(packed):
+    runtime = Runtime.load(packed(Codes(), typed(FRAME, CITIES)[["a", "city"]]), model=LOAD)
+    decisions = runtime.decide_many([{"a": 0, "city": city} for city in ("Bern", "Kiel", "Paris")])
+    assert decisions.probabilities[:, 1] == pytest.approx([0.6, 0.1, 0.6])
 
 
 def test_its_code_is_imported_only_if_the_deployment_names_it(packed):
@@ -172,3 +190,25 @@ def test_the_next_version_has_none_of_the_old_models_files(versions, tmp_path):
 def test_files_that_cannot_go_in(tmp_path, model, name, words):
     with pytest.raises(LayaError, match=words):
         pack(model, files=lines(tmp_path / name, []), data=FRAME, out=tmp_path / "m")
+
+
+def test_a_sparse_sample_stays_sparse(packed):
+    x = sparse.csr_matrix(FRAME[NUMBERS].to_numpy("f4").clip(0))
+    model = xgboost.XGBClassifier(n_estimators=9).fit(x[:1000], Y[:1000])
+    assert_same(Runtime.load(packed(model, x[:1000]), model=LOAD), model, x[1000:])
+
+
+def test_a_classifier_with_only_predict(packed):
+    sample, labels = texts(500, 0)
+    model = make_pipeline(HashingVectorizer(), LinearSVC()).fit(
+        sample, np.take(list("xyz"), labels)
+    )
+    fresh, runtime = texts(200, 1)[0], Runtime.load(packed(model, sample), model=LOAD)
+    assert_same(runtime, model, fresh, [{"text": text} for text in fresh])
+
+
+def test_a_model_that_needs_the_dtype_category_from_a_csv_file(packed, tmp_path):
+    model = lightgbm.LGBMClassifier(**LIGHTGBM).fit(typed(FRAME, CITIES), Y)
+    FRAME.to_csv(tmp_path / "sample.csv", index=False)
+    runtime = Runtime.load(packed(model, tmp_path / "sample.csv"), model=LOAD)
+    assert_same(runtime, model, typed(FRESH, CITIES))

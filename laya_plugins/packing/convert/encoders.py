@@ -32,16 +32,16 @@ def imputer(step: Any, features: Features) -> Features:
             computed.append(at)
         elif not pd.isna(old):
             origins[at] = Raw(raw.column, {old: fill, **raw.replaced})
-        elif old is None or raw.column.gap is not None:  # in strings, NaN does not match `None`
+        else:
             raw.column.gap = None if old is None else raw.column.gap
-            origins[at] = Raw(raw.column, {GAP: fill, **raw.replaced})
+            origins[at] = Raw(raw.column, {GAP: fill, **raw.replaced}, fills_none=old is None)
     if computed:
         x = features[computed].numbers()
         filled = _is_missing(x, old).equals(1).where(fills[computed], x)
         for position, at in enumerate(computed):
             origins[at], positions[at] = filled, position
     made = dataclasses.replace(features, origins=origins, positions=positions)
-    made = made[~pd.isna(fills)]  # it drops a column that was always missing
+    made = made[fills == fills]  # it drops a column that was always missing
     if step.add_indicator and len(step.indicator_.features_):
         made = Features.joined([made, indicator(step.indicator_, features)], features.is_sparse)
     is_converted = step.strategy in ("mean", "median") and not features.is_single
@@ -75,6 +75,10 @@ def encoder(step: Any, features: Features) -> Features:
             raise Unconvertible(f"an encoder that tells the missing values {spellings} apart")
         if (column := features.column(at)) and spellings:
             column.gap = spellings[0]
+        if not all(isinstance(v, str | int | float) or pd.isna(v) for v in values) or (
+            categories.dtype.kind in "mM"
+        ):
+            raise Unconvertible("an encoder of values that are neither strings nor numbers")
         known.append([value for value in values if not pd.isna(value)])
         gaps.append(spellings[0] if spellings else column.gap if column else np.nan)
     return _tabulate(step, features, known, gaps)

@@ -7,6 +7,7 @@ import numpy as np
 from sklearn import (
     base,
     calibration,
+    compose,
     discriminant_analysis,
     dummy,
     ensemble,
@@ -47,6 +48,8 @@ _WRAPPERS: dict[Any, Callable[[Any, Features, wrappers.Convert], Outputs]] = {
     (ensemble.BaggingClassifier, ensemble.BaggingRegressor): wrappers.bagging,
     (ensemble.StackingClassifier, ensemble.StackingRegressor): wrappers.stacking,
     ensemble.AdaBoostClassifier: wrappers.ada_boost,
+    ensemble.AdaBoostRegressor: wrappers.ada_boost_median,
+    compose.TransformedTargetRegressor: wrappers.transformed_target,
     multiclass.OneVsRestClassifier: wrappers.one_vs_rest,
     multiclass.OneVsOneClassifier: wrappers.one_vs_one,
     (multioutput.MultiOutputClassifier, multioutput.MultiOutputRegressor): wrappers.multi_output,
@@ -109,9 +112,9 @@ def convert(model: Any, features: Features) -> Outputs:
 
 
 def unwrapped(model: Any) -> Any:
-    """The estimator that answers for a search, or for one that is frozen or self-trained."""
+    """The estimator that answers for a search, or for another that only passes records on."""
     inner = transformers.unfrozen(getattr(model, "best_estimator_", model))
-    if type(model).__name__ == "SelfTrainingClassifier":
+    if type(model).__name__ in ("SelfTrainingClassifier", "RANSACRegressor"):
         inner = getattr(model, "estimator_", None) or model.base_estimator_
     return model if inner is model else unwrapped(inner)
 

@@ -38,6 +38,13 @@ class Raw:
 
     column: Column
     replaced: Mapping[Any, Any] = field(default_factory=dict)
+    fills_none: bool = False
+
+    @property
+    def gap(self) -> Any:
+        """What a missing category becomes, or `GAP`. To an imputer of NaN, `None` is a value."""
+        is_passed_over = self.column.gap is None and not self.fills_none
+        return GAP if is_passed_over else self.replaced.get(GAP, GAP)
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,6 +148,10 @@ class Inputs:
         if column.type in ("number", "bool", "vector"):
             return
         cells = self.values(column).dropna()
+        if cells.dtype.kind == "f" and np.isinf(cells).any():
+            raise UsageError(
+                f"{column.name!r} has infinities, which a bundle refuses; leave those rows out"
+            )
         if column.type in ("time", "other") or any(isinstance(cell, str) for cell in cells):
             raise UsageError(
                 f"the model takes {column.name!r} as a finite number, and does not say how the "
@@ -159,7 +170,7 @@ class Inputs:
             self.sample.keep_spellings(column.name, values)
         values = values | dict.fromkeys(self._look_alikes(column, values))
         is_bool = bool(values) and all(isinstance(value, bool | np.bool_) for value in values)
-        if is_bool:
+        if is_bool or (column.type == "bool" and values.keys() <= {0, 1}):
             column.type, column.values, column.keys = "bool", [False, True], {}
             return
         column.type, column.values = "category", list(values) or ["unused"]
@@ -200,7 +211,7 @@ class Inputs:
             return look_up_number(self._numbers_now(raw), known, table)
         positions, unknown = {value: at for at, value in enumerate(known)}, len(known)
         rows = [positions.get(raw.replaced.get(value, value), unknown) for value in column.values]
-        gap = positions.get(raw.replaced[GAP], unknown) if GAP in raw.replaced else unknown + 1
+        gap = unknown + 1 if raw.gap is GAP else positions.get(raw.gap, unknown)
         return _row(self._code(column), table[[*rows, gap, unknown]])
 
     def _numbers_now(self, raw: Raw) -> Tensor:
@@ -219,8 +230,8 @@ class Inputs:
         column = raw.column
         values = [raw.replaced.get(value, value) for value in column.values]
         names = [
-            str(value) if column.type == "bool" else scalars.to_name(value)
-            for value in [*values, raw.replaced.get(GAP, "")]
+            scalars.to_name(int(value) if isinstance(value, bool | np.bool_) else value)
+            for value in [*values, "" if raw.gap is GAP else raw.gap]
         ]
         code, slot = self._code(column), self._matrix[self._slots[column]]
         listed = code.look_up([*map(catboost_hash, names), 0])

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 from scipy import special
-from sklearn import decomposition, preprocessing
+from sklearn import decomposition, discriminant_analysis, preprocessing
 
 from laya_plugins.packing.convert.features import Features
 from laya_plugins.packing.graph import Tensor, Unconvertible, join
@@ -222,6 +222,12 @@ def projection(step: Any, features: Features) -> Features:
     return features.computed(x)
 
 
+def discriminant(step: Any, features: Features) -> Features:
+    weights = step.scalings_[:, : step._max_components]
+    x = features.dot(weights)
+    return features.computed(x - step.xbar_ @ weights if step.solver == "svd" else x)
+
+
 CONVERTERS: dict[type, Callable[[Any, Features], Features]] = {
     preprocessing.FunctionTransformer: function,
     preprocessing.StandardScaler: standard,
@@ -234,6 +240,7 @@ CONVERTERS: dict[type, Callable[[Any, Features], Features]] = {
     preprocessing.KBinsDiscretizer: bins,
     preprocessing.PowerTransformer: power,
     preprocessing.QuantileTransformer: quantile,
+    discriminant_analysis.LinearDiscriminantAnalysis: discriminant,
     decomposition.PCA: projection,
     decomposition.IncrementalPCA: projection,
     decomposition.TruncatedSVD: projection,

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from sklearn.feature_extraction import text
 
+from laya_plugins.packing.convert import scalers
 from laya_plugins.packing.convert.features import Features
 from laya_plugins.packing.convert.inputs import Terms
 from laya_plugins.packing.graph import Unconvertible
@@ -44,13 +45,21 @@ def tf_idf(step: Any, features: Features) -> Features:
         and terms.weighting == Weighting(terms.weighting.binary)
         and (terms.idf == 1).all()
     ):
-        raise Unconvertible("a TfidfTransformer that does not directly follow a CountVectorizer")
+        return _dense_tf_idf(step, features)
     single = features.is_single
     weighting = Weighting(terms.weighting.binary, bool(step.sublinear_tf), step.norm, single)
     idf = np.asarray(step.idf_, np.float64) if step.use_idf else terms.idf
     terms = dataclasses.replace(terms, weighting=weighting, idf=idf)
     made = Features.whole(features.inputs, terms, len(idf), np.float32 if single else np.float64)
     return dataclasses.replace(made, is_sparse=True)
+
+
+def _dense_tf_idf(step: Any, features: Features) -> Features:
+    """For counts that do not come straight from a vectoriser."""
+    x = features.numbers()
+    x = x.equals(0).where(0, x.apply("Log") + 1) if step.sublinear_tf else x
+    weights = features.computed(x * step.idf_ if step.use_idf else x, is_sparse=True)
+    return scalers.normalizer(step, weights) if step.norm else weights
 
 
 def presence(features: Features) -> Features | None:

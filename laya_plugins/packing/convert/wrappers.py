@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from sklearn import base, tree
+from sklearn import base, preprocessing, tree
 
-from laya_plugins.packing.convert import forests, svm
+from laya_plugins.packing.convert import forests, scalers, svm
 from laya_plugins.packing.convert.features import Features
 from laya_plugins.packing.convert.outputs import Outputs, shares
 from laya_plugins.packing.graph import Tensor, Unconvertible, join, total
@@ -153,6 +153,33 @@ def ada_boost(model: Any, features: Features, convert: Convert) -> Outputs:
     if count == 2:
         return Outputs.of_logits(margins)
     return Outputs((margins / (count - 1)).softmax(), margins)
+
+
+def ada_boost_median(model: Any, features: Features, convert: Convert) -> Outputs:
+    """The regressor: the lowest answer with half of the weight at or below it."""
+    count, features = len(model.estimators_), features.used().as_array()
+    if all(isinstance(part, tree.DecisionTreeRegressor) for part in model.estimators_):
+        parts = zip(model.estimators_, np.eye(count), strict=True)
+        made = [forests.read_tree(part, partial(np.multiply, row)) for part, row in parts]
+        each = forests.sums(made, np.zeros(count), features)
+    else:
+        each = join([convert(part, features).values() for part in model.estimators_])
+    weights = model.estimator_weights_[:count, None]
+    above = join([(each > each[at]).as_number() @ weights for at in range(count)])
+    return Outputs(margins=-(above > weights.sum() / 2).where(-np.inf, -each).max())
+
+
+def transformed_target(model: Any, features: Features, convert: Convert) -> Outputs:
+    values = features.computed(convert(model.regressor_, features).values(), dtype=np.float64)
+    transformer = model.transformer_
+    if isinstance(transformer, preprocessing.FunctionTransformer):
+        inverse = transformer.inverse_func
+        step = preprocessing.FunctionTransformer(inverse, kw_args=transformer.inv_kw_args)
+        return Outputs(margins=scalers.function(step, values).numbers())
+    if "Scaler" not in type(transformer).__name__:
+        raise Unconvertible(f"a target that is transformed by {type(transformer).__name__}")
+    at_0, at_1 = transformer.inverse_transform(np.outer([0, 1], np.ones(len(values))))
+    return Outputs(margins=values.numbers() * (at_1 - at_0) + at_0)
 
 
 def _of_winner(effects: Any, probabilities: Any) -> Any:
