@@ -30,7 +30,9 @@ def main(wanted: int = 500, first_seed: int = 0) -> None:
             continue
         outcome = "refused" if result.refusal else "WRONG" if result.wrong else "right"
         totals.update(["tried", outcome, *filter(None, [result.rung])])
-        if outcome != "right":
+        if "after PCA" in result.refusal:
+            totals["of them, trees after a matrix product"] += 1
+        elif outcome != "right":
             reason = result.refusal.partition("\n")[0] or f"{result.wrong} rows"
             print(f"{outcome} {seed}: {result.description}\n    {reason}", flush=True)
         if totals["tried"] == wanted:

@@ -344,6 +344,7 @@ def differing(runtime, model, given, records=None, tolerance=1e-4):
 
 def trial(seed, folder, warnings_so_far):
     """The result for one seed, or `None` if its libraries cannot fit or call that combination."""
+    np.random.seed(seed)  # which the steps without a random_state draw from
     recipe = Recipe(seed)
     frame, labels = recipe.table(TRAINING_ROWS, is_fresh=False)
     fresh, _ = recipe.table(FRESH_ROWS, is_fresh=True)

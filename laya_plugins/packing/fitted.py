@@ -136,7 +136,7 @@ def _input_names(model: Any) -> tuple[list[str] | None, int | None]:
     if names is None or str(names[0]) == "Column_0":  # which LightGBM makes up for an array
         members = [f.estimator for f in getattr(model, "calibrated_classifiers_", ())]
         members = members or [getattr(model, "estimator_", None)]
-        if library_of(members[0]) == "catboost":  # which keeps its names under another key
+        if getattr(members[0], "feature_names_", None):  # where CatBoost keeps them
             return _input_names(members[0])
         return None, getattr(model, "n_features_in_", None)
     return list(map(str, names)), len(names)

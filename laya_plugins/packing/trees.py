@@ -76,6 +76,28 @@ def write(ensemble: Ensemble, columns: Callable[[list[int]], Tensor]) -> Tensor:
     return Tensor(builder, builder.add("Cast", raw, to=DOUBLE), len(ensemble.base))
 
 
+def write_precisely(ensemble: Ensemble, columns: Callable[[list[int]], Tensor]) -> Tensor:
+    """As `write`, for sums that later cancel each other, and so need more than FP32.
+
+    Each leaf is split in two: a part on a grid so coarse that FP32 holds any sum, and the rest.
+    """
+    outputs, bounds = len(ensemble.base), np.full(len(ensemble.base), 1e-30)
+    for tree in ensemble.trees:
+        largest = np.zeros(outputs)
+        for output, weight in (item for n in tree if isinstance(n, dict) for item in n.items()):
+            largest[output] = max(largest[output], abs(weight))
+        bounds += largest
+    steps = (2.0 ** (np.ceil(np.log2(bounds)) - 22)).tolist()
+
+    def in_two(leaf: Leaf) -> Leaf:
+        coarse = {at: round(weight / steps[at]) * steps[at] for at, weight in leaf.items()}
+        return coarse | {outputs + at: weight - coarse[at] for at, weight in leaf.items()}
+
+    made = [[in_two(n) if isinstance(n, dict) else n for n in tree] for tree in ensemble.trees]
+    sums = write(Ensemble(made, [0.0] * 2 * outputs), columns)
+    return sums[:outputs] + sums[outputs:] + ensemble.base
+
+
 def _write_tree(keys: dict[str, list[Any]], number: int, tree: Tree) -> None:
     def node(at: int, mode: str, feature: int, value: float, yes: int, no: int, nan: bool) -> None:
         row = {"treeids": number, "nodeids": at, "modes": mode, "featureids": feature}

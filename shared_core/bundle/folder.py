@@ -5,6 +5,9 @@ import hashlib
 import os
 import shutil
 from pathlib import Path
+from typing import TypeVar
+
+import msgspec
 
 from shared_core.errors import BundleError
 
@@ -13,6 +16,7 @@ NOT_COPIED = shutil.ignore_patterns(".git", "..*")
 """The second is where Kubernetes keeps what a volume's files are links to."""
 
 BundlePath = str | os.PathLike[str]
+Stored = TypeVar("Stored", bound=msgspec.Struct)
 
 
 class Folder:
@@ -56,6 +60,23 @@ class Folder:
     def digest(self, name: str) -> str:
         with self.path(name).open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
+
+    def versioned(self, name: str, shape: type[Stored], version: int) -> Stored | None:
+        """A JSON file that `pack` writes, with a `format`, and that a bundle can do without."""
+        if not self.has(name):
+            return None
+        try:
+            stored = msgspec.json.decode(self.text(name), type=shape)
+        except msgspec.DecodeError as error:
+            raise BundleError(
+                f"{name}: {error}; pack the model again, or delete the file"
+            ) from None
+        if (found := stored.format) != version:  # type: ignore[attr-defined]
+            raise BundleError(
+                f"{name}: format is {found}, and this release reads {version}; "
+                "upgrade laya-plugins, or delete the file"
+            )
+        return stored
 
     def text(self, name: str, named_by: str = MANIFEST) -> str:
         """A text file, however an editor saved it: with or without a BOM, any line ending."""

@@ -7,7 +7,6 @@ import msgspec
 
 from shared_core.bundle.features import AboveZero, Finite
 from shared_core.bundle.folder import Folder
-from shared_core.errors import BundleError
 
 FILE = "self_test.json"
 FORMAT = 1
@@ -39,15 +38,4 @@ class KnownAnswers(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 def read_known_answers(folder: Folder) -> KnownAnswers | None:
-    if not folder.has(FILE):
-        return None
-    try:
-        answers = msgspec.json.decode(folder.text(FILE), type=KnownAnswers)
-    except msgspec.DecodeError as error:
-        raise BundleError(f"{FILE}: {error}; pack the model again, or delete the file") from None
-    if answers.format != FORMAT:
-        raise BundleError(
-            f"{FILE}: format is {answers.format}, and this release reads {FORMAT}; "
-            "upgrade laya-plugins, or delete the file"
-        )
-    return answers
+    return folder.versioned(FILE, KnownAnswers, FORMAT)

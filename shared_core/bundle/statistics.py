@@ -5,7 +5,6 @@ import msgspec
 from shared_core.bundle.features import Finite
 from shared_core.bundle.folder import Folder
 from shared_core.bundle.manifest import Share
-from shared_core.errors import BundleError
 
 FILE = "stats.json"
 FORMAT = 1
@@ -36,15 +35,4 @@ class Statistics(msgspec.Struct, frozen=True):
 
 
 def read_statistics(folder: Folder) -> Statistics | None:
-    if not folder.has(FILE):
-        return None
-    try:
-        statistics = msgspec.json.decode(folder.text(FILE), type=Statistics)
-    except msgspec.DecodeError as error:
-        raise BundleError(f"{FILE}: {error}; pack the model again, or delete the file") from None
-    if statistics.format != FORMAT:
-        raise BundleError(
-            f"{FILE}: format is {statistics.format}, and this release reads {FORMAT}; "
-            "upgrade laya-plugins, or delete the file"
-        )
-    return statistics
+    return folder.versioned(FILE, Statistics, FORMAT)

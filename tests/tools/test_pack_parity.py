@@ -14,8 +14,10 @@ from imblearn.over_sampling import SMOTE
 from imblearn.pipeline import make_pipeline as make_sampling_pipeline
 from scipy import sparse
 from sklearn import ensemble, linear_model, model_selection, naive_bayes, preprocessing, svm
+from sklearn.base import clone
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import TransformedTargetRegressor, make_column_transformer
+from sklearn.decomposition import PCA
 from sklearn.discriminant_analysis import QuadraticDiscriminantAnalysis
 from sklearn.feature_extraction.text import CountVectorizer, TfidfTransformer, TfidfVectorizer
 from sklearn.feature_selection import RFE, SelectKBest, chi2
@@ -386,7 +388,7 @@ def test_generated_combinations_are_right_or_refused(seed, tmp_path, logged):
     trials = (combinations.trial(seed + 24 * n, tmp_path, logged) for n in itertools.count())
     result = next(filter(None, trials))
     assert result.wrong == 0, result.description
-    assert not result.refusal or "floats=32" in result.description, result.refusal
+    assert not result.refusal or "after PCA or a like step" in result.refusal, result.refusal
 
 
 def test_libsvms_probabilities_at_every_margin(packed):
@@ -464,3 +466,56 @@ def test_none_that_an_imputer_passed_over_in_training(packed, tmp_path, file):
 def test_a_model_that_is_not_ready(packed, model, words):
     with pytest.raises(LayaError, match=words):
         packed(model, [[0], [1]])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "last"),
+    [
+        ("f4", xgboost.XGBClassifier(**TREES)),
+        ("f4", forest()),
+        ("f4", catboost.CatBoostClassifier(**CATBOOST)),
+        ("f4", lightgbm.LGBMClassifier(**LIGHTGBM)),
+        ("f8", ensemble.HistGradientBoostingClassifier(max_iter=25)),
+    ],
+    ids=lambda given: given if isinstance(given, str) else type(given).__name__,
+)
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [preprocessing.PowerTransformer()],
+        [preprocessing.PowerTransformer("box-cox")],
+        [preprocessing.FunctionTransformer(np.log1p), preprocessing.StandardScaler()],
+        [preprocessing.QuantileTransformer(n_quantiles=99, output_distribution="normal")],
+    ],
+    ids=["yeo-johnson", "box-cox", "log1p", "quantile"],
+)
+def test_values_that_fall_on_the_splits_after_a_curve(packed, steps, dtype, last):
+    """Few values, as prices have, so that the thresholds are values too."""
+    random = np.random.default_rng(0)
+    x = (random.integers(1, 600, (4000, 3)) / 10).astype(dtype)
+    y = (x[:, 0] * 3 % 2 + x[:, 1] / 30 + random.normal(size=4000) > 2).astype(int)
+    model = make_pipeline(*map(clone, [*steps, last])).fit(x[:1000], y[:1000])
+    assert_same(packed(model, x[:20]), model, x, rung="compiled")
+
+
+def test_trees_after_a_matrix_product_convert_only_where_rounding_cannot_decide(packed):
+    frame, y, fresh = (rows[NUMBERS] if rows.ndim > 1 else rows for rows in table())
+    model = make_pipeline(PCA(3), preprocessing.StandardScaler(), xgboost.XGBClassifier(**TREES))
+    assert_same(packed(model.fit(frame, y), frame), model, fresh, rung="compiled")
+    with pytest.raises(LayaError, match="in FP32 exactly"):
+        packed(model.fit(frame.astype("f4"), y), fresh.astype("f4"))
+    model = make_pipeline(PCA(3), ensemble.HistGradientBoostingClassifier(max_iter=9))
+    with pytest.raises(LayaError, match="histogram boosting after PCA"):
+        packed(model.fit(frame, y), fresh)
+
+
+def test_linear_trees_on_large_values(packed):
+    frame, y, fresh = (rows[NUMBERS] + 1e4 if rows.ndim > 1 else rows for rows in table())
+    model = lightgbm.LGBMClassifier(**LIGHTGBM, linear_tree=True).fit(frame, y)
+    assert not differing(packed(model, frame), model, fresh, tolerance=1e-6).any()
+
+
+def test_bagging_around_catboost(packed):
+    frame, y, fresh = (rows[NUMBERS].to_numpy() if rows.ndim > 1 else rows for rows in table())
+    model = ensemble.BaggingClassifier(catboost.CatBoostClassifier(**CATBOOST), 2).fit(frame, y)
+    assert_same(packed(model, frame), model, fresh, rung="compiled")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from laya_plugins.packing import trees
-from laya_plugins.packing.convert import catboost_statistics
+from laya_plugins.packing.convert import catboost_statistics, curves
 from laya_plugins.packing.convert.features import Features
 from laya_plugins.packing.convert.outputs import Outputs
 from laya_plugins.packing.graph import Unconvertible
@@ -53,6 +53,7 @@ def convert(model: Any, features: Features) -> Outputs:
     made = [_symmetric_tree(tree, tests, scale) for tree in dump.get("oblivious_trees", ())]
     made += [_tree(tree, tests, scale) for tree in dump.get("trees", ())]
     ensemble = trees.Ensemble(made, bias or [0.0] * outputs)
+    features = curves.aligned(features, ensemble, rounds_to_fp32=True)
     margins = trees.write(ensemble, lambda used: features[used].numbers())
 
     loss = _loss(model)

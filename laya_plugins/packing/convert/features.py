@@ -25,6 +25,14 @@ Origin = Raw | Terms | Tensor
 
 
 @dataclass(frozen=True, eq=False)
+class Product(Tensor):
+    """What follows from a matrix product, whose last bits depend on the library and the batch."""
+
+    is_single: bool
+    """Whether the original works that product out in FP32."""
+
+
+@dataclass(frozen=True, eq=False)
 class Features:
     inputs: Inputs
     origins: Sequence[Origin]
@@ -84,8 +92,16 @@ class Features:
     ) -> "Features":
         """A step's result. Unless it has a `dtype`, it is FP32 if these are, and else FP64."""
         dtype = dtype or (np.float32 if self.is_single else np.float64)
-        made = Features.whole(self.inputs, tensor.single(dtype == np.float32), tensor.width, dtype)
+        origin = tensor.single(dtype == np.float32)
+        if products := [p for p in {tensor, *self.origins} if isinstance(p, Product)]:
+            is_single = any(product.is_single for product in products)
+            origin = Product(origin.builder, origin.name, origin.width, is_single)
+        made = Features.whole(self.inputs, origin, tensor.width, dtype)
         return dataclasses.replace(made, is_sparse=is_sparse)
+
+    def projected(self, tensor: Tensor) -> "Features":
+        """As `computed`, for a step that multiplies matrices."""
+        return self.computed(Product(tensor.builder, tensor.name, tensor.width, self.is_single))
 
     def scaled(self, factor: float) -> "Features":
         """Times a number. Terms stay terms, since their products can take the factor along."""

@@ -7,7 +7,7 @@ import numpy as np
 from sklearn import base, dummy
 
 from laya_plugins.packing import trees
-from laya_plugins.packing.convert import encoders
+from laya_plugins.packing.convert import curves, encoders
 from laya_plugins.packing.convert.features import Features
 from laya_plugins.packing.convert.outputs import Outputs
 from laya_plugins.packing.graph import Tensor, Unconvertible
@@ -41,8 +41,11 @@ def read_tree(
     ]
 
 
-def sums(made: Sequence[trees.Tree], start: Any, features: Features) -> Tensor:
+def sums(
+    made: Sequence[trees.Tree], start: Any, features: Features, is_histograms: bool = False
+) -> Tensor:
     ensemble = trees.Ensemble(made, np.ravel(start).tolist())
+    features = curves.aligned(features, ensemble, not is_histograms, at_values=is_histograms)
     return trees.write(ensemble, lambda used: features[used].numbers())
 
 
@@ -85,7 +88,7 @@ def histogram_boosting(model: Any, features: Features) -> Outputs:
         for stage in model._predictors
         for output, predictor in enumerate(stage)
     ]
-    margins = sums(made, model._baseline_prediction, features)
+    margins = sums(made, model._baseline_prediction, features, is_histograms=True)
     if base.is_classifier(model):
         return Outputs.of_logits(margins)
     return Outputs(margins=margins.apply("Exp") if model.loss in ("poisson", "gamma") else margins)

@@ -9,6 +9,7 @@ import pandas as pd
 
 from laya_plugins.errors import UsageError
 from laya_plugins.packing import trees
+from laya_plugins.packing.convert import curves
 from laya_plugins.packing.convert.features import Features
 from laya_plugins.packing.convert.outputs import Outputs
 from laya_plugins.packing.graph import Tensor, Unconvertible
@@ -51,13 +52,14 @@ def convert(model: Any, features: Features) -> Outputs:
         reader.tree(tree["tree_structure"], number % outputs)
         for number, tree in enumerate(dump["tree_info"])
     ]
-    features = _prepared(features, dump, reader)
     ensemble = trees.Ensemble(made, [0.0] * (outputs + len(reader.slopes)))
-    sums = trees.write(ensemble, lambda used: features[used].numbers())
+    features = _prepared(curves.aligned(features, ensemble, rounds_to_fp32=False), dump, reader)
+    write = trees.write_precisely if reader.slopes else trees.write
+    sums = write(ensemble, lambda used: features[used].numbers())
     margins = sums[:outputs]
     if reader.slopes:
         targets, columns = np.transpose(list(reader.slopes))
-        x = features[columns].numbers() - [reader.centres[at] for at in columns]
+        x = features[columns].numbers()
         margins += (sums[outputs:] * x.if_missing(0)) @ np.eye(outputs)[targets]
     if name.startswith(("binary", "cross_entropy", "multiclassova")):
         return Outputs(margins.sigmoid(), _margins(model, margins, slope))
@@ -86,8 +88,6 @@ class _Reader:
         self.zero_is_missing: set[int] = set()
         self.slopes: dict[tuple[int, int], int] = {}
         """For linear trees: the extra output that sums an output's slopes on a feature."""
-        self.centres: dict[int, float] = {}
-        """A value of each feature to measure from, which keeps those sums small."""
 
     def tree(self, root: dict[str, Any], output: int) -> trees.Tree:
         order, nodes = [root], list[trees.Split | trees.Leaf]()
@@ -111,7 +111,6 @@ class _Reader:
             codes = list(map(int, str(node["threshold"]).split("||")))
             return trees.Split(feature, codes, left, right, False)
         threshold = float(node["threshold"])
-        self.centres.setdefault(feature, threshold if abs(threshold) < 1e300 else 0.0)
         if node["missing_type"] == "Zero":
             self.zero_is_missing.add(feature)
         # A feature that was never missing in training takes NaN as zero.
@@ -126,7 +125,6 @@ class _Reader:
         ):
             extra = self.slopes.setdefault((output, feature), self._outputs + len(self.slopes))
             leaf[extra] = slope * self._scale
-            leaf[output] += slope * self._scale * self.centres.setdefault(feature, 0.0)
         return leaf
 
 

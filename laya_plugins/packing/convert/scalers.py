@@ -219,13 +219,13 @@ def projection(step: Any, features: Features) -> Features:
         x -= step.mean_ @ step.components_.T
     if getattr(step, "whiten", False):
         x /= np.maximum(np.sqrt(step.explained_variance_), np.finfo(np.float64).eps)
-    return features.computed(x)
+    return features.projected(x)
 
 
 def discriminant(step: Any, features: Features) -> Features:
     weights = step.scalings_[:, : step._max_components]
     x = features.dot(weights)
-    return features.computed(x - step.xbar_ @ weights if step.solver == "svd" else x)
+    return features.projected(x - step.xbar_ @ weights if step.solver == "svd" else x)
 
 
 CONVERTERS: dict[type, Callable[[Any, Features], Features]] = {

@@ -8,7 +8,7 @@ from sklearn.compose import ColumnTransformer
 from sklearn.feature_selection import SelectorMixin
 from sklearn.pipeline import FeatureUnion, Pipeline
 
-from laya_plugins.packing.convert import encoders, scalers, stock, vectorizers
+from laya_plugins.packing.convert import curves, encoders, scalers, stock, vectorizers
 from laya_plugins.packing.convert.features import Features
 
 _CONVERTERS = scalers.CONVERTERS | encoders.CONVERTERS | vectorizers.CONVERTERS
@@ -31,13 +31,13 @@ def transform(step: Any, features: Features) -> Features:
         return _side_by_side(step, [(n, part, features) for n, part in step.transformer_list], None)
     features.used()
     if convert := _CONVERTERS.get(type(step)):
-        return convert(step, features)
+        return curves.traced(step, features, convert(step, features))
     if isinstance(step, SelectorMixin):
         return _as_output(step, features)[step.get_support()]
     columns = map(features.column, range(len(features)))
     if all(c and c.type == "category" and isinstance(c.values[0], str) for c in columns):
         return encoders.other_encoder(step, features)
-    return features.computed(stock.convert(step, features))
+    return features.projected(stock.convert(step, features))
 
 
 def unfrozen(step: Any) -> Any:

@@ -198,7 +198,7 @@ def stacking(model: Any, features: Features, convert: Convert) -> Outputs:
             columns.append(outputs.winner() @ np.reshape(part.classes_, (-1, 1)))
         else:
             columns.append(outputs.values())
-    stacked = features.computed(join(columns), dtype=np.float64)
+    stacked = Features.whole(features.inputs, joined := join(columns), joined.width, np.float64)
     if model.passthrough:
         stacked = Features.joined([stacked, features], features.is_sparse).as_array()
     return convert(model.final_estimator_, stacked)

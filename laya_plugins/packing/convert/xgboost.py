@@ -13,6 +13,7 @@ from scipy import special
 
 from laya_plugins.errors import UsageError
 from laya_plugins.packing import trees
+from laya_plugins.packing.convert import curves
 from laya_plugins.packing.convert.features import Features
 from laya_plugins.packing.convert.outputs import Outputs
 from laya_plugins.packing.graph import Tensor, Unconvertible
@@ -69,7 +70,9 @@ def convert(model: Any, features: Features) -> Outputs:
         return x
 
     if "trees" in stored:
-        margins = trees.write(trees.Ensemble(_trees(model, booster), start.tolist()), columns)
+        ensemble = trees.Ensemble(_trees(model, booster), start.tolist())
+        features = curves.aligned(features, ensemble, rounds_to_fp32=True)
+        margins = trees.write(ensemble, columns)
     else:
         *weights, bias = np.reshape(stored["weights"], (-1, outputs))
         # The linear booster adds the first class's start to every class.
