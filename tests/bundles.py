@@ -1,9 +1,12 @@
 """Small bundles whose answers can be worked out by hand, and a spy on their models."""
 
+from pathlib import Path
+
 import numpy as np
 import onnx.parser
 import tomli_w
 
+SAMPLES = Path(__file__).parent / "samples"
 AMOUNT = {"name": "amount", "type": "number"}
 
 

@@ -7,7 +7,6 @@ import shutil
 import subprocess
 import sys
 import tomllib
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,9 +18,9 @@ from laya_plugins import LayaError, Runtime
 from shared_core.serving.service import Service
 from shared_core.wire import calls, protocol
 from shared_core.wire.endpoint import Endpoint
-from tests.bundles import AMOUNT, feature, linear, rule_only, write
+from tests.bundles import AMOUNT, SAMPLES, feature, linear, rule_only, write
 
-SAMPLE = Path(__file__).parents[1] / "samples/bundle-format-1"
+SAMPLE = SAMPLES / "bundle-format-1"
 MANIFEST = tomllib.loads((SAMPLE / "laya.toml").read_text(encoding="utf-8"))
 RULES = (SAMPLE / "rules.laya").read_bytes()
 WORDS = [

@@ -1,12 +1,13 @@
 """What users stored with a release opens in every later one. The samples are never rewritten."""
 
 import json
+import pickle
 import shutil
-from pathlib import Path
 
+import numpy as np
 import pytest
 
-from laya_plugins import Runtime
+from laya_plugins import Decision, Explanation, InvalidInput, LayaClassifier, Runtime
 from laya_plugins.auditing.bundles import Bundles
 from laya_plugins.auditing.reading import Chains, files_of
 from laya_plugins.auditing.verifying import verify
@@ -15,8 +16,7 @@ from shared_core.bundle.self_test import read_known_answers
 from shared_core.bundle.statistics import read_statistics
 from shared_core.profiles import Machine, with_profile
 from shared_core.settings import Settings
-
-SAMPLES = Path(__file__).parents[1] / "samples"
+from tests.bundles import SAMPLES
 
 
 def test_a_bundle_of_format_1():
@@ -59,3 +59,25 @@ def test_a_snapshot_of_format_1(tmp_path):
     runtime = Runtime.load(SAMPLES / "bundle-format-1", snapshot_dir=tmp_path)
     decision = runtime.decide({"amount": 150, "country": "US"})
     assert (decision.action, decision.source) == ("block", "exact")
+
+
+def unpickled(name):
+    return pickle.loads((SAMPLES / f"pickles-5216ed1/{name}.pickle").read_bytes())
+
+
+def test_pickled_answers_and_errors():
+    decision, explanation = unpickled("decision"), unpickled("explanation")
+    assert (type(decision), type(explanation)) == (Decision, Explanation)
+    assert decision.probabilities == explanation.probabilities == {"allow": 0.0, "block": 1.0}
+    assert decision.digest == Runtime.load(SAMPLES / "bundle-format-1").digest
+    assert "amount: 150 -> 100 gives allow" in str(explanation)
+    assert unpickled("decisions").actions == ["block", "allow"]
+    with pytest.raises(InvalidInput, match=r"^\[InvalidInput\] row 0: field 'amount' is missing"):
+        raise unpickled("error")
+
+
+def test_a_pickled_classifier():
+    classifier = unpickled("classifier")
+    assert type(classifier) is LayaClassifier
+    assert (classifier.model_version, classifier.max_disagreement) == ("v7", 0.02)
+    assert classifier.predict(np.array([[1], [500]], np.float32)).tolist() == [0, 1]
