@@ -27,8 +27,8 @@ def base():
 
 def served(platform):
     from laya_plugins.cli.options import On
-    from laya_plugins.launch.plan import Plan
-    from laya_plugins.launch.server import launch
+    from laya_plugins.deploy.serve.plan import Plan
+    from laya_plugins.deploy.serve.server import launch
 
     with launch(On(platform).platform(), Plan.private(Path("payments").absolute())) as server:
         assert laya.Client(server.address, "payments").decide(RECORDS[-1]).action == "block"

@@ -13,8 +13,8 @@ from benchmarks.measure import batches, rate, report, run, take_turns
 from benchmarks.servers import Target
 from laya_plugins import Runtime
 from laya_plugins.cli.options import On
-from laya_plugins.launch.plan import Plan
-from laya_plugins.launch.server import launch
+from laya_plugins.deploy.serve.plan import Plan
+from laya_plugins.deploy.serve.server import launch
 from tests.redis_server import Redis
 
 SECONDS = 4

@@ -10,10 +10,10 @@ import numpy as np
 
 from benchmarks.measure import run
 from laya_plugins import AsyncClient, LayaError
+from laya_plugins.analysis.bench import load_generator
 from laya_plugins.cli.options import On
-from laya_plugins.launch.plan import Plan
-from laya_plugins.launch.server import Server, launch
-from laya_plugins.load import driving
+from laya_plugins.deploy.serve.plan import Plan
+from laya_plugins.deploy.serve.server import Server, launch
 from tests import bundles
 from tests.platforms import faulty
 
@@ -132,7 +132,9 @@ async def overload(server: Server, control: Path) -> None:
         for load, seconds in ((0.25, 3), (3, 8), (0.25, 3)):
             rate, random = load * HEAVY_CAPACITY / len(records), np.random.default_rng(0)
             own = (
-                await driving.on_schedule_async(send, driving.arrivals(rate, seconds, 1, random))
+                await load_generator.on_schedule_async(
+                    send, load_generator.arrivals(rate, seconds, 1, random)
+                )
             ).summary(4)
             print(
                 f"  {load}x capacity: {own['records_a_second']:.0f} records/s, p99 "

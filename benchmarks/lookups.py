@@ -29,7 +29,7 @@ def filled(folder: Path, entries: int) -> Runtime:
     before = psutil.Process().memory_info().rss
     for chunk in range(1, entries // CHUNK):
         runtime.decide_many(vectors(chunk))
-    cache = runtime._current().memory
+    cache = runtime._current().cache_state
     arrays = cache.exact.entries, cache.exact.buckets, cache.exact.scores, *cache.lsh._insert.args
     held = sum(getattr(array, "nbytes", 0) for array in arrays)
     grown = psutil.Process().memory_info().rss - before

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from benchmarks import workload
 from benchmarks.measure import batches, rate, report, run, take_turns
-from laya_plugins import Runtime, offline, statistics
+from laya_plugins import Runtime, offline
+from laya_plugins.build import statistics
 
 ROUNDS = 301
 
@@ -24,7 +25,7 @@ def counting(runtime: Runtime, is_on: bool, round_):
 
 def until_written(runtime: Runtime, round_):
     """A round's rate, with the time that the trace then takes to catch up."""
-    writer = runtime._versions._loader._trace
+    writer = runtime._registry._loader._trace
 
     def whole() -> float:
         start, alone = time.perf_counter(), round_()

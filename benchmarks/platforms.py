@@ -14,7 +14,7 @@ from tritonclient.grpc import service_pb2
 
 from benchmarks import servers, text, workload
 from benchmarks.measure import batches, report, run, take_turns
-from laya_plugins.load.driving import Tally
+from laya_plugins.analysis.bench.load_generator import Tally
 
 PLATFORMS = ("ray-default", "ray", "bento", "triton")
 IN_FLIGHT = 16

@@ -17,8 +17,8 @@ from benchmarks import streams
 from benchmarks.measure import report, run, take_turns
 from laya_plugins import pack
 from laya_plugins.cli.options import On
-from laya_plugins.launch.plan import Command, Plan
-from laya_plugins.launch.server import launch
+from laya_plugins.deploy.serve.plan import Command, Plan
+from laya_plugins.deploy.serve.server import launch
 from tests import checkpoints
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"

@@ -7,10 +7,11 @@ import pandas as pd
 
 from benchmarks import streams
 from benchmarks.measure import run
-from shared_core.batch import MODEL
+from shared_core.api.settings import Settings
 from shared_core.bundle.manifest import CacheSection
-from shared_core.pipeline import Pipeline
-from shared_core.settings import Settings
+from shared_core.pipeline.builder import build_pipeline
+from shared_core.pipeline.resources import SharedResources
+from shared_core.stages.batch import MODEL
 
 SEEDS = range(20)
 BATCH = 32
@@ -21,9 +22,10 @@ class Replay:
     """The model's scores are worked out once, and looked up whenever the cache asks for them."""
 
     def __init__(self, folder: Path, traffic: pd.DataFrame, scores: np.ndarray) -> None:
-        self._pipeline = Pipeline(folder, Settings())
+        self._pipeline = build_pipeline(folder, SharedResources.offline(Settings()))
         self._batch = self._pipeline.parser.many(traffic)
-        assert len(self._pipeline.policy.apply(self._batch)) == len(traffic)
+        self._pipeline.policy.apply(self._batch)
+        assert len(self._batch.rows_to_score) == len(traffic)
         self._start, self._scores = self._batch.outcome.copy(), scores
 
     def __call__(self, **keys: object) -> tuple[np.ndarray, np.ndarray]:

@@ -8,14 +8,16 @@ import zen
 
 from benchmarks import workload
 from benchmarks.measure import batches, rate, report, run, take_turns
-from shared_core.batch import Batch
-from shared_core.pipeline import Pipeline
-from shared_core.settings import Settings
+from shared_core.api.settings import Settings
+from shared_core.pipeline.builder import build_pipeline
+from shared_core.pipeline.pipeline import Pipeline
+from shared_core.pipeline.resources import SharedResources
+from shared_core.stages.batch import Batch
 
 
 def pipeline_with(folder: Path, rules: list) -> Pipeline:
     (folder / "rules.laya").write_text(workload.rules_text(rules))
-    return Pipeline(folder, Settings())
+    return build_pipeline(folder, SharedResources.offline(Settings()))
 
 
 def zen_expression(rules: list):
@@ -26,7 +28,7 @@ def zen_expression(rules: list):
 
 def ours(pipeline: Pipeline, records: list[dict], size: int):
     """From dicts, as zen-engine starts: parsing and validation count."""
-    spare = Batch(1, pipeline.shape)
+    spare = Batch(1, pipeline.parser.shape)
     if size == 1:
         return rate(lambda own: pipeline.policy.apply(pipeline.parser.one(own, spare)), records)
     many = batches(records, size)

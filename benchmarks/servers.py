@@ -11,11 +11,11 @@ from pathlib import Path
 import grpc
 import numpy as np
 
-from laya_plugins.launch import bento, ray, triton
-from laya_plugins.launch.plan import Command, Plan
-from laya_plugins.launch.server import Server, launch
-from laya_plugins.load import driving
-from shared_core.wire import calls, protocol
+from laya_plugins.analysis.bench import load_generator
+from laya_plugins.deploy.serve import bento, ray, triton
+from laya_plugins.deploy.serve.plan import Command, Plan
+from laya_plugins.deploy.serve.server import Server, launch
+from shared_core.protocol import calls, open_inference
 
 ROOT = Path(__file__).parents[1]
 
@@ -33,21 +33,23 @@ class Target:
     async def connect(self):
         metadata = self.application and [("application", self.application)]
         async with grpc.aio.insecure_channel(self.server.address) as channel:
-            infer = channel.unary_unary(f"/{protocol.SERVICE}/ModelInfer")
+            infer = channel.unary_unary(f"/{open_inference.SERVICE}/ModelInfer")
             yield lambda request: infer(request, metadata=metadata, timeout=30)
 
     def cpu_seconds(self) -> float:
         return sum(sum(process.cpu_times()[:2]) for process in self.server.processes())
 
-    def closed_loop(self, requests: list[bytes], in_flight: int, seconds: float) -> driving.Tally:
-        return self._drive(requests, driving.flat_out_async, in_flight, seconds)
+    def closed_loop(
+        self, requests: list[bytes], in_flight: int, seconds: float
+    ) -> load_generator.Tally:
+        return self._drive(requests, load_generator.flat_out_async, in_flight, seconds)
 
-    def open_loop(self, requests: list[bytes], rate: float, seconds: float) -> driving.Tally:
-        times = driving.arrivals(rate, seconds, 1, np.random.default_rng(0))
-        return self._drive(requests, driving.on_schedule_async, times)
+    def open_loop(self, requests: list[bytes], rate: float, seconds: float) -> load_generator.Tally:
+        times = load_generator.arrivals(rate, seconds, 1, np.random.default_rng(0))
+        return self._drive(requests, load_generator.on_schedule_async, times)
 
-    def _drive(self, requests: list[bytes], driver, *arguments) -> driving.Tally:
-        async def send() -> driving.Tally:
+    def _drive(self, requests: list[bytes], driver, *arguments) -> load_generator.Tally:
+        async def send() -> load_generator.Tally:
             async with self.connect() as call:
                 await call(requests[0])
                 return await driver(

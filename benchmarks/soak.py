@@ -9,10 +9,10 @@ from benchmarks import workload
 from benchmarks.faults import megabytes
 from benchmarks.measure import run
 from laya_plugins import AsyncClient
-from laya_plugins.launch import bento
-from laya_plugins.launch.plan import Plan
-from laya_plugins.launch.server import Server, launch
-from laya_plugins.load import driving
+from laya_plugins.analysis.bench import load_generator
+from laya_plugins.deploy.serve import bento
+from laya_plugins.deploy.serve.plan import Plan
+from laya_plugins.deploy.serve.server import Server, launch
 
 RATE = 100
 RECORDS = 8
@@ -29,7 +29,9 @@ async def soak(server: Server, records: list[dict]) -> None:
             )
 
         for minute in range(1, 11):
-            tally = await driving.on_schedule_async(send, driving.arrivals(RATE, 60, 3, random))
+            tally = await load_generator.on_schedule_async(
+                send, load_generator.arrivals(RATE, 60, 3, random)
+            )
             print(
                 f"  minute {minute:2}: {megabytes(server):.1f} MB, {tally.errors.total()} errors",
                 flush=True,

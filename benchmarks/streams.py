@@ -32,7 +32,7 @@ def read(data: Path, name: str) -> pd.DataFrame:
 def with_cache(folder: Path, settings: dict | None = None, **keys: object) -> Runtime:
     """The bundle with other keys in its `[cache]`, which is off unless they give a mode."""
     runtime = Runtime.load(folder, **settings or {})
-    runtime._versions.current = runtime._current().with_cache(
+    runtime._registry.current = runtime._current().with_cache(
         CacheSection(**{"mode": "off"} | keys)
     )
     return runtime

@@ -12,10 +12,12 @@ from xgboost import XGBClassifier
 
 from benchmarks import streams
 from benchmarks.measure import batches, rate, run, take_turns
-from laya_plugins import Runtime, evaluation, offline, train
-from laya_plugins.training import fitting, storing, targets
-from laya_plugins.training.inputs import Inputs
-from laya_plugins.training.network import DROPOUT, Pass
+from laya_plugins import Runtime, offline, train
+from laya_plugins.analysis import evaluate
+from laya_plugins.build.train import optimizer, storage, targets
+from laya_plugins.build.train.inputs import NetworkInputs
+from laya_plugins.build.train.network import DROPOUT, Pass
+from shared_core.pipeline.executor import run_stages
 
 TABLES = ("bank_marketing", "shuttle", "phishing_websites")
 COSTS = pd.DataFrame({"no": {"no": 0, "yes": 1}, "yes": {"no": 5, "yes": 0}})
@@ -52,18 +54,20 @@ def trees(seen: pd.DataFrame, held: pd.DataFrame) -> np.ndarray:
     return model.predict_proba(table[len(seen) :])
 
 
-@fitting.repeatable(0)
+@optimizer.repeatable(0)
 def plain(folder: Path, seen: pd.DataFrame, held: pd.DataFrame) -> np.ndarray:
-    inputs, network = Inputs(folder), Plain(storing.read(folder)[0])
+    inputs, network = NetworkInputs(folder), Plain(storage.read(folder)[0])
     labels = torch.tensor(np.unique(seen["label"], return_inverse=True)[1])
     rows = map(torch.tensor, targets.split(inputs.of(seen, "").numpy(), labels.numpy(), 0.15))
-    lesson = fitting.Lesson(
-        "", inputs.of(seen, ""), fitting.of_labels(network, labels, None), *rows
+    lesson = optimizer.TrainingBatch(
+        "", inputs.of(seen, ""), optimizer.of_labels(network, labels, None), *rows
     )
-    fitting.fit(network, lesson, 60)
-    fitting.calibrate(network, lesson, labels)
+    optimizer.fit(network, lesson, 60)
+    optimizer.calibrate(network, lesson, labels)
     return (
-        (fitting.raw_scores(network, inputs.of(held, "")) / network.temperature).softmax(1).numpy()
+        (optimizer.raw_scores(network, inputs.of(held, "")) / network.temperature)
+        .softmax(1)
+        .numpy()
     )
 
 
@@ -75,7 +79,7 @@ def routed(folder: Path, seen: pd.DataFrame, held: pd.DataFrame) -> np.ndarray:
 def quality(scores: np.ndarray, held: pd.DataFrame) -> str:
     truth = np.unique(held["label"], return_inverse=True)[1]
     right = scores.argmax(axis=1) == truth
-    error = evaluation.calibration(scores.max(axis=1), right)["calibration_error"]
+    error = evaluate.calibration(scores.max(axis=1), right)["calibration_error"]
     area = roc_auc_score(truth, scores[:, 1])
     return f"AUC {area:.4f}  accuracy {right.mean():.4f}  calibration {error:.4f}"
 
@@ -110,7 +114,7 @@ def judgements(frame: pd.DataFrame, random: np.random.Generator) -> pd.DataFrame
 
 def cost(folder: Path, held: pd.DataFrame) -> float:
     pipeline = offline.load(folder)
-    pipeline.decide(batch := pipeline.parser.many(held))
+    run_stages(pipeline, batch := pipeline.parser.many(held))
     actions = np.array(pipeline.manifest.model.classes)[batch.scores.argmax(axis=1)]
     return float(
         np.mean([COSTS[label][own] for label, own in zip(held["label"], actions, strict=True)])

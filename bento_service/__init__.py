@@ -1,6 +1,6 @@
 """Bundles on BentoML. `docs/bentoml.md` shows each way to use these."""
 
-from shared_core.extras import require as _require
+from shared_core.api.extras import require as _require
 
 _require("bento", "bentoml", "grpc_health")
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from shared_core.errors import BundleError
-from shared_core.wire import handlers, protocol
-from shared_core.wire.endpoint import Endpoint
+from shared_core.api.errors import BundleError
+from shared_core.protocol import handlers, open_inference
+from shared_core.protocol.endpoint import Endpoint
 
 DRAIN_SECONDS = 10
 
@@ -45,7 +45,7 @@ class GrpcServer:
             ) from None
 
     async def start(self) -> None:
-        await self._health.set(protocol.SERVICE, health_pb2.HealthCheckResponse.SERVING)
+        await self._health.set(open_inference.SERVICE, health_pb2.HealthCheckResponse.SERVING)
         await self._server.start()
 
     async def stop(self) -> None:

@@ -6,9 +6,9 @@ from typing import Any
 
 import psutil
 
+from shared_core.api.settings import Settings
 from shared_core.monitor.catalogue import METRICS, bounds
-from shared_core.monitor.publishing import Labels
-from shared_core.settings import Settings
+from shared_core.monitor.publisher import Labels
 
 
 class BentoSink:

@@ -1,6 +1,5 @@
 """A bundle as a service to put behind your own, with `bentoml.depends`."""
 
-import re
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +8,13 @@ from bentoml._internal.marshal.dispatcher import Optimizer
 
 from bento_service import workers
 from bento_service.names import service_name
+from shared_core.api.decision import Decisions
+from shared_core.api.errors import at_place
+from shared_core.api.settings import Settings
 from shared_core.bundle.folder import BundlePath, Folder
-from shared_core.bundle.reading import read_manifest
-from shared_core.decision import Decision
+from shared_core.bundle.manifest_reader import read_manifest
+from shared_core.protocol.endpoint import Endpoint
 from shared_core.serving.service import Service
-from shared_core.settings import Settings
-from shared_core.wire.endpoint import Endpoint
 
 
 def make_runner(bundle: BundlePath, **settings: Any) -> "bentoml.Service[Any]":
@@ -41,7 +41,7 @@ def make_runner(bundle: BundlePath, **settings: Any) -> "bentoml.Service[Any]":
         async def decide_many(self, records: list[Any]) -> list[dict[str, Any]]:
             """As `Runtime.decide_many` with `errors="keep"`: a raise would reach every caller."""
             decisions = await self._endpoint.decide_many(records, None, "keep")
-            return list(map(_for_its_caller, decisions))
+            return _as_dicts(decisions)
 
     return bentoml.service(
         name=service_name(read_manifest(folder).name) + "_runner",
@@ -52,7 +52,9 @@ def make_runner(bundle: BundlePath, **settings: Any) -> "bentoml.Service[Any]":
     )(Runner)
 
 
-def _for_its_caller(decision: Decision) -> dict[str, Any]:
-    """A row's number is its place in the joined batch, which would mean nothing to its caller."""
-    error = decision.error and re.sub(r"row \d+: ", "", decision.error, count=1)
-    return decision.to_dict() | {"error": error}
+def _as_dicts(decisions: Decisions) -> list[dict[str, Any]]:
+    """Errors name no row, because BentoML has joined several callers' records into one list."""
+    answers = [decision.to_dict() for decision in decisions]
+    for row, error in decisions._errors().items():
+        answers[row]["error"] = str(at_place(error, None))
+    return answers

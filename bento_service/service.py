@@ -13,12 +13,12 @@ from starlette.routing import Route
 
 from bento_service import workers
 from bento_service.grpc_server import GrpcServer
+from shared_core.api.errors import BundleError
+from shared_core.api.settings import ENV_PREFIX, Settings
 from shared_core.bundle.folder import BundlePath
-from shared_core.errors import BundleError
+from shared_core.protocol import http
+from shared_core.protocol.endpoint import Endpoint
 from shared_core.serving.service import Service
-from shared_core.settings import ENV_PREFIX, Settings
-from shared_core.wire import http
-from shared_core.wire.endpoint import Endpoint
 
 
 async def _reply(request: Request) -> Response:

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from shared_core.errors import (
+from shared_core.api.errors import (
     BundleError,
     DeadlineExceeded,
     InvalidInput,
@@ -16,13 +16,13 @@ from shared_core.errors import (
 )
 
 if TYPE_CHECKING:
+    from laya_plugins.build.pack.pack import pack
+    from laya_plugins.build.train.train import train
     from laya_plugins.classifier.estimator import LayaClassifier
-    from laya_plugins.client import AsyncClient, Client
-    from laya_plugins.packing.pack import pack
-    from laya_plugins.training.train import train
-    from shared_core.decision import Decision, Decisions
-    from shared_core.explanation import Explanation
-    from shared_core.runtime import Runtime
+    from laya_plugins.client.clients import AsyncClient, Client
+    from shared_core.api.decision import Decision, Decisions
+    from shared_core.api.explanation import Explanation
+    from shared_core.toolkit.pipelines import Runtime
 
 __all__ = [
     "AsyncClient",
@@ -47,15 +47,15 @@ __all__ = [
 
 # Loaded on first use: a caller with only `Client` never pays for Numba or ONNX Runtime.
 _HOMES = {
-    "AsyncClient": "laya_plugins.client",
-    "Client": "laya_plugins.client",
-    "Decision": "shared_core.decision",
-    "Decisions": "shared_core.decision",
-    "Explanation": "shared_core.explanation",
+    "AsyncClient": "laya_plugins.client.clients",
+    "Client": "laya_plugins.client.clients",
+    "Decision": "shared_core.api.decision",
+    "Decisions": "shared_core.api.decision",
+    "Explanation": "shared_core.api.explanation",
     "LayaClassifier": "laya_plugins.classifier.estimator",
-    "Runtime": "shared_core.runtime",
-    "pack": "laya_plugins.packing.pack",
-    "train": "laya_plugins.training.train",
+    "Runtime": "shared_core.toolkit.pipelines",
+    "pack": "laya_plugins.build.pack.pack",
+    "train": "laya_plugins.build.train.train",
 }
 
 

@@ -1,6 +1,6 @@
 """The errors of the offline tools and the command line."""
 
-from shared_core.errors import LayaError, printable
+from shared_core.api.errors import LayaError, printable
 
 
 class UsageError(LayaError):

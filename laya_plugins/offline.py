@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from shared_core.bundle.folder import BundlePath
-from shared_core.bundle.manifest import CacheSection
-from shared_core.pipeline import Pipeline
-from shared_core.settings import Settings
+from shared_core.api.settings import Settings
+from shared_core.toolkit.bundles import BundlePath
+from shared_core.toolkit.pipelines import Pipeline, SharedResources, build_pipeline
 
 
 def load(bundle: BundlePath, **settings: Any) -> Pipeline:
     """With no cache, so that each answer is the model's own."""
-    return Pipeline(bundle, Settings.resolve(**settings)).with_cache(CacheSection(mode="off"))
+    return build_pipeline(
+        bundle, SharedResources.offline(Settings.resolve(**settings))
+    ).without_cache()

@@ -8,11 +8,11 @@ import click
 import ray
 from ray import serve
 
+from ray_deployment.bundle_transfer import sent
 from ray_deployment.deployment import LayaDeployment, folders
 from ray_deployment.ingress import grpc_options
-from ray_deployment.shipping import sent
-from shared_core.errors import BundleError
-from shared_core.settings import Settings
+from shared_core.api.errors import BundleError
+from shared_core.api.settings import Settings
 
 log = logging.getLogger("laya_plugins")
 

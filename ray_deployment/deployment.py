@@ -9,16 +9,16 @@ from ray import serve
 from starlette.requests import Request
 from starlette.responses import Response
 
+from ray_deployment.bundle_transfer import BundleArchive, UnpackedBundles
 from ray_deployment.ingress import GrpcIngress
-from ray_deployment.shipping import Arrivals, Parcel
+from shared_core.api.decision import Decision, Decisions
+from shared_core.api.errors import BundleError, LayaError, suggest
+from shared_core.api.settings import Settings
 from shared_core.bundle.folder import BundlePath
-from shared_core.decision import Decision, Decisions
-from shared_core.errors import BundleError, LayaError, suggest
-from shared_core.parse import forms
-from shared_core.settings import Settings
+from shared_core.stages.parse import forms
 
 if TYPE_CHECKING:
-    from shared_core.runtime import Runtime
+    from shared_core.runtime.runtime import Runtime
 
 log = logging.getLogger("laya_plugins")
 
@@ -41,10 +41,10 @@ def refuse_tls(settings: Settings) -> Settings:
 class Laya(GrpcIngress):
     """Decides records with one or more bundles. Calls of every kind share one batcher."""
 
-    def __init__(self, *bundles: BundlePath | Parcel, **settings: Any) -> None:
+    def __init__(self, *bundles: BundlePath | BundleArchive, **settings: Any) -> None:
         from shared_core.serving.service import Service  # which only a replica needs
 
-        resolved, self._arrivals = refuse_tls(Settings.resolve(**settings)), Arrivals()
+        resolved, self._arrivals = refuse_tls(Settings.resolve(**settings)), UnpackedBundles()
         service = Service.load(list(map(self._arrivals.folder, bundles)), resolved)
         self._endpoint = self._serve(service)
         self._tried: Runtime | None = None

@@ -10,15 +10,15 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from ray_deployment.metrics import RaySink
-from shared_core.errors import LayaError
-from shared_core.serving.guard import Guard
-from shared_core.settings import Settings
-from shared_core.wire import handlers, rewriting
+from shared_core.api.errors import LayaError
+from shared_core.api.settings import Settings
+from shared_core.protocol import handlers, prepare_hook
+from shared_core.serving.limits import RequestLimits
 
 if TYPE_CHECKING:
-    from shared_core.runtime import Runtime
+    from shared_core.protocol.endpoint import Endpoint
+    from shared_core.runtime.runtime import Runtime
     from shared_core.serving.service import Service
-    from shared_core.wire.endpoint import Endpoint
 
 
 def grpc_options(port: int) -> dict[str, Any]:
@@ -56,7 +56,7 @@ class GrpcIngress:
         """`laya` is a handle to a `LayaDeployment`, or a `Runtime` to decide in this replica."""
         if isinstance(laya, DeploymentHandle):
             self._handle = laya
-            self._guard = Guard(Settings.resolve())
+            self._guard = RequestLimits(Settings.resolve())
             self._decide: handlers.Answer = self._forward
         else:
             from shared_core.serving.service import Service
@@ -68,7 +68,7 @@ class GrpcIngress:
         return records
 
     def _serve(self, service: "Service") -> "Endpoint":
-        from shared_core.wire.endpoint import Endpoint
+        from shared_core.protocol.endpoint import Endpoint
 
         endpoint = Endpoint(service)
         self._laya_service, self._guard, self._decide = service, service, endpoint.grpc
@@ -86,7 +86,7 @@ class GrpcIngress:
 
     async def _answer(self, method: str, payload: bytes, api_key: str | None) -> bytes:
         if method == "ModelInfer" and type(self).prepare is not GrpcIngress.prepare:
-            payload = await rewriting.rewrite(payload, api_key, self._guard, self.prepare)
+            payload = await prepare_hook.rewrite(payload, api_key, self._guard, self.prepare)
         return await self._decide(method, payload, api_key)
 
     async def _forward(self, method: str, payload: bytes, api_key: str | None) -> bytes:

@@ -16,7 +16,7 @@ from ray import serve
 
 from ray_deployment.deployment import MAX_ONGOING_REQUESTS, LayaDeployment
 from ray_deployment.ingress import grpc_options
-from shared_core.settings import Settings
+from shared_core.api.settings import Settings
 
 QUIET = {"log_level": "WARNING", "enable_access_log": False}
 

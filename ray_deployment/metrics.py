@@ -5,9 +5,9 @@ from urllib.parse import quote
 
 from ray.serve import metrics
 
+from shared_core.api.settings import Settings
 from shared_core.monitor.catalogue import METRICS, bounds
-from shared_core.monitor.publishing import Labels
-from shared_core.settings import Settings
+from shared_core.monitor.publisher import Labels
 
 
 class RaySink:

@@ -95,7 +95,7 @@ def write(folder, *, onnx=None, rules=None, files=None, model=None, **manifest):
 
 
 def rung(runtime, index=0):
-    return runtime._current().ladder.health.rungs[index]
+    return runtime._current().ladder.breaker.rungs[index]
 
 
 def spy(runtime):

@@ -5,7 +5,7 @@ import signal
 
 import redis
 
-from laya_plugins.launch.plan import free_port
+from laya_plugins.deploy.serve.plan import free_port
 from tests.programs import running
 from tests.waiting import until
 

@@ -9,8 +9,8 @@ import typer.main
 from tritonclient.grpc import service_pb2
 
 from laya_plugins.cli import app
-from laya_plugins.launch.plan import Plan
-from shared_core.settings import Settings
+from laya_plugins.deploy.serve.plan import Plan
+from shared_core.api.settings import Settings
 from tests import bundles
 from tests.platforms.servers import ROOT, serve
 

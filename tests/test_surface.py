@@ -11,10 +11,10 @@ import msgspec.inspect
 import typer.main
 
 from laya_plugins.cli import app
+from shared_core.api.settings import Settings
 from shared_core.bundle.manifest import Manifest
 from shared_core.monitor.catalogue import METRICS
-from shared_core.settings import Settings
-from shared_core.wire import http, protocol
+from shared_core.protocol import http, open_inference
 from tests.platforms.servers import PROGRAM, ROOT
 
 PINNED = Path(__file__).parent / "samples/surface.txt"
@@ -74,7 +74,10 @@ def surface():
     yield from (f"setting {name}" for name in Settings.__struct_fields__)
     yield from (f"metric {name} {' '.join(own.labels)}".strip() for name, own in METRICS.items())
     yield from (f"{method} {path}" for path, (method, _) in http.ROUTES.items())
-    yield from (f"grpc {name}" for name in (*protocol.METHODS, *protocol.OUTPUTS, *protocol.FLAGS))
+    yield from (
+        f"grpc {name}"
+        for name in (*open_inference.METHODS, *open_inference.OUTPUTS, *open_inference.FLAGS)
+    )
 
 
 def test_the_surface_is_as_it_is_pinned():

@@ -4,9 +4,9 @@ import bisect
 import os
 from typing import Any
 
+from shared_core.api.settings import Settings
 from shared_core.monitor.catalogue import METRICS, bounds
-from shared_core.monitor.publishing import Labels
-from shared_core.settings import Settings
+from shared_core.monitor.publisher import Labels
 
 
 class TritonSink:

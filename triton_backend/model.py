@@ -10,12 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from shared_core import jobs
-from shared_core.decision import Decisions
-from shared_core.errors import BundleError, InvalidInput, LayaError, Unavailable, overloaded
+from shared_core.api.decision import Decisions
+from shared_core.api.errors import BundleError, InvalidInput, LayaError, Unavailable, overloaded
+from shared_core.api.options import RequestOptions
+from shared_core.api.settings import Settings
+from shared_core.pipeline.request import Request
+from shared_core.protocol import tensors
+from shared_core.serving.dispatch import answer_all
 from shared_core.serving.service import Service
-from shared_core.settings import Settings
-from shared_core.wire import protocol, tensors
 from triton_backend.metrics import TritonSink
 
 BUNDLE = "bundle"
@@ -52,27 +54,27 @@ class TritonPythonModel:
 
     def execute(self, requests: list[Any]) -> list[Any]:
         warming_up, self._warm_ups = self._warm_ups > 0, self._warm_ups - 1
-        admitted: list[jobs.Job | LayaError] = []
+        admitted: list[Request | LayaError] = []
         rows, limit = 0, self._service.settings.max_queue_rows
         for request in requests:
             job = self._admit(request, warming_up)
-            rows += job.rows if isinstance(job, jobs.Job) else 0
+            rows += job.rows if isinstance(job, Request) else 0
             if rows <= limit or not admitted:
                 admitted.append(job)
             else:  # at once, not when the others have been decided
-                if isinstance(job, jobs.Job):
+                if isinstance(job, Request):
                     job.count(overloaded(limit))
                 final = self._triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL
                 request.get_response_sender().send(self._respond(request, overloaded(limit)), final)
         start = time.monotonic()
-        answers = iter(jobs.run([job for job in admitted if isinstance(job, jobs.Job)]))
+        answers = iter(answer_all([job for job in admitted if isinstance(job, Request)]))
         self._was_slow = time.monotonic() - start > SLOW_SECONDS
         return [
-            self._respond(request, next(answers) if isinstance(job, jobs.Job) else job)
+            self._respond(request, next(answers) if isinstance(job, Request) else job)
             for request, job in zip(requests, admitted, strict=False)
         ] + [None] * (len(requests) - len(admitted))
 
-    def _admit(self, request: Any, warming_up: bool) -> jobs.Job | LayaError:
+    def _admit(self, request: Any, warming_up: bool) -> Request | LayaError:
         if self._was_slow and request.is_cancelled():
             return Unavailable("the caller has gone")
         try:
@@ -82,13 +84,14 @@ class TritonPythonModel:
         if "records" in inputs:
             inputs["records"] = inputs["records"].ravel().tolist()
         parameters = json.loads(text) if len(text := request.parameters()) > 2 else {}
-        flags = [parameters.get(name) in (True, "true") for name in protocol.FLAGS]
+        options = RequestOptions.read(lambda name: parameters.get(name) in (True, "true"))
         try:
             self._service.check_size(sum(map(_size, inputs.values())))
-            job = tensors.admit(self._service, None, inputs, *flags)
+            job = tensors.admit(self._service, None, inputs, options)
         except LayaError as error:
             return error
-        job.explains |= warming_up  # which fails no request, and is neither counted nor traced
+        if warming_up:  # an explanation fails no request, and is neither counted nor traced
+            job.options = options._replace(explain=True)
         return job
 
     def _respond(self, request: Any, answer: Decisions | LayaError) -> Any:

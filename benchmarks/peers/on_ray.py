@@ -7,10 +7,10 @@ from ray import serve
 
 from benchmarks.glue import Glue
 from benchmarks.peers.messages import record_of, response_of
-from laya_plugins.load import driving
+from laya_plugins.analysis.bench import load_generator
 from ray_deployment import LayaDeployment, local
 from ray_deployment.ingress import grpc_options
-from shared_core.settings import Settings
+from shared_core.api.settings import Settings
 
 
 @serve.deployment
@@ -53,7 +53,7 @@ class Handles:
     async def ModelInfer(self, request: bytes):  # noqa: N802
         record = record_of(request)
         decide = self.handles[record.pop("whom")].decide
-        tally = await driving.flat_out_async(lambda _: decide.remote(record), 16, 1)
+        tally = await load_generator.flat_out_async(lambda _: decide.remote(record), 16, 1)
         return response_of(str(len(tally.latencies) / tally.seconds))
 
 

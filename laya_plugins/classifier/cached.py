@@ -1,7 +1,6 @@
 """One model behind the cache stage."""
 
 import logging
-import threading
 from collections.abc import Hashable
 from functools import partial
 from typing import Any
@@ -10,17 +9,24 @@ import numpy as np
 
 from laya_plugins.classifier import inputs, models, reference
 from laya_plugins.classifier.models import Reading
-from shared_core.arbiter.arbiter import weigher
-from shared_core.arrays import Rows, Scores
-from shared_core.batch import NO_ACTION, NO_RUNG, OUTCOME, PENDING, Batch, Outcomes, Shape
-from shared_core.bundle.digest import digest_of
-from shared_core.bundle.manifest import CacheSection, ModelSection
-from shared_core.cache.opening import open_cache
-from shared_core.cache.seam import Subject
-from shared_core.cache.similar.scale import Sample
-from shared_core.cache.similar.space import Space
-from shared_core.cache.similar.texts import MinHashes, Text
-from shared_core.ladder.kernels import accept
+from shared_core.api.rungs import NO_RUNG
+from shared_core.toolkit.batches import (
+    NO_ACTION,
+    OUTCOME,
+    PENDING,
+    Batch,
+    CacheSpec,
+    Outcomes,
+    Rows,
+    Scores,
+    Shape,
+    accept,
+    open_cache,
+    weigher,
+    work_lock,
+)
+from shared_core.toolkit.bundles import CacheSection, ModelSection, digest_of
+from shared_core.toolkit.similarity import MinHashes, ScaleSample, Space, TextColumn
 
 log = logging.getLogger("laya_plugins")
 
@@ -40,18 +46,18 @@ class _Stage:
         self,
         section: CacheSection,
         model: ModelSection,
-        read: inputs.Inputs,
-        sample: Sample | None,
+        read: inputs.PredictInputs,
+        sample: ScaleSample | None,
     ) -> None:
         names = model.classes
         slots, width = read.values.shape[1], len(names)
         self._shape = Shape(slots, width, width, 0, 0, 0, 0)
         self._weigh = weigher(model, names)
         space = partial(_space, read, sample)
-        subject = Subject(digest_of(), np.arange(slots), model, names, self._judge, space)
+        subject = CacheSpec(digest_of(), np.arange(slots), model, names, self._judge, space)
         self.cache, _ = open_cache(section, subject)
 
-    def scores(self, read: inputs.Inputs, score: Any) -> Scores:
+    def scores(self, read: inputs.PredictInputs, score: Any) -> Scores:
         batch = Batch(len(read.values), self._shape)
         batch.values[:], batch.outcome[:], batch.allowed[:] = read.values, _BLANK, True
         batch.cells = read.texts  # type: ignore[assignment]
@@ -67,11 +73,13 @@ class _Stage:
         self._weigh(scores, batch.allowed, outcome, batch.signals)
 
 
-def _space(read: inputs.Inputs, sample: Sample | None, random: np.random.Generator) -> Space:
+def _space(
+    read: inputs.PredictInputs, sample: ScaleSample | None, random: np.random.Generator
+) -> Space:
     def strings(batch: Batch, rows: Rows) -> list[Any]:
         return [batch.cells[row] for row in rows.tolist()]
 
-    texts = [Text(strings, (), MinHashes(random))] if read.form == "texts" else []
+    texts = [TextColumn(strings, (), MinHashes(random))] if read.form == "texts" else []
     return Space(read.columns, sample, texts, [], random)
 
 
@@ -82,7 +90,7 @@ class CachedModel:
         self._section, self._reference = section, given_reference
         self._call = models.caller(model)
         self._stages: dict[Hashable, _Stage] = {}
-        self._lock = threading.Lock()
+        self._lock = work_lock()
         self._has_warned = False
         self.reading = models.first_reading(model)
         self.dtype: Any = np.float32
@@ -136,7 +144,7 @@ class CachedModel:
             log.warning("a %s of this form is not cached", type(given).__name__)
         return self._read(output, rows) if rows else np.empty((0, self._width), np.float32)
 
-    def _open(self, read: inputs.Inputs, width: int) -> _Stage:
+    def _open(self, read: inputs.PredictInputs, width: int) -> _Stage:
         key = read.form, read.layout
         with self._lock:
             if key not in self._stages:
@@ -155,7 +163,7 @@ class CachedModel:
             return ModelSection(kind="labels", classes=names, thresholds=both)
         return ModelSection(classes=names)
 
-    def _sample(self, read: inputs.Inputs) -> Sample | None:
+    def _sample(self, read: inputs.PredictInputs) -> ScaleSample | None:
         if self._reference is None or read.form == "texts":
             return None
         own = inputs.read(self._reference)

@@ -2,7 +2,6 @@
 
 import inspect
 import math
-import threading
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -13,13 +12,14 @@ from numpy.typing import NDArray
 from laya_plugins.classifier import models, reference
 from laya_plugins.classifier.cached import ABOVE_HALF, CachedModel
 from laya_plugins.errors import UsageError
-from shared_core.bundle.manifest import CacheSection
-from shared_core.errors import suggest
+from shared_core.api.errors import suggest
+from shared_core.toolkit.batches import work_lock
+from shared_core.toolkit.bundles import CacheSection
 
 _KEYS = {"cache_size": "size", "random_state": "seed"}
 """The arguments that `[cache]` has under another name."""
 
-_opening = threading.Lock()
+_opening = work_lock()
 
 
 class LayaClassifier:

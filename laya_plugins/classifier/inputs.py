@@ -13,9 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shared_core.arrays import Matrix, Rows
-from shared_core.cache.similar.scale import OPEN, Column
-from shared_core.cache.similar.scale_kernels import NUMBER
+from shared_core.toolkit.batches import Matrix, Rows
+from shared_core.toolkit.similarity import NUMBER, OPEN, ScaledColumn
 
 MAX_PLAIN_WIDTH = 1024
 FOLDED_WIDTH = 256
@@ -23,7 +22,7 @@ HASH_SLOTS = 3
 EXACT_INTEGERS = 2**53
 
 
-class Inputs(NamedTuple):
+class PredictInputs(NamedTuple):
     form: str
     """One of "numbers", "cells" (a number and a code each), "folded" (a hash first), "texts"."""
     layout: Hashable
@@ -32,14 +31,19 @@ class Inputs(NamedTuple):
     texts: list[str] = []  # noqa: RUF012
 
     @property
-    def columns(self) -> list[Column]:
+    def columns(self) -> list[ScaledColumn]:
         slots = range(self.values.shape[1])
         if self.form == "cells":
-            return [Column(OPEN, slot, 8) if slot % 2 else Column(NUMBER, slot) for slot in slots]
-        return [Column(NUMBER, slot) for slot in slots[HASH_SLOTS * (self.form != "numbers") :]]
+            return [
+                ScaledColumn(OPEN, slot, 8) if slot % 2 else ScaledColumn(NUMBER, slot)
+                for slot in slots
+            ]
+        return [
+            ScaledColumn(NUMBER, slot) for slot in slots[HASH_SLOTS * (self.form != "numbers") :]
+        ]
 
 
-def read(given: Any) -> Inputs | None:
+def read(given: Any) -> PredictInputs | None:
     """`None` for what cannot be cached, which is then the model's to take or to refuse."""
     if hasattr(given, "tocsr"):
         return _sparse(given.tocsr())
@@ -69,11 +73,11 @@ def read(given: Any) -> Inputs | None:
     ):
         return _cells(flat, layout)
     if flat.shape[1] <= MAX_PLAIN_WIDTH:
-        return Inputs("numbers", layout, flat)
+        return PredictInputs("numbers", layout, flat)
     flat = np.ascontiguousarray(flat)
     places, signs = _folding(flat.shape[1])
     folded = np.array([np.bincount(places, row * signs, FOLDED_WIDTH) for row in flat])
-    return Inputs("folded", (layout, flat.dtype), np.hstack([_hashes(flat), folded]))
+    return PredictInputs("folded", (layout, flat.dtype), np.hstack([_hashes(flat), folded]))
 
 
 def take(given: Any, rows: Rows) -> Any:
@@ -92,10 +96,12 @@ def _hashes(buffers: Iterable[Any]) -> Matrix:
     return np.array(words.reshape(-1, HASH_SLOTS), np.float64)
 
 
-def _texts(texts: list[Any]) -> Inputs | None:
+def _texts(texts: list[Any]) -> PredictInputs | None:
     if not texts or not all(isinstance(text, str) for text in texts):
         return None
-    return Inputs("texts", (), _hashes(t.encode(errors="surrogatepass") for t in texts), texts)
+    return PredictInputs(
+        "texts", (), _hashes(t.encode(errors="surrogatepass") for t in texts), texts
+    )
 
 
 @lru_cache(4)
@@ -105,7 +111,7 @@ def _folding(width: int) -> tuple[NDArray[np.int64], NDArray[np.int8]]:
     return np.arange(width) % FOLDED_WIDTH, signs
 
 
-def _sparse(matrix: Any) -> Inputs | None:
+def _sparse(matrix: Any) -> PredictInputs | None:
     if matrix.ndim != 2 or not all(matrix.shape):
         return None
     (count, width), starts = matrix.shape, matrix.indptr
@@ -115,15 +121,17 @@ def _sparse(matrix: Any) -> Inputs | None:
     folded = np.bincount(rows * size + indices % size, data * signs, count * size)
     parts = (slice(*ends) for ends in itertools.pairwise(starts))
     hashes = _hashes(indices[part].tobytes() + data[part].tobytes() for part in parts)
-    return Inputs("folded", ("sparse", width), np.hstack([hashes, folded.reshape(count, size)]))
+    return PredictInputs(
+        "folded", ("sparse", width), np.hstack([hashes, folded.reshape(count, size)])
+    )
 
 
-def _cells(table: NDArray[Any], layout: Hashable) -> Inputs | None:
+def _cells(table: NDArray[Any], layout: Hashable) -> PredictInputs | None:
     try:
         values = np.array([_cell(cell) for cell in table.astype(object).flat], np.float64)
     except TypeError:  # a list, say, which cannot be told from another by its looks
         return None
-    return Inputs("cells", layout, values.reshape(len(table), -1))
+    return PredictInputs("cells", layout, values.reshape(len(table), -1))
 
 
 def _cell(cell: Any) -> tuple[float, float]:

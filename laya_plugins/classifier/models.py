@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from laya_plugins.errors import UsageError
-from shared_core.models.kernels import to_probabilities
-from shared_core.models.python_model import as_matrix
+from shared_core.toolkit.models import as_matrix, to_probabilities
 
 _ONNX_TYPES = {"float": "float32", "double": "float64", "string": "object"}
 

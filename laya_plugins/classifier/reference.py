@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from laya_plugins.classifier import inputs
-from shared_core.arrays import Scores
-from shared_core.cache.similar.scale import Sample, observed
+from shared_core.toolkit.batches import Scores
+from shared_core.toolkit.similarity import ScaleSample, observed
 
 SAMPLE_ROWS = 2048
 SHUFFLED_ROWS = 200
@@ -19,7 +19,9 @@ def subset(given: Any) -> Any:
     return inputs.take(given, np.random.default_rng(0).permutation(count)[:SAMPLE_ROWS])
 
 
-def sample_of(given: Any, read: inputs.Inputs, score: Callable[[Any, int], Scores]) -> Sample:
+def sample_of(
+    given: Any, read: inputs.PredictInputs, score: Callable[[Any, int], Scores]
+) -> ScaleSample:
     """Where it can, it shuffles each column in turn to see how far that moves the scores."""
     values = read.values.astype(np.float64)
     scores = np.nan_to_num(score(given, len(values)))
@@ -33,7 +35,7 @@ def sample_of(given: Any, read: inputs.Inputs, score: Callable[[Any, int], Score
         np.nan_to_num(np.abs(score(_shuffled(some, at), len(some)) - before)).max(axis=1).mean()
         for at in range(width)
     ]
-    return Sample(values, np.repeat(effects, slots_each).astype(np.float64))
+    return ScaleSample(values, np.repeat(effects, slots_each).astype(np.float64))
 
 
 def _shuffled(table: Any, column: int) -> Any:

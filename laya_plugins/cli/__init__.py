@@ -30,8 +30,8 @@ from laya_plugins.cli import (
     train,
     tune,
 )
-from shared_core.errors import LayaError, printable
-from shared_core.extras import MissingExtraError
+from shared_core.api.errors import LayaError, printable
+from shared_core.api.extras import MissingExtraError
 
 
 class Verbs(TyperGroup):

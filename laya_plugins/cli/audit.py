@@ -28,13 +28,13 @@ def verify(
 
     A key comes from LAYA_PLUGINS_TRACE_KEY.
     """
-    from laya_plugins.auditing import reading, verifying
-    from laya_plugins.auditing.bundles import Bundles
-    from shared_core.settings import Settings
+    from laya_plugins.analysis.audit import chains, verification
+    from laya_plugins.analysis.audit.bundles import Bundles
+    from shared_core.api.settings import Settings
 
     settings = Settings.resolve()
-    chains = reading.Chains(reading.files_of(trace), settings.trace_key, trace.is_dir())
-    report = verifying.verify(chains, Bundles(trace, bundles or [], settings))
+    trace_chains = chains.Chains(chains.files_of(trace), settings.trace_key, trace.is_dir())
+    report = verification.verify(trace_chains, Bundles(trace, bundles or [], settings))
     report["passed"] &= not (sealed and report["unsealed"])
     tables.show(report, as_json)
     raise typer.Exit(0 if report["passed"] else 1)
@@ -51,15 +51,15 @@ def find(
     """Print each decision with that id, as a line of JSON."""
     import msgspec
 
-    from laya_plugins.auditing import finding, reading
-    from laya_plugins.auditing.bundles import Bundles
-    from laya_plugins.auditing.verifying import record_of, with_counts
-    from shared_core.explain import explainer
-    from shared_core.settings import Settings
+    from laya_plugins.analysis.audit import chains, lookup
+    from laya_plugins.analysis.audit.bundles import Bundles
+    from laya_plugins.analysis.audit.verification import record_of, with_counts
+    from shared_core.api.settings import Settings
+    from shared_core.toolkit.pipelines import explainer
 
     settings, count = Settings.resolve(), 0
     bundles = Bundles(trace, [], settings)
-    for place, entry in finding.find(reading.files_of(trace), wanted, settings.trace_key):
+    for place, entry in lookup.find(chains.files_of(trace), wanted, settings.trace_key):
         count += 1
         print(json.dumps({**msgspec.to_builtins(entry), "place": str(place)}))
         if not explain:

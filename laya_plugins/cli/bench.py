@@ -10,7 +10,7 @@ import typer
 from laya_plugins.cli import tables
 from laya_plugins.cli.options import Data, Json, progress
 from laya_plugins.errors import UsageError
-from laya_plugins.files.options import Options
+from laya_plugins.io.options import Options
 
 MOST_RECORDS = 50_000
 MOST_VALUES = 2_000_000
@@ -41,10 +41,9 @@ def bench(
     """Measure the latency and throughput of a bundle or a server."""
     import numpy as np
 
-    from laya_plugins.client import AsyncClient
-    from laya_plugins.load import driving, targets
-    from shared_core.bundle.folder import Folder
-    from shared_core.bundle.reading import read_manifest
+    from laya_plugins.analysis.bench import load_generator, targets
+    from laya_plugins.client.clients import AsyncClient
+    from shared_core.toolkit.bundles import Folder, read_manifest
 
     if (rate and concurrency) or (burst > 1 and not rate):
         raise typer.BadParameter("give --rate, with any --burst; or else --concurrency")
@@ -55,7 +54,9 @@ def bench(
     records = records_for(bundle, data)
     records *= -(-batch // len(records))
     requests = [records[at : at + batch] for at in range(0, len(records) - batch + 1, batch)]
-    times = driving.arrivals(rate, seconds, burst, np.random.default_rng(0)) if rate else None
+    times = (
+        load_generator.arrivals(rate, seconds, burst, np.random.default_rng(0)) if rate else None
+    )
     load = targets.Load(requests, seconds, warm_up, concurrency or 1, times)
     progress(f"{warm_up:g} + {seconds:g} s, on {len(records):,} records that then repeat")
     if is_server:
@@ -73,15 +74,15 @@ def records_for(
 ) -> list[Any]:
     import numpy as np
 
-    from laya_plugins.files import deciding, reader
-    from laya_plugins.load.records import fields_of, made_up
+    from laya_plugins.analysis.bench.records import fields_of, made_up
+    from laya_plugins.io import chunks, reader
 
     if data:
         options = options or Options()
         rows = reader.read_rows(
-            data, deciding.typed(fields_of(bundle), options) if bundle else options
+            data, chunks.typed(fields_of(bundle), options) if bundle else options
         )
-        if records := deciding.records_of(itertools.islice(rows, most)):
+        if records := chunks.records_of(itertools.islice(rows, most)):
             return records
         raise UsageError(f"{data} has no records; give a sample of what callers send")
     if not bundle:

@@ -44,11 +44,11 @@ def check(
     date_order: DateOrder = None,
 ) -> None:
     """Check a bundle before it is deployed. The exit status is 1 if it fails."""
-    from laya_plugins.checking import Finding, changes, model, rules
-    from laya_plugins.files import deciding, reader
+    from laya_plugins.analysis.check import Finding, changes, model, rules
+    from laya_plugins.io import chunks, reader
     from laya_plugins.offline import load
-    from shared_core.errors import BundleError
-    from shared_core.settings import Settings
+    from shared_core.api.errors import BundleError
+    from shared_core.api.settings import Settings
 
     if against and (not data or str(data) == "-"):
         raise typer.BadParameter("--against needs real records: give a file as --data")
@@ -73,8 +73,8 @@ def check(
             old = load(against)
             fields = [*old.parser.fields.values(), *pipeline.parser.fields.values()]
             policies = [old.policy, pipeline.policy]
-            rows = reader.read_rows(data, deciding.typed(fields, options, {}, policies))
-            report = changes.changes(old, pipeline, deciding.chunks(rows))
+            rows = reader.read_rows(data, chunks.typed(fields, options, {}, policies))
+            report = changes.changes(old, pipeline, chunks.chunks(rows))
             detail = f"{report['changed']:,} of {report['records']:,} decisions change"
             is_too_many = report["changed_share"] > max_disagreement
             found.append(Finding("error" if is_too_many else "ok", "changes", detail))

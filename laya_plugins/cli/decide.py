@@ -20,7 +20,7 @@ from laya_plugins.cli.options import (
 )
 
 if TYPE_CHECKING:
-    from shared_core.decision import Decision
+    from shared_core.api.decision import Decision
 
 ERRORS_SHOWN = 20
 
@@ -39,9 +39,9 @@ def decide(
     """Decide each record of a file. A bad one is reported, and the rest are decided."""
     import msgspec
 
-    from laya_plugins.files.deciding import decide_rows, rows_for
-    from shared_core.runtime import Runtime
-    from shared_core.settings import ANY_TIME, Settings
+    from laya_plugins.io.chunks import decide_rows, rows_for
+    from shared_core.api.settings import ANY_TIME, Settings
+    from shared_core.toolkit.pipelines import Runtime
 
     def write_json(line: int, decision: "Decision") -> None:
         sys.stdout.buffer.write(msgspec.json.encode(decision) + b"\n")

@@ -13,7 +13,7 @@ import typer
 from laya_plugins.cli.options import Json, On, OnOption, progress
 
 if TYPE_CHECKING:
-    from shared_core.decision import Decision
+    from shared_core.api.decision import Decision
 
 
 def demo(
@@ -22,10 +22,10 @@ def demo(
     as_json: Json = False,
 ) -> None:
     """Build a bundle from real data, serve it, and call it over gRPC."""
-    from laya_plugins.client import Client
+    from laya_plugins.client.clients import Client
     from laya_plugins.demo.bundle import build
-    from laya_plugins.launch.plan import Plan
-    from laya_plugins.launch.server import launch
+    from laya_plugins.deploy.serve.plan import Plan
+    from laya_plugins.deploy.serve.server import launch
 
     if out and out.exists():
         raise typer.BadParameter(f"{out} exists already; name a new folder", param_hint="--out")

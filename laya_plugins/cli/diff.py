@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from laya_plugins.cli.options import Json
-from shared_core.errors import BundleError
+from shared_core.api.errors import BundleError
 
 if TYPE_CHECKING:
-    from shared_core.pipeline import Pipeline
+    from shared_core.toolkit.pipelines import Pipeline
 
 
 def diff(
@@ -20,7 +20,7 @@ def diff(
 ) -> None:
     """Name what differs between two bundles, rule by rule."""
     from laya_plugins.offline import load
-    from shared_core.bundle import provenance
+    from shared_core.toolkit.bundles import provenance
 
     def loaded(bundle: Path) -> "Pipeline":
         try:
@@ -28,7 +28,7 @@ def diff(
         except BundleError as error:
             raise BundleError(f"in {bundle}: {error.message}") from None
 
-    before, after = loaded(old), loaded(new)
+    before, after = loaded(old).bundle, loaded(new).bundle
     changes = provenance.changes(before.leaves, after.leaves)
     if as_json:
         print(json.dumps({"old": before.digest, "new": after.digest, "changes": changes}))

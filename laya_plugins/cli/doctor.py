@@ -11,8 +11,8 @@ import typer
 
 from laya_plugins.cli import tables
 from laya_plugins.cli.options import Json
-from shared_core.errors import LayaError
-from shared_core.extras import MissingExtraError, require
+from shared_core.api.errors import LayaError
+from shared_core.api.extras import MissingExtraError, require
 
 _GPU_SWAP = "for CUDA, run: pip uninstall -y onnxruntime && pip install onnxruntime-gpu"
 
@@ -24,13 +24,16 @@ def doctor(
     as_json: Json = False,
 ) -> None:
     """Show which rungs and platforms work here, or why not."""
-    from shared_core.pipeline import Pipeline
-    from shared_core.profiles import Machine
-    from shared_core.settings import Settings
+    from shared_core.api.settings import Settings
+    from shared_core.toolkit.pipelines import Machine, SharedResources, build_pipeline
 
     settings = Settings.resolve()
     machine = Machine.here(settings)
-    rungs = Pipeline(bundle, settings).ladder.status if bundle else _any_rungs(settings.device)
+    rungs = (
+        build_pipeline(bundle, SharedResources.offline(settings)).ladder.status
+        if bundle
+        else _any_rungs(settings.device)
+    )
     if "this build of ONNX Runtime" in rungs.get("cuda", ""):
         rungs["cuda"] += f"; {_GPU_SWAP}"
     platforms = {"ray": _ray, "bento": _bento, "triton": _triton}
@@ -60,8 +63,7 @@ def _any_rungs(device: int) -> dict[str, str]:
     import numpy as np
     import onnx.parser
 
-    from shared_core.models import onnx_session
-    from shared_core.models.seam import RungDownError
+    from shared_core.toolkit.models import RungDownError, onnx_session
 
     graph = '<ir_version: 9, opset_import: ["" : 19]>'
     graph += "g (float[1, 1] x) => (float[1, 1] y) { y = MatMul(x, x) }"
@@ -77,7 +79,7 @@ def _any_rungs(device: int) -> dict[str, str]:
         return "up"
 
     def compiled() -> str:
-        import shared_core.models.compiled.rung  # noqa: F401
+        from shared_core.toolkit import trees  # noqa: F401  (the import compiles the kernels)
 
         return "for tree ensembles"
 
@@ -113,7 +115,7 @@ def _bento() -> str:
 def _triton() -> str:
     if on_path := shutil.which("tritonserver"):
         return on_path
-    from laya_plugins.launch import triton_wheel
+    from laya_plugins.deploy.serve import triton_wheel
 
     triton_wheel._check_machine()
     return f"from {triton_wheel.WHEEL}, which `serve` installs once"

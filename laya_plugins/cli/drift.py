@@ -40,13 +40,12 @@ def drift(
     date_order: DateOrder = None,
 ) -> None:
     """Compare records with the bundle's statistics. The exit status is 1 if they drifted."""
-    from laya_plugins import statistics
-    from laya_plugins.files.deciding import decided, records_of, rows_for
+    from laya_plugins.analysis.reports import drift as view
+    from laya_plugins.analysis.reports.page import Page
+    from laya_plugins.build import statistics
+    from laya_plugins.io.chunks import decided, records_of, rows_for
     from laya_plugins.offline import load
-    from laya_plugins.reports import drift as view
-    from laya_plugins.reports.page import Page
-    from shared_core.monitor.drift import FEWEST_RECORDS, Baseline
-    from shared_core.monitor.samples import Window
+    from shared_core.toolkit.pipelines import FEWEST_RECORDS, Baseline, DriftWindow
 
     check_report(report, file)
     pipeline = load(bundle)
@@ -56,23 +55,25 @@ def drift(
     rows = itertools.islice(every, limit)
     if update:
         if not (
-            count := statistics.write(pipeline.root, pipeline, records_of(rows), with_rules=True)
+            count := statistics.write(
+                pipeline.bundle.root, pipeline, records_of(rows), with_rules=True
+            )
         ):
             raise UsageError(no_record)
         progress(f"the bundle's statistics are now those of {count:,} records")
         return
-    if not pipeline.statistics:
+    if not pipeline.bundle.statistics:
         raise UsageError(f"{bundle} has no stats.json; write one from usual records, with --update")
 
-    baseline = Baseline(pipeline.statistics, manifest, pipeline.fields)
-    window, skipped = Window(baseline, limit), 0
+    baseline = Baseline(pipeline.bundle.statistics, manifest, pipeline.fields)
+    window, skipped = DriftWindow(baseline, limit), 0
     for batch in decided(pipeline, rows):
         skipped += len(batch) - window.keep(batch)
     if next(every, None):
         progress(f"comparing the first {limit:,} records; --limit takes more")
     if not len(seen := window.observations()):
         raise UsageError(no_record)
-    if min(len(seen), pipeline.statistics.rows) < FEWEST_RECORDS:
+    if min(len(seen), pipeline.bundle.statistics.rows) < FEWEST_RECORDS:
         progress(f"with under {FEWEST_RECORDS} records on either side, chance can look like drift")
     drifts = list(baseline.features(seen).items())
     drifts += [(ACTIONS, actions)] if (actions := baseline.actions(seen)) else []

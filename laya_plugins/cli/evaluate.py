@@ -38,26 +38,26 @@ def evaluate(
     date_order: DateOrder = None,
 ) -> None:
     """Measure a bundle on labelled records, and suggest a gate."""
-    from laya_plugins import evaluation
-    from laya_plugins.files.deciding import rows_for
+    from laya_plugins.analysis import evaluate
+    from laya_plugins.io.chunks import rows_for
     from laya_plugins.offline import load
 
     if target_error is not None and review_share is not None:
         raise typer.BadParameter("give one of --target-error and --review-share")
     pipeline = load(bundle)
     model = pipeline.manifest.model
-    is_number = model.kind == "scores" and evaluation.label_size(model.classes) == 1
+    is_number = model.kind == "scores" and evaluate.label_size(model.classes) == 1
     label_type = "number" if is_number else "text"
     rows = rows_for(
         pipeline, file, reading(encoding, delimiter, decimal, date_order), {label: label_type}
     )
-    run = evaluation.replay(pipeline, rows, label)
+    run = evaluate.replay(pipeline, rows, label)
     for problem in run.skipped[:20]:
         progress(f"skipped {problem}")
     if model.kind == "classes":
-        report = evaluation.for_classes(run, model, positive, target_error, review_share)
+        report = evaluate.for_classes(run, model, positive, target_error, review_share)
     elif model.kind == "labels":
-        report = evaluation.for_labels(run, model.classes, model.each_threshold)
+        report = evaluate.for_labels(run, model.classes, model.each_threshold)
     else:
-        report = evaluation.for_scores(run, model.classes)
+        report = evaluate.for_scores(run, model.classes)
     tables.show({"records": len(run.truths), "skipped": len(run.skipped), **report}, as_json)

@@ -34,7 +34,7 @@ def explain(
     import json
 
     from laya_plugins.offline import load
-    from shared_core.explain import explainer
+    from shared_core.toolkit.pipelines import explainer
 
     pipeline = load(bundle)
     batch = one_record(pipeline, record, line, reading(encoding, delimiter, decimal, date_order))

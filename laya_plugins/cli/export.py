@@ -23,20 +23,20 @@ def ray(
     ] = None,
 ) -> None:
     """Write a Serve config, a KubeRay RayService and a Dockerfile, in a new folder."""
-    from laya_plugins.export.ray import Scale, export
+    from laya_plugins.deploy.export.ray import Autoscaling, export
 
     if min_replicas > max_replicas:
         raise typer.BadParameter("--min-replicas is above --max-replicas")
     if uri and "://" not in uri:
         raise typer.BadParameter("it needs a scheme, as in s3:// or https://", param_hint="--uri")
-    export(bundle, folder, Scale(min_replicas, max_replicas, gpus), image, uri)
+    export(bundle, folder, Autoscaling(min_replicas, max_replicas, gpus), image, uri)
     print(folder)
 
 
 @app.command()
 def bento(bundle: Bundle, folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
     """Write a project for `bentoml build`, in a new folder."""
-    from laya_plugins.export.bento import export
+    from laya_plugins.deploy.export.bento import export
 
     export(bundle, folder)
     print(folder)
@@ -49,7 +49,7 @@ def triton(
     gpu: Annotated[bool, typer.Option("--gpu", help="For a new model: a GPU instance.")] = False,
 ) -> None:
     """Add the bundle to a model repository, as its model's next version."""
-    from laya_plugins.export.triton import export
-    from shared_core.settings import Settings
+    from laya_plugins.deploy.export.triton import export
+    from shared_core.api.settings import Settings
 
     print(export(bundle, repository, Settings.resolve(), gpu))

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from laya_plugins.errors import UsageError
-from laya_plugins.files.options import Options
-from shared_core.errors import printable
+from laya_plugins.io.options import Options
+from shared_core.api.errors import printable
 
 if TYPE_CHECKING:
-    from laya_plugins.launch.server import Platform
-    from shared_core.batch import Batch
-    from shared_core.pipeline import Pipeline
+    from laya_plugins.deploy.serve.server import Platform
+    from shared_core.toolkit.batches import Batch
+    from shared_core.toolkit.pipelines import Pipeline
 
 
 class On(enum.StrEnum):
@@ -25,7 +25,7 @@ class On(enum.StrEnum):
     TRITON = "triton"
 
     def platform(self) -> "Platform":
-        return importlib.import_module(f"laya_plugins.launch.{self}").command  # type: ignore[no-any-return]
+        return importlib.import_module(f"laya_plugins.deploy.serve.{self}").command  # type: ignore[no-any-return]
 
 
 Bundle = Annotated[Path, typer.Argument(metavar="BUNDLE", help="A bundle's folder.")]
@@ -59,7 +59,7 @@ def reading(
 
 def one_record(pipeline: "Pipeline", given: str, line: int | None, options: Options) -> "Batch":
     """From a JSON object or from a file, parsed, and valid."""
-    from laya_plugins.files.deciding import records_of, rows_for
+    from laya_plugins.io.chunks import records_of, rows_for
 
     if given.lstrip().startswith("{"):
         place, problem = "the record", None

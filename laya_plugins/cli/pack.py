@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from laya_plugins.cli.options import Decimal, Delimiter, Encoding, Force, Json, progress, reading
-from shared_core.bundle.manifest import Kind
+from shared_core.toolkit.bundles import Kind
 
 NAMES_SHOWN = 20
 
@@ -43,13 +43,13 @@ def pack(
     decimal: Decimal = None,
 ) -> None:
     """Make a bundle of a trained model, and prove that the two agree."""
-    from laya_plugins.packing.pack import write_bundle
-    from laya_plugins.packing.request import Request
+    from laya_plugins.build.pack.options import PackOptions
+    from laya_plugins.build.pack.pack import write_bundle
 
     progress(f"Packing {model} ...")
     names = [part.strip() for part in classes.split(",")] if classes else None
     options = reading(encoding, delimiter, decimal)
-    request = Request(model, data, out, label, names, kind, encoder, question, files, options)
+    request = PackOptions(model, data, out, label, names, kind, encoder, question, files, options)
     evidence = write_bundle(request, name, version, from_bundle, overwrite)
     figures = evidence._asdict() if evidence else {}
     print(json.dumps({"bundle": str(out), **figures}) if as_json else out)
@@ -66,8 +66,7 @@ def pack(
 
 def _describe(bundle: Path) -> None:
     """What was worked out, which only the user can tell is right."""
-    from shared_core.bundle.folder import Folder
-    from shared_core.bundle.reading import read_manifest
+    from shared_core.toolkit.bundles import Folder, read_manifest
 
     manifest = read_manifest(Folder(bundle))
     model, features = manifest.model, manifest.record_features

@@ -42,8 +42,8 @@ def quantize(
     date_order: DateOrder = None,
 ) -> None:
     """Make an FP16 or INT8 variant, if few decisions change."""
-    from laya_plugins import quantization
-    from laya_plugins.files.deciding import rows_for
+    from laya_plugins.build import quantize
+    from laya_plugins.io.chunks import rows_for
     from laya_plugins.offline import load
 
     pipeline, options = load(bundle), reading(encoding, delimiter, decimal, date_order)
@@ -56,7 +56,7 @@ def quantize(
         ]
         raise UsageError(f"{file}: {[*bad, 'it has no records'][0]}")
     progress(f"Making the {to} variant, and comparing it on the records ...")
-    report = quantization.quantize(
+    report = quantize.quantize(
         bundle, [row.record for row in rows], out, to, max_disagreement, overwrite
     )
     tables.show(report, as_json)

@@ -43,11 +43,11 @@ def replay(
     from rich.console import Console
     from rich.progress import track
 
-    from laya_plugins import replaying
-    from laya_plugins.files.deciding import records_of, rows_for
+    from laya_plugins.analysis import replay
+    from laya_plugins.analysis.reports import replay as view
+    from laya_plugins.analysis.reports.page import Page
+    from laya_plugins.io.chunks import records_of, rows_for
     from laya_plugins.offline import load
-    from laya_plugins.reports import replay as view
-    from laya_plugins.reports.page import Page
 
     check_report(report, file)
     pipeline = load(bundle)
@@ -57,16 +57,16 @@ def replay(
     records = records_of(itertools.islice(rows, limit))
     if next(rows, None):
         progress(f"replaying the first {limit:,} records; --limit takes more")
-    runs = replaying.settings(manifest.cache, max_disagreement or (), seed)
+    runs = replay.settings(manifest.cache, max_disagreement or (), seed)
     starts = range(0, len(records), batch)
     console = Console(stderr=True)
     shown = track(starts, "", console=console, transient=True, disable=not console.is_terminal)
-    repeated = replaying.play(pipeline, runs, (records[at : at + batch] for at in shown))
+    repeated = replay.play(pipeline, runs, (records[at : at + batch] for at in shown))
     if invalid := len(records) - len(repeated):
         progress(f"skipped {invalid:,} invalid records; `laya-plugins decide` names their lines")
     if not len(repeated):
         raise UsageError(f"{file} has no valid record; give a log of what callers send")
-    summary = replaying.summary(runs, repeated, pipeline.manifest.cache)
+    summary = replay.summary(runs, repeated, pipeline.manifest.cache)
     if page and report:
         view.write(page, summary, report)
     if as_json:

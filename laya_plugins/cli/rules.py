@@ -40,18 +40,19 @@ def graph(
     date_order: DateOrder = None,
 ) -> None:
     """Draw the AND-OR graph that the rules and gates compile to."""
-    from laya_plugins.files.deciding import decided, rows_for
-    from laya_plugins.inspecting.graph import Graph, as_svg
+    from laya_plugins.analysis.rules.graph import DotGraph, as_svg
+    from laya_plugins.io.chunks import decided, rows_for
     from laya_plugins.offline import load
+    from shared_core.toolkit.pipelines import run_stages
 
     if record and traffic:
         raise typer.BadParameter("give one of --record and --traffic")
     if out and out.suffix.lower() not in (".svg", ".dot", ".gv"):
         raise typer.BadParameter("its name must end in .svg or .dot", param_hint="--out")
     pipeline, options = load(bundle), reading(encoding, delimiter, decimal, date_order)
-    drawing = Graph(pipeline)
+    drawing = DotGraph(pipeline)
     if record:
-        pipeline.decide(batch := one_record(pipeline, record, line, options))
+        run_stages(pipeline, batch := one_record(pipeline, record, line, options))
         drawing.count([batch])
     elif traffic:
         drawing.count(decided(pipeline, rows_for(pipeline, traffic, options)))
@@ -78,8 +79,8 @@ def run_examples(
     date_order: DateOrder = None,
 ) -> None:
     """Check examples' actions, and which rules they reach. The exit status is 1 if it fails."""
-    from laya_plugins.files.deciding import rows_for
-    from laya_plugins.inspecting import examples
+    from laya_plugins.analysis.rules import examples
+    from laya_plugins.io.chunks import rows_for
     from laya_plugins.offline import load
 
     pipeline = load(bundle)

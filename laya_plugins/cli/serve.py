@@ -32,10 +32,10 @@ def serve(
     """
     import msgspec
 
-    from laya_plugins.launch.plan import Plan, free_port
-    from laya_plugins.launch.server import launch
-    from shared_core.serving.service import Service
-    from shared_core.settings import Settings
+    from laya_plugins.deploy.serve.plan import Plan, free_port
+    from laya_plugins.deploy.serve.server import launch
+    from shared_core.api.settings import Settings
+    from shared_core.toolkit.pipelines import Service
 
     with contextlib.suppress(KeyboardInterrupt):
         settings = Settings.resolve(grpc_host=host, grpc_port=grpc_port, replicas=replicas)

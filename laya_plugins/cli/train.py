@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from laya_plugins.build.train.config import Head
 from laya_plugins.cli import tables
 from laya_plugins.cli.options import (
     Decimal,
@@ -17,7 +18,6 @@ from laya_plugins.cli.options import (
     progress,
     reading,
 )
-from laya_plugins.training.design import Head
 
 
 def train(
@@ -56,8 +56,8 @@ def train(
     decimal: Decimal = None,
 ) -> None:
     """Train a model on labels or preferences, and make a bundle of it."""
-    from laya_plugins.files.samples import read_sample
-    from laya_plugins.training.train import train as run
+    from laya_plugins.build.train.train import train as run
+    from laya_plugins.io.samples import read_sample
 
     for read in filter(None, (file, preferences)):
         check_report(report, read)

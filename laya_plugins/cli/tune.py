@@ -8,6 +8,7 @@ from laya_plugins.cli import tables
 from laya_plugins.cli.bench import records_for
 from laya_plugins.cli.options import Bundle, Data, Json, progress
 from laya_plugins.errors import UsageError
+from shared_core.api.errors import at_row
 
 
 def tune(
@@ -23,10 +24,10 @@ def tune(
     """Choose this machine's rung, threads and batch size."""
     import msgspec
 
-    from laya_plugins.load import tuning
-    from shared_core import profiles
-    from shared_core.bundle.folder import Folder
-    from shared_core.settings import RUNGS, Settings
+    from laya_plugins.analysis.bench import tuner
+    from shared_core.api.settings import Settings
+    from shared_core.toolkit.bundles import Folder
+    from shared_core.toolkit.pipelines import profiles
 
     settings, root = Settings.resolve(replicas=replicas), Folder(bundle).root
     folder = profiles.profiles_folder(root, settings)
@@ -35,21 +36,25 @@ def tune(
     except OSError as error:
         remedy = "set LAYA_PLUGINS_PROFILES to a folder that can be written"
         raise UsageError(f"{folder}: {error.strerror}; {remedy}") from None
-    pipeline, records = tuning.untuned(root, settings), records_for(root, data)
+    pipeline, records = tuner.untuned(root, settings), records_for(root, data)
     invalid = pipeline.parser.many(records).problems
     if not (records := [record for row, record in enumerate(records) if row not in invalid]):
-        raise invalid[0].at(0)
-    rungs = [n for n, state in pipeline.ladder.status.items() if state == "up" and n in RUNGS[:3]]
+        raise at_row(invalid[0].error(), 0)
+    rungs = [
+        n
+        for n, state in pipeline.ladder.status.items()
+        if state == "up" and n not in ("reference", "rules")
+    ]
     if not rungs:
         raise UsageError("the setting `rungs` leaves none that runs the model; unset it")
     tried = []
-    for trial in tuning.trials(root, settings, rungs, records, p99_ms, seconds):
+    for trial in tuner.trials(root, settings, rungs, records, p99_ms, seconds):
         tried.append(trial)
         if trial.batch_rows == 1:
             progress(f"trying {trial.rung} with {trial.threads} thread(s)")
-    machine, choice = profiles.Machine.here(settings), tuning.choose(tried, p99_ms)
+    machine, choice = profiles.Machine.here(settings), tuner.choose(tried, p99_ms)
     profile = profiles.Profile(
-        profiles.FORMAT, pipeline.model_digest, machine, p99_ms, choice, tried
+        profiles.FORMAT, pipeline.bundle.model_digest, machine, p99_ms, choice, tried
     )
     draft = folder / f"{machine.file}.draft"
     draft.write_bytes(msgspec.json.format(msgspec.json.encode(profile)))

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from shared_core.extras import require
+from shared_core.api.extras import require
 
 TRAINING_ROWS = 750
 

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import msgspec
 
-from shared_core.errors import BundleError
+from shared_core.api.errors import BundleError
 
 MANIFEST = "laya.toml"
 NOT_COPIED = shutil.ignore_patterns(".git", "..*")

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal, Self
 
 import msgspec
 
+from shared_core.api.errors import BundleError
 from shared_core.bundle.folder import MANIFEST, Folder
 from shared_core.bundle.manifest import ModelSection
-from shared_core.errors import BundleError
 
 UNSAID = {
     "choice": "Which option fits best?",

@@ -14,9 +14,9 @@ from typing import Annotated, Literal, NamedTuple
 import msgspec
 import numpy as np
 
-from shared_core.arrays import Floats, Ints
+from shared_core.api.errors import BundleError
 from shared_core.bundle.folder import Folder
-from shared_core.errors import BundleError
+from shared_core.native.arrays import Floats, Ints
 
 FORMAT = 1
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from shared_core.bundle.statistics import FeatureStatistics
 from shared_core.explain.checks import leaves
-from shared_core.parse import scalars
-from shared_core.parse.fields import Field
-from shared_core.rules.tree import Constant, Rule
+from shared_core.stages.parse import scalars
+from shared_core.stages.parse.fields import Field
+from shared_core.stages.rules.tree import Constant, Rule
 
 MOST = 128
 """Of each kind of candidate, for one feature."""

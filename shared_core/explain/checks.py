@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from shared_core.batch import Batch
-from shared_core.explanation import Check, Verdict
-from shared_core.rules import writing
-from shared_core.rules.compiler import Compiler
-from shared_core.rules.program import Program, unpack
-from shared_core.rules.tree import Node, Rule
+from shared_core.api.explanation import Check, Verdict
+from shared_core.stages.batch import Batch
+from shared_core.stages.rules import formatter
+from shared_core.stages.rules.compiler import Compiler
+from shared_core.stages.rules.program import RuleProgram, unpack
+from shared_core.stages.rules.tree import Node, Rule
 
 _HEADS = {"&&": "all of", "||": "any of", "!": "not"}
 
@@ -31,7 +31,9 @@ class Checks:
     def __init__(self, compiler: Compiler, rules: Sequence[Rule], names: Sequence[str]) -> None:
         self._rules, self._names = rules, names
         nodes = [leaf for rule in rules for leaf in leaves(rule.when)]
-        self._program = Program([compiler.where(n, is_) for n in nodes for is_ in (True, False)])
+        self._program = RuleProgram(
+            [compiler.where(n, is_) for n in nodes for is_ in (True, False)]
+        )
         self._count = len(nodes)
 
     def verdicts(self, batch: Batch, matched: Any, values: Mapping[str, Any]) -> list[Verdict]:
@@ -40,7 +42,7 @@ class Checks:
         results = iter([is_true if is_true or is_false else None for is_true, is_false in pairs])
         rows = zip(self._names, self._rules, unpack(matched)[0].tolist(), strict=False)
         return [
-            Verdict(name, bit, _check(r.when, results, values), r.if_missing, writing.effects(r))
+            Verdict(name, bit, _check(r.when, results, values), r.if_missing, formatter.effects(r))
             for name, r, bit in rows
         ]
 
@@ -48,7 +50,7 @@ class Checks:
 def _check(node: Node, results: Iterator[bool | None], values: Mapping[str, Any]) -> Check:
     if not _has_parts(node):
         read = {name: values.get(name) for name in node.names()}
-        return Check(writing.condition(node), next(results), read)
+        return Check(formatter.condition(node), next(results), read)
     parts = tuple(_check(arg, results, values) for arg in node.args)
     found, settles = [part.result for part in parts], node.op == "||"
     if node.op == "!":

@@ -6,14 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from shared_core.arbiter.report import Answer
-from shared_core.batch import FALLBACK, NO_RUNG
+from shared_core.api.explanation import Counterfactual
+from shared_core.api.rungs import NO_RUNG
 from shared_core.bundle.features import Sum
 from shared_core.bundle.manifest import CacheSection
 from shared_core.explain import candidates
-from shared_core.explanation import Counterfactual
-from shared_core.parse.fields import Field
-from shared_core.pipeline import Pipeline
+from shared_core.pipeline.executor import run_stages
+from shared_core.pipeline.pipeline import Pipeline
+from shared_core.stages.arbiter.report import Answer
+from shared_core.stages.batch import FALLBACK
+from shared_core.stages.parse.fields import Field
 
 MOST_SECONDS = 2.0
 MOST_SHOWN = 10
@@ -25,7 +27,7 @@ _SPARE_THE_MODEL = CacheSection(size=4096, bypass="never")
 Found = tuple[Any, Answer]
 
 
-class Search:
+class CounterfactualSearch:
     """Each value that it reports has been decided, with no similar hit, and gave that answer."""
 
     def __init__(
@@ -37,7 +39,7 @@ class Search:
     ) -> None:
         self._pipeline = pipeline.with_cache(_SPARE_THE_MODEL)
         self._record, self._answer = record, answer
-        policy, statistics = pipeline.policy, pipeline.statistics
+        policy, statistics = pipeline.policy, pipeline.bundle.statistics
         self._constants = candidates.constants_by_name([*policy.rules, *policy.gates])
         self._known = statistics.features if statistics else {}
         self._clock, self._end = clock, clock() + MOST_SECONDS
@@ -95,7 +97,7 @@ class Search:
                 break
             some = values[start : start + STEP_ROWS]
             batch = pipeline.parser.records([self._record | {field.name: own} for own in some])
-            pipeline.decide(batch)
+            run_stages(pipeline, batch)
             state, is_scored = batch.outcome["state"], batch.outcome["rung"] != NO_RUNG
             for row in np.flatnonzero(
                 (state < FALLBACK) | (state == FALLBACK) & is_scored

@@ -1,31 +1,45 @@
 """Deciding one record aside, and telling each step."""
 
-import threading
 import weakref
+from functools import partial
 from typing import Any
 
 import msgspec
+import numpy as np
 
-from shared_core.arbiter.report import next_batch_id
-from shared_core.batch import INVALID, Batch
-from shared_core.decision import Decision
+from shared_core.api.decision import Decision, Decisions
+from shared_core.api.explanation import Explanation, Verdict
 from shared_core.explain.checks import Checks
-from shared_core.explain.counterfactuals import Search
-from shared_core.explanation import Explanation, Verdict
-from shared_core.parse import plain
-from shared_core.pipeline import Pipeline
-from shared_core.rules.compiler import SIGNALS, by_precedence
-from shared_core.rules.policy import Policy
-from shared_core.rules.tree import Rule
+from shared_core.explain.counterfactuals import CounterfactualSearch
+from shared_core.pipeline.executor import parse, run_stages
+from shared_core.pipeline.pipeline import Pipeline
+from shared_core.pipeline.request import Request
+from shared_core.stages.arbiter.report import next_batch_id
+from shared_core.stages.batch import INVALID, Batch
+from shared_core.stages.parse import plain
+from shared_core.stages.rules.compiler import SIGNALS, by_precedence
+from shared_core.stages.rules.policy import Policy
+from shared_core.stages.rules.tree import Rule
+from shared_core.system import forks
 
 _checks: "weakref.WeakKeyDictionary[Policy, tuple[Checks, Checks]]" = weakref.WeakKeyDictionary()
-_compiling = threading.Lock()
+_compiling = forks.work_lock()
+
+
+def explain_request(request: Request) -> None:
+    """Give each part of a request an `Explanation` for each of its records."""
+    for part in request.parts:
+        pipeline, numbers = part.pipeline, part.numbers
+        batches = [parse(pipeline, [part.take([row], pipeline)]) for row in range(len(numbers))]
+        explanations = list(map(partial(explain, pipeline), batches, numbers))
+        scores = np.array([batch.scores[0] for batch in batches], np.float32)
+        part.decisions = Decisions(explanations, scores.reshape(-1, pipeline.width))
 
 
 def explain(serving: Pipeline, batch: Batch, number: int = 0) -> Explanation:
     """`batch` is one record, parsed. `number` is its row, as its caller counts."""
-    pipeline = serving.aside
-    pipeline.decide(batch)
+    pipeline = serving.dry_run()
+    run_stages(pipeline, batch)
     decision = pipeline.reporter.decision(batch, 0, next_batch_id(), number)
     fields = msgspec.structs.astuple(decision)
     if batch.outcome["state"][0] == INVALID:
@@ -44,7 +58,7 @@ def explain(serving: Pipeline, batch: Batch, number: int = 0) -> Explanation:
         action: tuple(rule.name for rule in matched if not rule.permits(action))
         for action in pipeline.manifest.all_actions
     }
-    search = Search(pipeline, inputs, (decision.action, decision.labels))
+    search = CounterfactualSearch(pipeline, inputs, (decision.action, decision.labels))
     counterfactuals, unsearched = search.run()
     return Explanation(  # type: ignore[misc]
         *fields,

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import onnx
 
-from shared_core.models.onnx_graph import Graph
-from shared_core.parse.fields import Field
+from shared_core.models.onnx_graph import OnnxGraph
+from shared_core.stages.parse.fields import Field
 
 KEY = "laya_plugins.categories"
 
@@ -22,7 +22,7 @@ def stamp(file: Path, values: Mapping[str, Sequence[str | int]]) -> None:
     onnx.save(model, file)
 
 
-def check(graph: Graph, inputs: Sequence[Field]) -> None:
+def check(graph: OnnxGraph, inputs: Sequence[Field]) -> None:
     """Features and values may be renamed, but a value that both list must have the same code."""
     stamped = json.loads(graph.metadata.get(KEY, "{}"))
     for field in inputs:

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -10,22 +9,23 @@ from typing import Any
 
 import numpy as np
 
-from shared_core.arrays import Rows, Scores
-from shared_core.batch import Batch
+from shared_core.api.errors import BundleError
+from shared_core.api.extras import require
+from shared_core.api.settings import Settings
 from shared_core.bundle.digest import digest_of
 from shared_core.bundle.folder import MANIFEST, Folder
 from shared_core.bundle.manifest import ModelSection
 from shared_core.bundle.question import Question
-from shared_core.cpus import threads_for
-from shared_core.errors import BundleError
-from shared_core.extras import require
 from shared_core.models import tokens
-from shared_core.models.deadlines import Abandonable
-from shared_core.models.outputs import Outputs
-from shared_core.models.seam import RungDownError, Scorer, slots_of
-from shared_core.parse.fields import Field
-from shared_core.parse.strings import Turns
-from shared_core.settings import Settings
+from shared_core.models.outputs import ModelOutputs
+from shared_core.native.arrays import Rows, Scores
+from shared_core.stages.batch import Batch
+from shared_core.stages.ladder.base import RungDownError, Scorer, slots_of
+from shared_core.stages.parse.fields import Field
+from shared_core.stages.parse.strings import Turns
+from shared_core.system import forks
+from shared_core.system.cpus import threads_for
+from shared_core.system.timeouts import TimeoutWorker
 
 NEEDED = ("rl_agent_config.json", "model.safetensors", "encoder/config.json")
 TOKENIZER = "tokenizer"
@@ -35,7 +35,7 @@ _LAYOUT = ("position_ids", "option_ids")
 
 _agents: "weakref.WeakValueDictionary[tuple[str, str], Any]" = weakref.WeakValueDictionary()
 """By digest and device, for as long as any bundle uses one."""
-_loading = threading.Lock()
+_loading = forks.work_lock()
 
 
 class CheckpointModel:
@@ -58,13 +58,17 @@ class CheckpointModel:
         self._path, self._question = folder.root / str(section.path), question
         self._files = _digest(folder, str(section.path))
         self._state, self._examples = inputs[0], examples
-        self._outputs = Outputs(section, str(section.path))
+        self._outputs = ModelOutputs(section, str(section.path))
         self.width, self.slots = len(section.classes), slots_of(inputs)
         self.digest = digest_of(self._files, question.text)
 
     def rungs(self, settings: Settings) -> Mapping[str, Callable[[], Scorer]]:
         devices = {"cuda": f"cuda:{settings.device}", "cpu": "cpu"}
         return {rung: functools.partial(self._load, own, settings) for rung, own in devices.items()}
+
+    def may_hang(self, rung: str) -> bool:
+        """PyTorch cannot be interrupted on any device."""
+        return True
 
     def _load(self, device: str, settings: Settings) -> Scorer:
         import torch
@@ -89,7 +93,7 @@ class CheckpointModel:
             return len(rows) + sum(min(length, 8 * asker.most_tokens) for length in lengths) / 32
 
         return self._outputs.checked(
-            Abandonable(score, size, settings.hang_ms / 1000), self._examples
+            TimeoutWorker(score, size, settings.hang_ms / 1000), self._examples
         )
 
 

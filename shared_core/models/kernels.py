@@ -2,8 +2,8 @@
 
 import math
 
-from shared_core.arrays import Scores
-from shared_core.jit import kernel
+from shared_core.native.arrays import Scores
+from shared_core.native.jit import kernel
 
 
 @kernel

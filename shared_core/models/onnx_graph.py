@@ -8,20 +8,20 @@ from typing import Any
 import numpy as np
 import onnx
 
+from shared_core.api.errors import BundleError, suggest
 from shared_core.bundle.folder import MANIFEST, Folder
 from shared_core.bundle.manifest import ModelSection
-from shared_core.errors import BundleError, suggest
 
 
 @dataclass(frozen=True)
-class Tensor:
+class TensorInfo:
     name: str
     dtype: np.dtype[Any]
     shape: tuple[int | None, ...] | None
     """`None` where the graph does not say."""
 
 
-class Graph:
+class OnnxGraph:
     """A graph, cut down to one output: its scores or, with no `section`, its embeddings."""
 
     def __init__(self, folder: Folder, file: str, section: ModelSection | None) -> None:
@@ -58,13 +58,13 @@ class Graph:
     def error(self, what: str) -> BundleError:
         return BundleError(f"{self.file}: {what}")
 
-    def _tensor(self, info: onnx.ValueInfoProto) -> Tensor:
+    def _tensor(self, info: onnx.ValueInfoProto) -> TensorInfo:
         kind = info.type.tensor_type
         if not kind.elem_type:
             raise self.error(f"input {info.name!r} is not a tensor; export it with tensor inputs")
         shape = tuple(dim.dim_value if dim.dim_value > 0 else None for dim in kind.shape.dim)
         dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type))
-        return Tensor(info.name, dtype, shape or None)
+        return TensorInfo(info.name, dtype, shape or None)
 
     def _scores(
         self, graph: onnx.GraphProto, section: ModelSection, renamed: dict[str, str]

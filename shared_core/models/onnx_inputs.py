@@ -7,19 +7,19 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from shared_core.arrays import Rows
-from shared_core.batch import Batch
+from shared_core.api.errors import suggest
 from shared_core.bundle.folder import MANIFEST
-from shared_core.encode.encoder import Block, NumberEncoder, StringEncoder
-from shared_core.errors import suggest
-from shared_core.models.onnx_graph import Graph, Tensor
-from shared_core.parse.fields import Field
+from shared_core.models.onnx_graph import OnnxGraph, TensorInfo
+from shared_core.native.arrays import Rows
+from shared_core.stages.batch import Batch
+from shared_core.stages.encode.encoder import Block, NumberEncoder, StringEncoder
+from shared_core.stages.parse.fields import Field
 
 Feed = Callable[[Batch, Rows], NDArray[Any]]
 
 
 def feeds(
-    graph: Graph, fields: Sequence[Field], named: str | None, blocks: Mapping[Field, Block]
+    graph: OnnxGraph, fields: Sequence[Field], named: str | None, blocks: Mapping[Field, Block]
 ) -> dict[str, Feed]:
     """How to make each input: one tensor of all the features, or one for each, matched by name."""
     names = [tensor.name for tensor in graph.inputs]
@@ -40,7 +40,7 @@ def feeds(
 
 
 def _feed(
-    graph: Graph, tensor: Tensor, fields: Sequence[Field], blocks: Mapping[Field, Block]
+    graph: OnnxGraph, tensor: TensorInfo, fields: Sequence[Field], blocks: Mapping[Field, Block]
 ) -> Feed:
     takes_strings = tensor.dtype.kind == "O"
     if takes_strings and not all(field.listed for field in fields):

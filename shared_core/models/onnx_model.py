@@ -6,26 +6,26 @@ from functools import cache, partial
 
 import numpy as np
 
-from shared_core.arrays import Rows, Scores
-from shared_core.batch import Batch
+from shared_core.api.errors import BundleError
+from shared_core.api.settings import Settings
 from shared_core.bundle.digest import digest_of
 from shared_core.bundle.folder import MANIFEST, Folder
 from shared_core.bundle.manifest import ModelSection
-from shared_core.cpus import threads_for
-from shared_core.encode.encoder import Block
-from shared_core.errors import BundleError
-from shared_core.models import batching, categories, onnx_session, reference
-from shared_core.models.onnx_graph import Graph
+from shared_core.models import categories, onnx_session, reference, scorers
+from shared_core.models.onnx_graph import OnnxGraph
 from shared_core.models.onnx_inputs import Feed, feeds
-from shared_core.models.outputs import Outputs
-from shared_core.models.seam import RungDownError, Scorer, slots_of
+from shared_core.models.outputs import ModelOutputs
 from shared_core.models.transformer import Transformer
-from shared_core.parse.fields import Field
-from shared_core.settings import Settings
+from shared_core.native.arrays import Rows, Scores
+from shared_core.stages.batch import Batch
+from shared_core.stages.encode.encoder import Block
+from shared_core.stages.ladder.base import RungDownError, Scorer, slots_of
+from shared_core.stages.parse.fields import Field
+from shared_core.system.cpus import threads_for
 
 PROVIDERS = {"cuda": onnx_session.CUDA, "cpu": onnx_session.CPU}
 
-Opener = Callable[[Graph, str], onnx_session.Run]
+Opener = Callable[[OnnxGraph, str], onnx_session.Run]
 """From a graph and a provider to a session, which rungs share."""
 
 
@@ -41,7 +41,7 @@ class OnnxModel:
         inputs: Sequence[Field],
         examples: Batch,
     ) -> None:
-        self._graph = Graph(folder, str(section.path), section)
+        self._graph = OnnxGraph(folder, str(section.path), section)
         categories.check(self._graph, inputs)
         self._inputs, self._input_name = inputs, section.input
         texts = [field for field in inputs if field.type == "text"]
@@ -50,7 +50,7 @@ class OnnxModel:
         self._graphs = list(
             dict.fromkeys([self._graph, *(own.graph for own in self._texts.values())])
         )
-        self._outputs = Outputs(section, self._graph.file)
+        self._outputs = ModelOutputs(section, self._graph.file)
         self._examples = examples
         self.width = len(section.classes)
         self.slots = slots_of(inputs)
@@ -66,7 +66,7 @@ class OnnxModel:
         threads = threads_for(settings)
 
         @cache
-        def open_(graph: Graph, provider: str) -> onnx_session.Run:
+        def open_(graph: OnnxGraph, provider: str) -> onnx_session.Run:
             # ONNX Runtime's threads add trees up in an order that depends on the batch's size.
             # Sharing out rows instead gives a record the very same scores in any batch.
             own = 1 if graph.has("TreeEnsemble") else threads
@@ -79,6 +79,10 @@ class OnnxModel:
             "reference": partial(self._interpret, open_, settings.budget_ms),
         }
 
+    def may_hang(self, rung: str) -> bool:
+        """A GPU driver can hang. On the CPU, only a graph with a loop can run for ever."""
+        return rung == "cuda" or any(graph.has("Loop") for graph in self._graphs)
+
     def _transformer(self, field: Field, folder: Folder) -> Transformer:
         feature = field.feature
         if not feature.tokenizer or not (feature.encoder or len(self._inputs) == 1):
@@ -86,7 +90,7 @@ class OnnxModel:
                 f"{MANIFEST}: text {field.name!r} needs a `tokenizer`, and an `encoder` too if the "
                 "model has other features; if it is for rules only, add `model = false`"
             )
-        graph = Graph(folder, feature.encoder, None) if feature.encoder else self._graph
+        graph = OnnxGraph(folder, feature.encoder, None) if feature.encoder else self._graph
         return Transformer(graph, feature, folder)
 
     def _load(self, open_: Opener, provider: str, threads: int) -> Scorer:
@@ -94,11 +98,11 @@ class OnnxModel:
         coupled = self._copies_alone(self._graphs)
         checked = self._outputs.checked(score, self._examples, bool(coupled), coupled or 1)
         if checked is score and self._graph.has("TreeEnsemble") and not self._texts:
-            return batching.across_threads(score, threads)
+            return scorers.across_threads(score, threads)
         return checked
 
     @staticmethod
-    def _copies_alone(graphs: Sequence[Graph]) -> int:
+    def _copies_alone(graphs: Sequence[OnnxGraph]) -> int:
         """If rows cannot share a call: how many copies of a row one call takes. Or else 0."""
         shapes = [tensor.shape for graph in graphs for tensor in graph.inputs if tensor.shape]
         # Dynamic quantisation takes its range from the whole batch, which examples may not show.
@@ -136,13 +140,13 @@ class OnnxModel:
 
         coupled = self._copies_alone([text.graph for text in self._texts.values()])
         checked = self._outputs.checked(score, self._examples, bool(coupled), coupled or 1)
-        return checked if self._texts else batching.across_threads(checked, threads, seconds)
+        return checked if self._texts else scorers.across_threads(checked, threads, seconds)
 
     def _interpret(self, open_: Opener, budget_ms: float) -> Scorer:
         score = self._scorer(reference.open_run, "")
         if copies := self._copies_alone(self._graphs):
-            score = batching.row_by_row(score, copies)
-        expected = batching.row_by_row(self._scorer(open_, onnx_session.CPU), copies or 1)
+            score = scorers.row_by_row(score, copies)
+        expected = scorers.row_by_row(self._scorer(open_, onnx_session.CPU), copies or 1)
         reference.check(score, expected, self._examples, budget_ms)
         return self._outputs.checked(score, self._examples, quietly=True)
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from shared_core.models import deadlines
-from shared_core.models.onnx_graph import Graph
-from shared_core.models.seam import RungDownError
+from shared_core.models.onnx_graph import OnnxGraph
+from shared_core.stages.ladder.base import RungDownError
+from shared_core.system import timeouts
 
 # Official builds upload usage events unless this is set before they load.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -28,20 +28,22 @@ def providers() -> list[str]:
     return list(onnxruntime.get_available_providers())
 
 
-def open_run(graph: Graph, provider: str, threads: int, device: int, hang_ms: float = 1e9) -> Run:
+def open_run(
+    graph: OnnxGraph, provider: str, threads: int, device: int, hang_ms: float = 1e9
+) -> Run:
     """A call raises `HangError` if it takes `hang_ms`, and far longer than its size explains."""
     session, outputs = open_session(graph.serialized, provider, threads, device), [graph.output]
     if provider != CPU:
-        return deadlines.Abandonable(_bound(session, graph), deadlines.elements, hang_ms / 1000)
+        return timeouts.TimeoutWorker(_bound(session, graph), timeouts.elements, hang_ms / 1000)
     run = getattr(session, "_sess", session).run  # the wrapper's checks cost a fifth of a call
-    return deadlines.interruptible(
+    return timeouts.interruptible(
         lambda inputs, options: run(outputs, inputs, options)[0],
         onnxruntime.RunOptions,
         hang_ms / 1000,
     )
 
 
-def _bound(session: Any, graph: Graph) -> Run:
+def _bound(session: Any, graph: OnnxGraph) -> Run:
     """With I/O binding: each input goes to the device once, and only the scores come back."""
     if any(tensor.dtype.kind == "O" for tensor in graph.inputs):  # strings cannot be bound
         return lambda inputs: session.run([graph.output], inputs)[0]

@@ -5,21 +5,21 @@ from typing import Any
 
 import numpy as np
 
-from shared_core.arrays import Rows, Scores
-from shared_core.batch import Batch
+from shared_core.api.errors import BundleError
 from shared_core.bundle.folder import MANIFEST
 from shared_core.bundle.manifest import ModelSection
-from shared_core.errors import BundleError
-from shared_core.models import batching
+from shared_core.models import scorers
 from shared_core.models.kernels import to_probabilities
-from shared_core.models.seam import RungDownError, Scorer
+from shared_core.native.arrays import Rows, Scores
+from shared_core.stages.batch import Batch
+from shared_core.stages.ladder.base import RungDownError, Scorer
 
 log = logging.getLogger("laya_plugins")
 
 FLOAT32 = np.dtype(np.float32)
 
 
-class Outputs:
+class ModelOutputs:
     """The outputs of one model. `name` is what messages call it."""
 
     def __init__(self, section: ModelSection, name: str) -> None:
@@ -52,9 +52,9 @@ class Outputs:
         quietly: bool = False,
     ) -> Scorer:
         """`score`, warmed up; run row by row if it is `coupled`, or proves to be."""
-        each = batching.row_by_row(score, copies)
+        each = scorers.row_by_row(score, copies)
         rows, alone = self._try(each, examples)
-        if not coupled and batching.rows_are_independent(score, examples, rows, alone):
+        if not coupled and scorers.rows_are_independent(score, examples, rows, alone):
             return score
         log.log(
             logging.DEBUG if quietly else logging.WARNING,

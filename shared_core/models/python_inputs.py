@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from shared_core.arrays import Rows, Scores
-from shared_core.batch import Batch
-from shared_core.encode.encoder import NumberEncoder
-from shared_core.extras import require
-from shared_core.models.seam import Scorer
-from shared_core.parse.fields import Field
+from shared_core.api.extras import require
+from shared_core.native.arrays import Rows, Scores
+from shared_core.stages.batch import Batch
+from shared_core.stages.encode.encoder import NumberEncoder
+from shared_core.stages.ladder.base import Scorer
+from shared_core.stages.parse.fields import Field
 
 Reader = Callable[[Batch, Rows], Any]
 

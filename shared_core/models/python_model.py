@@ -9,18 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from shared_core.arrays import Rows, Scores
-from shared_core.batch import Batch
+from shared_core.api.errors import BundleError, show
+from shared_core.api.rungs import RUNG_CODES
+from shared_core.api.settings import Settings
 from shared_core.bundle.digest import digest_of
 from shared_core.bundle.folder import MANIFEST, Folder
 from shared_core.bundle.manifest import ModelSection
-from shared_core.errors import BundleError, show
 from shared_core.models import python_inputs
-from shared_core.models.deadlines import Abandonable
-from shared_core.models.outputs import Outputs
-from shared_core.models.seam import Scorer, slots_of
-from shared_core.parse.fields import Field
-from shared_core.settings import RUNGS, Settings
+from shared_core.models.outputs import ModelOutputs
+from shared_core.native.arrays import Rows, Scores
+from shared_core.stages.batch import Batch
+from shared_core.stages.ladder.base import Scorer, slots_of
+from shared_core.stages.parse.fields import Field
+from shared_core.system.timeouts import TimeoutWorker
 
 
 def make(spec: str, bundle: Path) -> Any:
@@ -69,12 +70,14 @@ class PythonModel:
         files = {name: folder.digest(name) for name in section.files}
         made = make(spec, folder.root)
         models = made if isinstance(made, dict) else {"cpu": made}
-        if not models or not models.keys() <= set(RUNGS[:-1]):
+        if not models or not models.keys() <= RUNG_CODES.keys():
             raise BundleError(f"setting model: {spec} returns a dict, so its keys must be rungs")
         self._scorers = {
-            rung: _scorer(spec, models[rung], section, inputs) for rung in RUNGS if rung in models
+            rung: _scorer(spec, models[rung], section, inputs)
+            for rung in RUNG_CODES
+            if rung in models
         }
-        self._outputs = Outputs(section, spec)
+        self._outputs = ModelOutputs(section, spec)
         self._examples = examples
         whole = python_inputs.whole_slots(inputs, section.dtypes)
         examples.values[:, whole] = examples.values[:, whole].round()  # it may take no fractions
@@ -96,10 +99,14 @@ class PythonModel:
 
     def rungs(self, settings: Settings) -> Mapping[str, Callable[[], Scorer]]:
         def load(score: Scorer) -> Scorer:
-            guarded = Abandonable(score, self._size, settings.hang_ms / 1000)
+            guarded = TimeoutWorker(score, self._size, settings.hang_ms / 1000)
             return self._outputs.checked(guarded, self._examples)
 
         return {rung: partial(load, score) for rung, score in self._scorers.items()}
+
+    def may_hang(self, rung: str) -> bool:
+        """The user's code can do anything."""
+        return True
 
     def _size(self, batch: Batch, rows: Rows) -> float:
         """Its work, roughly: a long text counts as many records."""
@@ -137,7 +144,7 @@ def _scorer(spec: str, model: Any, section: ModelSection, inputs: Sequence[Field
     if sorted(known) == sorted(section.classes) and known != list(section.classes):
         raise BundleError(f"{spec} gives {known}; list model.classes in that order")
     predict = model.predict if section.kind == "scores" else probabilities_of(model)
-    outputs = Outputs(section, spec)
+    outputs = ModelOutputs(section, spec)
     if section.dtypes and section.input in ("array", "sparse"):
         given = python_inputs.matrix_reader(inputs, section.dtypes, section.input == "sparse")
     else:

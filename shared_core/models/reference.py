@@ -1,25 +1,25 @@
 """The `reference` rung: ONNX's own interpreter, in NumPy, which shares no code with the others."""
 
 import warnings
-from time import perf_counter
+from time import thread_time
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shared_core.batch import Batch
-from shared_core.models.onnx_graph import Graph
+from shared_core.models.onnx_graph import OnnxGraph
 from shared_core.models.onnx_session import Run
-from shared_core.models.seam import RungDownError, Scorer
+from shared_core.stages.batch import Batch
+from shared_core.stages.ladder.base import RungDownError, Scorer
 
 LARGEST_GRAPH = 4 * 1024 * 1024
 LARGEST_TREES = 64 * 1024
 """Past these, in bytes, even reading the graph would slow each load by more than it is worth."""
 TRIES = 3
-"""To come within the budget: one stall of a busy machine must not cost the rung for good."""
+"""Timings of one record. They use this thread's CPU time, which other processes do not add to."""
 
 
-def open_run(graph: Graph, _: str = "") -> Run:
+def open_run(graph: OnnxGraph, _: str = "") -> Run:
     if len(graph.serialized) > (LARGEST_TREES if graph.has("TreeEnsemble") else LARGEST_GRAPH):
         raise RungDownError(f"{graph.file} is too large to be interpreted in good time")
     if graph.has("Loop"):
@@ -56,9 +56,9 @@ def check(score: Scorer, expected: Scorer, examples: Batch, budget_ms: float) ->
         if not agrees:
             raise RungDownError("it does not give the scores that ONNX Runtime does")
         for _ in range(TRIES):
-            start = perf_counter()
+            start = thread_time()
             score(examples, row)
-            if (taken := 1e3 * (perf_counter() - start)) <= budget_ms:
+            if (taken := 1e3 * (thread_time() - start)) <= budget_ms:
                 return
         raise RungDownError(f"one record takes it {taken:.0f} ms, which is over budget_ms")
     raise RungDownError("there is nothing to check it against")

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shared_core.arrays import Matrix32
+from shared_core.api.settings import Settings
 from shared_core.bundle.features import Text
 from shared_core.bundle.folder import Folder
-from shared_core.cpus import threads_for
 from shared_core.models import onnx_session
-from shared_core.models.onnx_graph import Graph
+from shared_core.models.onnx_graph import OnnxGraph
 from shared_core.models.transformer import Transformer
-from shared_core.settings import Settings
+from shared_core.native.arrays import Matrix32
+from shared_core.system.cpus import threads_for
 
 MAX_TOKENS = 128
 
@@ -20,7 +20,7 @@ class SentenceEncoder:
     """Mean-pooled and normalised. A text that is too long for it is like no other."""
 
     def __init__(self, folder: Folder, file: str, tokenizer: str, settings: Settings) -> None:
-        graph = Graph(folder, file, None)
+        graph = OnnxGraph(folder, file, None)
         feature = Text(name="text", tokenizer=tokenizer, encoder=file, max_tokens=MAX_TOKENS)
         self._transformer = Transformer(graph, feature, folder)
         try:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shared_core.errors import BundleError
-from shared_core.extras import require
+from shared_core.api.errors import BundleError
+from shared_core.api.extras import require
 
 TOKENS_WORTH_A_CALL = 24
 """A call of a transformer costs about as much as this many tokens."""

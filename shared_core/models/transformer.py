@@ -6,20 +6,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shared_core.arrays import Rows
-from shared_core.batch import Batch
 from shared_core.bundle.features import Text
 from shared_core.bundle.folder import Folder
 from shared_core.models import tokens
-from shared_core.models.onnx_graph import Graph
+from shared_core.models.onnx_graph import OnnxGraph
 from shared_core.models.onnx_session import Run
-from shared_core.parse.fields import Field
+from shared_core.native.arrays import Rows
+from shared_core.stages.batch import Batch
+from shared_core.stages.parse.fields import Field
 
 INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 
 
 class Transformer:
-    def __init__(self, graph: Graph, feature: Text, folder: Folder) -> None:
+    def __init__(self, graph: OnnxGraph, feature: Text, folder: Folder) -> None:
         names = {tensor.name for tensor in graph.inputs}
         if "input_ids" not in names or not names <= set(INPUTS):
             raise graph.error(f"takes {sorted(names)}; for a text, expected some of {INPUTS}")

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from shared_core.arrays import Matrix
 from shared_core.bundle.folder import Folder
 from shared_core.bundle.vocabularies import Analyzer, read_vocabularies
 from shared_core.models.vectorizer_kernels import NORMS, project
+from shared_core.native.arrays import Matrix
 
 _SPACES = re.compile(r"\s\s+")
 

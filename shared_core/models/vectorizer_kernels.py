@@ -5,8 +5,8 @@ from typing import Final
 
 import numpy as np
 
-from shared_core.arrays import Floats, Ints
-from shared_core.jit import inline, kernel
+from shared_core.native.arrays import Floats, Ints
+from shared_core.native.jit import inline, kernel
 
 L1: Final = 1
 L2: Final = 2

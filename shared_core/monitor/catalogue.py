@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, NamedTuple
 
-from shared_core.settings import Settings
+from shared_core.api.settings import Settings
 
 
 class Metric(NamedTuple):

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shared_core.arrays import Floats, Matrix
 from shared_core.bundle.manifest import Manifest
 from shared_core.bundle.statistics import FeatureStatistics, Statistics
-from shared_core.parse.fields import Field
+from shared_core.native.arrays import Floats, Matrix
+from shared_core.stages.parse.fields import Field
 
 FEWEST_RECORDS = 500
 """With fewer, chance alone can look like drift."""

@@ -8,9 +8,9 @@ from typing import Final
 
 import numpy as np
 
-from shared_core.arrays import Bits, IntMatrix, Ints, Matrix
-from shared_core.batch import FALLBACK, MODEL, Outcomes
-from shared_core.jit import ONE, atomic_kernel, inline, lowest_bit
+from shared_core.native.arrays import Bits, IntMatrix, Ints, Matrix
+from shared_core.native.jit import ONE, atomic_kernel, inline, lowest_bit
+from shared_core.stages.batch import FALLBACK, MODEL, Outcomes
 
 # In the order of `settings.STAGES`.
 QUEUE: Final = 0

@@ -1,20 +1,20 @@
 """The counts of what one loaded bundle has served."""
 
-import threading
 from collections import Counter
 from functools import partial
 
 import numpy as np
 
-from shared_core import batch as states
-from shared_core.arbiter.report import SOURCES
-from shared_core.arrays import Matrix
+from shared_core.api.errors import LayaError
+from shared_core.api.settings import STAGES, Settings
 from shared_core.bundle.manifest import Manifest
-from shared_core.errors import LayaError
 from shared_core.monitor import kernels
 from shared_core.monitor.catalogue import BATCH_SIZE, REQUEST_LATENCY, Readings, bounds
-from shared_core.rules.policy import Policy
-from shared_core.settings import STAGES, Settings
+from shared_core.native.arrays import Matrix
+from shared_core.stages import batch as states
+from shared_core.stages.arbiter.report import SOURCES
+from shared_core.stages.rules.policy import Policy
+from shared_core.system import forks
 
 _ERRORS = {
     states.INVALID: "InvalidInput",
@@ -41,7 +41,7 @@ class Meter:
         self._outcomes = np.zeros((states.REFUSED + 1, len(self._actions)), np.int64)
         self._matches = np.zeros(64 * policy.program.words, np.int64)
         self._errors: Counter[str] = Counter()
-        self._lock = threading.Lock()
+        self._lock = forks.data_lock()
         times = self._latencies, self._stages
         self.count_batch = partial(
             kernels.count_batch, *times, self._sizes, self._outcomes, self._matches

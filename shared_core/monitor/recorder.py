@@ -1,11 +1,11 @@
 """The last stage: what was answered goes into the trace, the counts and the samples."""
 
-from shared_core.batch import Batch
+from shared_core.api.settings import Settings
+from shared_core.audit.entries import Tracer
 from shared_core.monitor.drift import Baseline
 from shared_core.monitor.meter import Meter
-from shared_core.monitor.samples import Rechecks, Window
-from shared_core.settings import Settings
-from shared_core.trace.entries import Tracer
+from shared_core.monitor.samples import DriftWindow, Rechecks
+from shared_core.stages.batch import Batch
 
 
 class Recorder:
@@ -13,7 +13,7 @@ class Recorder:
         self, meter: Meter, baseline: Baseline | None, tracer: Tracer | None, settings: Settings
     ) -> None:
         self.meter, self.tracer = meter, tracer
-        self.window = Window(baseline, settings.drift_window) if baseline else None
+        self.window = DriftWindow(baseline, settings.drift_window) if baseline else None
         self.rechecks = Rechecks(settings.recheck_share)
         self._counts = settings.metrics
 
@@ -23,7 +23,7 @@ class Recorder:
             self.tracer.put(batch, batch_id)
         if not self._counts:
             return
-        started, ruled, scored, decided = batch.moments
+        started, ruled, scored, decided = batch.timestamps
         self.meter.count_batch(
             batch.outcome,
             batch.matched,

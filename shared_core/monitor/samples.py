@@ -2,18 +2,18 @@
 
 import math
 import random
-import threading
 from collections import deque
 from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
-from shared_core.arrays import Flags, Matrix
-from shared_core.batch import FALLBACK, MODEL, Batch
 from shared_core.monitor import kernels
 from shared_core.monitor.catalogue import Readings
 from shared_core.monitor.drift import FEWEST_RECORDS, Baseline
+from shared_core.native.arrays import Flags, Matrix
+from shared_core.stages.batch import FALLBACK, MODEL, Batch
+from shared_core.system import forks
 
 RECORDS_A_SECOND = 100
 """The most that enter the window, on average. A whole window may come at once."""
@@ -21,7 +21,7 @@ MOST_WAITING = 8
 LATEST_CHECKS = 1000
 
 
-class Window:
+class DriftWindow:
     """A sample of the latest records, as the observations that a `Baseline` compares."""
 
     def __init__(self, baseline: Baseline, size: int) -> None:
@@ -32,7 +32,7 @@ class Window:
         self._kept = np.zeros(1, np.int64)
         slots = np.array(baseline.slots, np.int64)
         self._keep = partial(kernels.keep_rows, self._ring, slots, self._kept)
-        self._lock = threading.Lock()
+        self._lock = forks.data_lock()
 
     def offer(self, batch: Batch, now: float) -> None:
         with self._lock:
@@ -71,7 +71,6 @@ class Rechecks:
         self.rows_to_pass = 0.0 if share else math.inf
         self._waiting: deque[Batch] = deque()
         self._agreed: deque[bool] = deque(maxlen=LATEST_CHECKS)
-        self._lock = threading.Lock()
 
     def offer(self, batch: Batch) -> None:
         self.rows_to_pass = random.uniform(0, 2 / self._share - 2)
@@ -81,11 +80,14 @@ class Rechecks:
         if MODEL <= batch.outcome["state"][row] < FALLBACK:
             self._waiting.append(batch.copy(np.array([row])))
 
-    def read(self, agrees: Callable[[Batch], bool]) -> Readings:
-        with self._lock:
-            for _ in range(len(self._waiting)):
-                self._agreed.append(agrees(self._waiting.popleft()))
-            agreed = list(self._agreed)
+    def run(self, agrees: Callable[[Batch], bool]) -> None:
+        """Decide the waiting answers again, with `agrees`. This may call the model."""
+        for _ in range(len(self._waiting)):
+            self._agreed.append(agrees(self._waiting.popleft()))
+
+    def read(self) -> Readings:
+        """Return the share of the latest rechecks that gave the same answer."""
+        agreed = self._agreed.copy()
         return {("laya_decision_consistency_ratio",): sum(agreed) / len(agreed)} if agreed else {}
 
 

@@ -6,29 +6,31 @@ from typing import Any, Self
 
 import numpy as np
 
-from shared_core.bundle.folder import BundlePath, Folder
-from shared_core.bundle.reading import read_manifest
-from shared_core.errors import (
+from shared_core.api.errors import (
     BundleError,
     InvalidInput,
     LayaError,
     UnknownModel,
+    at_row,
     show,
     suggest,
     too_large,
 )
-from shared_core.jobs import Job, Part, Tensors
-from shared_core.monitor.publishing import Publisher, Sink
-from shared_core.parse import documents, forms
-from shared_core.pipeline import Pipeline
-from shared_core.runtime import Runtime
-from shared_core.serving.guard import Guard
-from shared_core.settings import Settings
+from shared_core.api.options import RequestOptions
+from shared_core.api.settings import Settings
+from shared_core.bundle.folder import BundlePath, Folder
+from shared_core.bundle.manifest_reader import read_manifest
+from shared_core.monitor.publisher import Publisher, Sink
+from shared_core.pipeline.pipeline import Pipeline
+from shared_core.pipeline.request import Request, RequestPart, Tensors
+from shared_core.runtime.runtime import Runtime
+from shared_core.serving.limits import RequestLimits
+from shared_core.stages.parse import documents, forms
 
 MOST_EXPLAINED = 4
 
 
-class Service(Guard):
+class Service(RequestLimits):
     def __init__(self, runtimes: Sequence[Runtime]) -> None:
         super().__init__(runtimes[0]._settings)
         self._runtimes = {runtime.name: runtime for runtime in runtimes}
@@ -46,12 +48,12 @@ class Service(Guard):
     def expect_peers(self) -> None:
         """For a platform that knows of other replicas, where the settings may not."""
         for runtime in self._runtimes.values():
-            runtime._versions.expect_peers()
+            runtime._registry.expect_peers()
 
     def publish(self, sink: Sink) -> None:
         """From now on, keep a platform's metrics up to date."""
         if self.settings.metrics:
-            readers = {name: own._versions.readings for name, own in self._runtimes.items()}
+            readers = {name: own._registry.readings for name, own in self._runtimes.items()}
             self._publisher = Publisher(readers, sink)
 
     def close(self) -> None:
@@ -87,58 +89,66 @@ class Service(Guard):
     def admit(
         self,
         model: str | None,
-        records: forms.Given | None,
+        records: forms.RecordsOrArray | None,
         vectors: Tensors,
-        partial: bool,
-        explain: bool = False,
-    ) -> Job:
+        options: RequestOptions,
+    ) -> Request:
         """Check a request as a whole. Its records are checked later, with their batch."""
-        job = self._job(model, records, vectors, partial)
-        if explain and not self.settings.allow_explain:
+        request = self._request(model, records, vectors, options)
+        if options.explain and not self.settings.allow_explain:
             raise InvalidInput("this server gives no explanations; its setting is allow_explain")
-        if explain and job.rows > MOST_EXPLAINED:
+        if options.explain and request.rows > MOST_EXPLAINED:
             raise too_large(f"at most {MOST_EXPLAINED} records are explained at once; split it")
-        job.explains = explain
-        return job
+        return request
 
-    def admit_to_each(self, models: Sequence[str], record: Any) -> Job:
+    def admit_to_each(self, models: Sequence[str], record: Any) -> Request:
         """One record for several bundles, as a request with a row and a part for each."""
         runtimes = enumerate(map(self.runtime, models))
-        parts = (own._split(Part(own._current(), [row], [record], {})) for row, own in runtimes)
-        return Job(len(models), False, [part for [part] in parts], {})
+        parts = (
+            own._split(RequestPart(own._current(), [row], [record], {})) for row, own in runtimes
+        )
+        return Request(len(models), RequestOptions(), [part for [part] in parts], {})
 
-    def _job(
-        self, model: str | None, records: forms.Given | None, vectors: Tensors, partial: bool
-    ) -> Job:
+    def _request(
+        self,
+        model: str | None,
+        records: forms.RecordsOrArray | None,
+        vectors: Tensors,
+        options: RequestOptions,
+    ) -> Request:
         if records is None:
             records = [{}] * len(next(iter(vectors.values()), ()))
         elif self.settings.route_by and isinstance(records, list):
-            return self._route(self.settings.route_by, records, vectors, partial)
+            return self._route(self.settings.route_by, records, vectors, options)
         runtime = self.runtime(model)
         pipeline = runtime._current()
         if isinstance(records, np.ndarray):
             pipeline.parser.check_array(records.shape)
         self.check_rows(rows := len(records))
         _check_vectors(pipeline, vectors, rows)
-        return Job(rows, partial, runtime._split(Part(pipeline, range(rows), records, vectors)), {})
+        return Request(
+            rows, options, runtime._split(RequestPart(pipeline, range(rows), records, vectors)), {}
+        )
 
-    def _route(self, field: str, records: list[Any], vectors: Tensors, partial: bool) -> Job:
+    def _route(
+        self, field: str, records: list[Any], vectors: Tensors, options: RequestOptions
+    ) -> Request:
         self.check_rows(len(records))
-        job = Job(len(records), partial, [], {})
+        request = Request(len(records), options, [], {})
         numbers = defaultdict(list)
         for row, record in enumerate(records):
             try:
                 numbers[self.runtime(self._named(field, record))].append(row)
             except LayaError as error:
-                error.args = (f"row {row}: {error.message}",)
-                if not partial:
+                at_row(error, row)
+                if not options.partial:
                     raise
-                job.unrouted[row] = error
+                request.unrouted[row] = error
         for runtime, rows in numbers.items():
             _check_vectors(pipeline := runtime._current(), vectors, len(records))
-            whole = Part(pipeline, range(len(records)), records, vectors)
-            job.parts += runtime._split(whole.take(rows, pipeline))
-        return job
+            whole = RequestPart(pipeline, range(len(records)), records, vectors)
+            request.parts += runtime._split(whole.take(rows, pipeline))
+        return request
 
     def _named(self, field: str, record: Any) -> str:
         if isinstance(record, bytes):

@@ -15,9 +15,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from laya_plugins import LayaError, Runtime
+from shared_core.pipeline.executor import run_stages
+from shared_core.protocol import calls, open_inference
+from shared_core.protocol.endpoint import Endpoint
 from shared_core.serving.service import Service
-from shared_core.wire import calls, protocol
-from shared_core.wire.endpoint import Endpoint
 from tests.bundles import AMOUNT, SAMPLES, feature, linear, rule_only, write
 
 SAMPLE = SAMPLES / "bundle-format-1"
@@ -107,7 +108,7 @@ def loads(tmp_path_factory):
         (folder / name).write_bytes(content)
         try:
             runtime = Runtime.load(folder, rungs=["cpu", "rules"])
-            runtime._current().decide(runtime._current().parser.examples(2))
+            run_stages(runtime._current(), runtime._current().parser.examples(2))
         except LayaError as error:
             return error.message
         finally:
@@ -171,7 +172,7 @@ def endpoint(tmp_path_factory):
 
 
 @given(
-    st.sampled_from([*protocol.METHODS, *["ModelInfer"] * 20]),
+    st.sampled_from([*open_inference.METHODS, *["ModelInfer"] * 20]),
     st.sampled_from(REQUESTS).flatmap(mutations)
     | mutations(json.dumps(RECORD).encode()).map(lambda raw: REQUESTS[0].replace(*_records(raw))),
 )
@@ -210,8 +211,8 @@ import asyncio, resource, sys, psutil
 from pathlib import Path
 from laya_plugins import LayaError, Runtime
 from shared_core.serving.service import Service
-from shared_core.wire import calls, protocol
-from shared_core.wire.endpoint import Endpoint
+from shared_core.protocol import calls, protocol
+from shared_core.protocol.endpoint import Endpoint
 from tritonclient.grpc.service_pb2 import ModelInferRequest
 
 folder = Path(sys.argv[1])

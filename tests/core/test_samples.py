@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 
 from laya_plugins import Decision, Explanation, InvalidInput, LayaClassifier, Runtime
-from laya_plugins.auditing.bundles import Bundles
-from laya_plugins.auditing.reading import Chains, files_of
-from laya_plugins.auditing.verifying import verify
+from laya_plugins.analysis.audit.bundles import Bundles
+from laya_plugins.analysis.audit.chains import Chains, files_of
+from laya_plugins.analysis.audit.verification import verify
+from shared_core.api.settings import Settings
 from shared_core.bundle.folder import Folder
 from shared_core.bundle.self_test import read_known_answers
 from shared_core.bundle.statistics import read_statistics
-from shared_core.profiles import Machine, with_profile
-from shared_core.settings import Settings
+from shared_core.pipeline.profiles import Machine, with_profile
 from tests.bundles import SAMPLES
 
 

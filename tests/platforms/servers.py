@@ -16,11 +16,11 @@ import tritonclient.grpc as triton
 
 from bento_service.grpc_server import GrpcServer
 from laya_plugins.cli.options import On
+from laya_plugins.deploy.serve import triton_wheel
+from laya_plugins.deploy.serve.server import launch
 from laya_plugins.errors import LaunchError
-from laya_plugins.launch import triton_wheel
-from laya_plugins.launch.server import launch
+from shared_core.protocol.endpoint import Endpoint
 from shared_core.serving.service import Service
-from shared_core.wire.endpoint import Endpoint
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"

@@ -10,9 +10,9 @@ import aiohttp
 from bentoml._internal.marshal.dispatcher import Optimizer
 
 from laya_plugins import Client, Runtime
-from laya_plugins.launch import bento
-from laya_plugins.launch.plan import Plan
-from laya_plugins.launch.server import launch
+from laya_plugins.deploy.serve import bento
+from laya_plugins.deploy.serve.plan import Plan
+from laya_plugins.deploy.serve.server import launch
 from tests.bundles import essence
 from tests.platforms.servers import EXAMPLES, PROGRAM
 

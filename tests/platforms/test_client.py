@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from laya_plugins import AsyncClient, Client, InvalidInput, Overloaded, Unavailable, retrying
-from laya_plugins.launch.plan import Plan, free_port
+from laya_plugins import AsyncClient, Client, InvalidInput, Overloaded, Unavailable
+from laya_plugins.client import retries
+from laya_plugins.deploy.serve.plan import Plan, free_port
 from tests.platforms import faulty
 from tests.platforms.servers import serve
 from tests.waiting import until
@@ -35,7 +36,7 @@ def test_calls_are_shared_among_servers_and_go_on_when_one_ends(bundle):
 
 def test_what_is_retried_and_for_how_long(bundle, monkeypatch):
     pauses = []
-    monkeypatch.setattr("laya_plugins.client.time", type("", (), {"sleep": pauses.append}))
+    monkeypatch.setattr("laya_plugins.client.clients.time", type("", (), {"sleep": pauses.append}))
     with (
         serve("in-process", Plan.private(bundle())) as server,
         Client(server.address) as client,
@@ -49,7 +50,7 @@ def test_what_is_retried_and_for_how_long(bundle, monkeypatch):
 
 
 def test_no_pause_passes_the_deadline():
-    attempts = retrying.Attempts(retrying.Servers(["a"], 5), timeout=0.01)
+    attempts = retries.Attempts(retries.Servers(["a"], 5), timeout=0.01)
     attempts.next()
     with pytest.raises(Overloaded):
         attempts.pause_after(Overloaded("full"))

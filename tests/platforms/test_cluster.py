@@ -14,10 +14,10 @@ import yaml
 from ray.serve.schema import ServeDeploySchema
 
 from laya_plugins import BundleError, Client, Runtime
-from laya_plugins.launch import ray
-from laya_plugins.launch.plan import Command, Plan
-from laya_plugins.launch.server import launch
-from ray_deployment import shipping
+from laya_plugins.deploy.serve import ray
+from laya_plugins.deploy.serve.plan import Command, Plan
+from laya_plugins.deploy.serve.server import launch
+from ray_deployment import bundle_transfer
 from tests.commands import run
 from tests.waiting import until
 
@@ -108,7 +108,7 @@ def test_the_rayservice(bundle, tmp_path):
 
 
 def test_what_is_not_a_zipped_bundle(store, tmp_path):
-    arrivals = shipping.Arrivals()
+    arrivals = bundle_transfer.UnpackedBundles()
     with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
         archive.writestr("../../laya.toml/x/y", "")
     (tmp_path / "odd.zip").write_bytes(file.getvalue())

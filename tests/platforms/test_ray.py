@@ -10,9 +10,9 @@ import pytest
 import yaml
 
 from laya_plugins import Client, InvalidInput, Runtime, UnknownModel
-from laya_plugins.launch import ray
-from laya_plugins.launch.plan import Command, Plan
-from laya_plugins.launch.server import launch
+from laya_plugins.deploy.serve import ray
+from laya_plugins.deploy.serve.plan import Command, Plan
+from laya_plugins.deploy.serve.server import launch
 from tests import bundles
 from tests.bundles import essence
 from tests.platforms.servers import EXAMPLES, ROOT

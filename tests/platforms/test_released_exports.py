@@ -6,9 +6,9 @@ import pytest
 import yaml
 
 from laya_plugins import Client
-from laya_plugins.launch import bento, triton
-from laya_plugins.launch.plan import Plan
-from laya_plugins.launch.server import launch
+from laya_plugins.deploy.serve import bento, triton
+from laya_plugins.deploy.serve.plan import Plan
+from laya_plugins.deploy.serve.server import launch
 from tests.bundles import SAMPLES
 from tests.platforms.servers import need
 from tests.platforms.test_ray import by_hand

@@ -7,9 +7,9 @@ from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 from laya_plugins import Client
-from laya_plugins.launch.plan import Plan
+from laya_plugins.deploy.serve.plan import Plan
 from tests.commands import report
-from tests.core.test_windows import PARTS, login
+from tests.core.stages.test_windows import PARTS, login
 from tests.platforms.servers import serve
 from tests.waiting import until
 

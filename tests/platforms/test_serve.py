@@ -19,8 +19,8 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from laya_plugins import Client, Unavailable
-from laya_plugins.launch.plan import Plan, free_port
-from laya_plugins.launch.server import launch
+from laya_plugins.deploy.serve.plan import Plan, free_port
+from laya_plugins.deploy.serve.server import launch
 from tests.commands import report
 from tests.platforms.certificates import self_signed
 from tests.platforms.servers import EXAMPLES, PROGRAM, need, serve

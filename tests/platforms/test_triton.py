@@ -8,11 +8,11 @@ import pytest
 import tritonclient.grpc as triton
 
 from laya_plugins import Client
+from laya_plugins.deploy.export.triton import export
+from laya_plugins.deploy.serve import triton as launcher
+from laya_plugins.deploy.serve.plan import Plan
+from laya_plugins.deploy.serve.server import launch
 from laya_plugins.errors import LaunchError
-from laya_plugins.export.triton import export
-from laya_plugins.launch import triton as launcher
-from laya_plugins.launch.plan import Plan
-from laya_plugins.launch.server import launch
 from tests import bundles
 from tests.platforms.servers import need, tensor
 

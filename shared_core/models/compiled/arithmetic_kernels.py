@@ -5,8 +5,8 @@ from typing import Annotated, Any, Final
 
 import numpy as np
 
-from shared_core.arrays import Floats, Ints, Matrix, Matrix32, Records, Scores, Words
-from shared_core.jit import ONE, inline, kernel, mix
+from shared_core.native.arrays import Floats, Ints, Matrix, Matrix32, Records, Scores, Words
+from shared_core.native.jit import ONE, inline, kernel, mix
 
 CONSTANT: Final = 0  # numbers[a]
 DOT: Final = 1  # the c registers that numbers[a:] names, times numbers[b:]

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from shared_core.models.seam import RungDownError
+from shared_core.stages.ladder.base import RungDownError
 
 OPERATORS = ("TreeEnsembleClassifier", "TreeEnsembleRegressor")
 

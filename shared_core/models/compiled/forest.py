@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shared_core.arrays import Floats, Ints, Matrix
 from shared_core.models.compiled import tree_kernels as kernels
 from shared_core.models.compiled.ensemble import Ensemble
 from shared_core.models.compiled.tree_kernels import GROUP, MAX_EDGES
-from shared_core.models.seam import RungDownError
+from shared_core.native.arrays import Floats, Ints, Matrix
+from shared_core.stages.ladder.base import RungDownError
 
 ROWS_WORTH_A_SWEEP = 24
 LANES = 128

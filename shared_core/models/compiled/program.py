@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shared_core.arrays import Floats, Ints, Matrix, Scores
 from shared_core.models.compiled import arithmetic_kernels as kernels
 from shared_core.models.compiled.ensemble import Ensemble
 from shared_core.models.compiled.forest import Forest
+from shared_core.native.arrays import Floats, Ints, Matrix, Scores
 
 ROWS_AT_ONCE = 256
 """So that the registers stay in the processor's cache."""
@@ -20,7 +20,7 @@ Ready = tuple[Matrix, list[Callable[[], None]]]
 """Registers, and the steps bound to them."""
 
 
-class Writer:
+class ProgramBuilder:
     """Gives each distinct calculation a register of its own, after those of the input."""
 
     def __init__(self, inputs: int) -> None:
@@ -89,10 +89,10 @@ class Writer:
         return self.registers - 1
 
 
-class Program:
+class TreeProgram:
     """From the input of a graph, `[rows, width]` and C-contiguous, to its output."""
 
-    def __init__(self, writer: Writer, dtype: np.dtype[Any], outputs: Ints) -> None:
+    def __init__(self, writer: ProgramBuilder, dtype: np.dtype[Any], outputs: Ints) -> None:
         self.thresholds = writer.thresholds
         self._registers, self._steps, self._outputs = writer.registers, writer.steps(), outputs
         self._load: Any = kernels.load32 if dtype == np.float32 else kernels.load64

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shared_core.models.compiled.program import Program
+from shared_core.models.compiled.program import TreeProgram
 from shared_core.models.compiled.translation import translate
-from shared_core.models.onnx_graph import Graph
+from shared_core.models.onnx_graph import OnnxGraph
 from shared_core.models.onnx_session import Run
-from shared_core.models.seam import RungDownError
+from shared_core.stages.ladder.base import RungDownError
 
 CHECKED_ROWS = 128
 TOLERANCE = 1e-5
@@ -19,7 +19,7 @@ TOLERANCE = 1e-5
 Function = Callable[[NDArray[Any]], NDArray[Any]]
 
 
-def compile_graph(graph: Graph, run: Run, examples: NDArray[Any]) -> tuple[Program, float]:
+def compile_graph(graph: OnnxGraph, run: Run, examples: NDArray[Any]) -> tuple[TreeProgram, float]:
     """The program, and the seconds that it takes a row. `run` is the graph on ONNX Runtime."""
     program = translate(graph, examples.shape[1])
     (given,) = graph.inputs
@@ -43,7 +43,7 @@ def compile_graph(graph: Graph, run: Run, examples: NDArray[Any]) -> tuple[Progr
     return program, _seconds(program, matrix) / len(matrix)
 
 
-def _hard_rows(program: Program, examples: NDArray[Any]) -> NDArray[Any]:
+def _hard_rows(program: TreeProgram, examples: NDArray[Any]) -> NDArray[Any]:
     """The examples, mixed. Where trees read a column as it is: at or by a split, or missing."""
     random = np.random.default_rng(0)
     shape = CHECKED_ROWS, examples.shape[1]

@@ -15,9 +15,9 @@ from typing import Annotated, Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
-from shared_core.arrays import Floats, Matrix, Records, Words
-from shared_core.intrinsics import pick
-from shared_core.jit import ONE, inline, kernel
+from shared_core.native.arrays import Floats, Matrix, Records, Words
+from shared_core.native.intrinsics import pick
+from shared_core.native.jit import ONE, inline, kernel
 
 GROUP: Final = 8
 MAX_EDGES: Final = 254

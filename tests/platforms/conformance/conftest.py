@@ -18,7 +18,7 @@ from xgboost import XGBClassifier
 
 import laya_plugins as laya
 from laya_plugins import Client
-from laya_plugins.launch.plan import Plan
+from laya_plugins.deploy.serve.plan import Plan
 from tests import bundles, checkpoints, data, texts
 from tests.bundles import AMOUNT, feature, rule_only
 from tests.platforms import faulty

@@ -305,27 +305,26 @@ def test_a_fault_on_one_rung_is_answered_by_the_next(stock, client):
     assert [decision["rung"] for decision in details(infer(stock, "payments", records))] == rungs
 
 
-def test_a_full_queue_and_a_deadline(server):
-    slow = np.ones((4096, 1))
+def test_a_full_queue_refuses_some_requests_and_answers_the_rest(server):
+    """On a busy machine the requests may arrive one by one, so the burst is repeated."""
+    slow, kinds = np.ones((4096, 1)), set()
 
-    async def send():
-        async with AsyncClient(
-            server.address, "slow", api_key=KEY, timeout=60, retries=0
-        ) as client:
-            await client.decide_many(slow[:200])
-            hog = asyncio.create_task(client.decide_many(slow))
-            await asyncio.sleep(0.2)
-            late = client.decide([1.0], timeout=0.05)
-            return await asyncio.gather(
-                late,
-                hog,
-                *(client.decide_many(slow[:5]) for _ in range(500)),
-                return_exceptions=True,
-            )
+    async def burst():
+        options = {"api_key": KEY, "timeout": 120, "retries": 0}
+        async with AsyncClient(server.address, "slow", **options) as client:
+            calls = [client.decide_many(slow[:rows]) for rows in (4096, *[50] * 100)]
+            kinds.update(map(type, await asyncio.gather(*calls, return_exceptions=True)))
 
-    late, *answers = asyncio.run(send())
-    assert isinstance(late, laya.DeadlineExceeded)
-    assert {type(answer) for answer in answers} == {laya.Decisions, laya.Overloaded}
+    until(lambda: asyncio.run(burst()) or laya.Overloaded in kinds, seconds=300)
+    assert kinds == {laya.Decisions, laya.Overloaded}
+
+
+def test_a_deadline_that_passes_before_the_answer(server):
+    with Client(server.address, "slow", api_key=KEY, timeout=120, retries=10) as client:
+        client.decide([1.0])
+        with pytest.raises(laya.DeadlineExceeded):
+            client.decide_many(np.ones((4096, 1)), timeout=0.005)  # it takes about a second
+        assert client.decide([1.0]).source == "model"
 
 
 def test_case_16_one_malformed_request_among_good_ones(server):

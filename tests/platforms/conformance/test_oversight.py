@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from laya_plugins import Client, InvalidInput, Runtime
-from laya_plugins.launch.plan import free_port
+from laya_plugins.deploy.serve.plan import free_port
 from shared_core.monitor.catalogue import METRICS
 from tests.bundles import essence
 from tests.commands import run

@@ -1,0 +1,1 @@
+"""Offline analysis of bundles, traces and traffic."""

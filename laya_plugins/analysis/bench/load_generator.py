@@ -1,0 +1,131 @@
+"""Sending requests on a schedule, or as fast as they are answered, and timing each."""
+
+import asyncio
+import itertools
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from shared_core.api.errors import LayaError
+from shared_core.toolkit.batches import Floats
+
+MAX_IN_FLIGHT = 4096
+NOT_SENT = "not sent: too far behind"
+
+
+@dataclass
+class Tally:
+    seconds: float = 0.0
+    latencies: list[float] = field(default_factory=list)
+    """Of the requests that were answered, from when each was meant to be sent."""
+    errors: Counter[str] = field(default_factory=Counter)
+
+    def summary(self, records_each: int) -> dict[str, Any]:
+        levels = {"p50_ms": 0.5, "p99_ms": 0.99, "p99.9_ms": 0.999, "max_ms": 1.0}
+        answered = len(self.latencies)
+        return {
+            "requests": answered + self.errors.total(),
+            "errors": self.errors.total(),
+            "requests_a_second": answered / self.seconds,
+            "records_a_second": answered * records_each / self.seconds,
+            **{
+                name: 1e3 * float(np.quantile(self.latencies, level)) if answered else None
+                for name, level in levels.items()
+            },
+            "errors_by_kind": dict(self.errors),
+        }
+
+
+def arrivals(rate: float, seconds: float, burst: float, random: np.random.Generator) -> Floats:
+    """Poisson times at a mean `rate`. A tenth of each second has `burst` times the rest's rate."""
+    times = np.sort(random.uniform(0, seconds, max(1, round(rate * seconds))))
+    share = burst / (burst + 9)
+    whole, part = np.divmod(times, 1)
+    return np.array(whole + np.interp(part, (0, share, 1), (0, 0.1, 1)))
+
+
+def on_schedule(send: Callable[[int], object], times: Floats) -> Tally:
+    """Open loop, in this thread: a request that is due waits for those before it."""
+    tally, start = Tally(), time.perf_counter()
+    for number, due in enumerate((start + times).tolist()):
+        if (wait := due - time.perf_counter()) < -max(times[-1], 1):
+            tally.errors[NOT_SENT] = len(times) - number
+            break
+        if wait > 0.002:
+            time.sleep(wait - 0.002)
+        while time.perf_counter() < due:  # a sleep ends too late to time microseconds by
+            pass
+        _time(send, number, due, tally)
+    tally.seconds = time.perf_counter() - start
+    return tally
+
+
+def flat_out(send: Callable[[int], object], threads: int, seconds: float) -> Tally:
+    """Closed loop."""
+    tally, start, numbers = Tally(), time.perf_counter(), itertools.count()
+
+    def caller(_: int) -> None:
+        while (now := time.perf_counter()) < start + seconds and not tally.seconds:
+            _time(send, next(numbers), now, tally)
+
+    with ThreadPoolExecutor(threads) as pool:
+        try:
+            list(pool.map(caller, range(threads)))
+        finally:  # which also stops the callers, on an interrupt
+            tally.seconds = time.perf_counter() - start
+    return tally
+
+
+def _time(send: Callable[[int], object], number: int, due: float, tally: Tally) -> None:
+    try:
+        send(number)
+    except LayaError as error:
+        tally.errors[type(error).__name__] += 1
+    else:
+        tally.latencies.append(time.perf_counter() - due)
+
+
+async def on_schedule_async(send: Callable[[int], Awaitable[object]], times: Floats) -> Tally:
+    """Open loop: each request goes when it is due, whatever is still in flight."""
+    tally, start = Tally(), time.perf_counter()
+    flying: set[asyncio.Task[None]] = set()
+    for number, due in enumerate((start + times).tolist()):
+        await asyncio.sleep(max(due - time.perf_counter(), 0))
+        if len(flying) >= MAX_IN_FLIGHT:
+            tally.errors[NOT_SENT] += 1
+            continue
+        flying.add(task := asyncio.create_task(_time_async(send, number, due, tally)))
+        task.add_done_callback(flying.discard)
+    await asyncio.gather(*flying)
+    tally.seconds = time.perf_counter() - start
+    return tally
+
+
+async def flat_out_async(
+    send: Callable[[int], Awaitable[object]], callers: int, seconds: float
+) -> Tally:
+    tally, start, numbers = Tally(), time.perf_counter(), itertools.count()
+
+    async def caller() -> None:
+        while (now := time.perf_counter()) < start + seconds:
+            await _time_async(send, next(numbers), now, tally)
+
+    await asyncio.gather(*(caller() for _ in range(callers)))
+    tally.seconds = time.perf_counter() - start
+    return tally
+
+
+async def _time_async(
+    send: Callable[[int], Awaitable[object]], number: int, due: float, tally: Tally
+) -> None:
+    try:
+        await send(number)
+    except LayaError as error:
+        tally.errors[type(error).__name__] += 1
+    else:
+        tally.latencies.append(time.perf_counter() - due)

@@ -1,0 +1,61 @@
+"""Trying a bundle on records whose actions are known, and seeing which rules they reach."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from laya_plugins.io.chunks import chunks, records_of
+from laya_plugins.io.options import Row
+from shared_core.api.decision import Decision
+from shared_core.api.errors import suggest
+from shared_core.toolkit.batches import INVALID
+from shared_core.toolkit.pipelines import Pipeline, run_stages
+from shared_core.toolkit.records import fold, scalars
+from shared_core.toolkit.rules import unpack
+
+
+def run(pipeline: Pipeline, rows: Iterator[Row], column: str) -> dict[str, Any]:
+    policy = pipeline.policy
+    names = [rule.name for rule in policy.rules if rule.name]
+    rules, gates = np.zeros(len(names), np.int64), np.zeros(len(policy.gates), np.int64)
+    failures, total = [], 0
+    known = {*map(fold, [*pipeline.manifest.all_actions, "none", "InvalidInput", "RuleConflict"])}
+    for chunk in chunks(rows):
+        run_stages(pipeline, batch := pipeline.parser.records(records_of(chunk)))
+        is_valid = batch.outcome["state"] != INVALID
+        for counts, bits in ((rules, batch.matched), (gates, batch.gates)):
+            counts += unpack(bits)[is_valid, : len(counts)].sum(axis=0)
+        for at, row in enumerate(chunk):
+            decision = pipeline.reporter.decision(batch, at, "", at)
+            given = row.record.get(column) if isinstance(row.record, dict) else None
+            expected = "" if scalars.is_missing(given) else str(given).strip()
+            if row.problem or fold(expected) != fold(_answer(decision)):
+                why = row.problem or (decision.error or "").partition(": ")[2] or _why(decision)
+                if expected and decision.action and fold(expected) not in known:
+                    why = f"it is not an action; {suggest(expected, pipeline.manifest.all_actions)}"
+                failure = {"expected": expected or f"(no {column!r})", "got": _answer(decision)}
+                failures.append({"line": row.line, **failure, "why": why})
+        total += len(chunk)
+    names += [f"gate[{index}]" for index in range(len(gates))]
+    matches = dict(zip(names, [*rules.tolist(), *gates.tolist()], strict=True))
+    return {
+        "examples": total,
+        "failed": len(failures),
+        "coverage": sum(map(bool, matches.values())) / len(matches) if matches else 1.0,
+        "failures": failures,
+        "matches": [
+            {"rule": name, "examples": count}
+            for name, count in sorted(matches.items(), key=lambda pair: bool(pair[1]))
+        ],
+    }
+
+
+def _answer(decision: Decision) -> str:
+    """An action, "none", or the name of an error."""
+    return decision.error[1:].partition("]")[0] if decision.error else decision.action or "none"
+
+
+def _why(decision: Decision) -> str:
+    source = "a gate" if decision.gated else f"the {decision.source}"
+    return f"from {source}; matched: {', '.join(decision.rules) or 'no rule'}"

@@ -1,0 +1,116 @@
+"""Words for the compiled graph's tests, each of which is "this operand is in that region"."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+from shared_core.toolkit.rules import INF, Lists, Operand, Region, Value, formatter, kernels, probes
+
+MOST_LISTED = 6
+_SIGNS = {kernels.ADD: "+", kernels.SUBTRACT: "-", kernels.MULTIPLY: "*", kernels.DIVIDE: "/"}
+_ORDERS = {(-1,): "<", (0,): "==", (1,): ">", (-1, 0): "<=", (0, 1): ">=", (-1, 1): "!="}
+
+
+class Labels:
+    def __init__(self, values: Iterable[Value], lists: Lists) -> None:
+        self._values = {value.operand: value for value in values}
+        self._lists = lists
+
+    def is_named(self, operand: Operand) -> bool:
+        return operand in self._values
+
+    def operand(self, operand: Operand, nested: bool = False) -> str:
+        if operand in self._values:
+            return formatter.name(self._values[operand].label)
+        if operand.op == kernels.CONSTANT:
+            return formatter.constant(operand.args[0])
+        if operand.op in _SIGNS:
+            text = f" {_SIGNS[operand.op]} ".join(self.operand(a, True) for a in operand.args)
+            return f"({text})" if nested else text
+        return self.operand(operand.args[1]) if operand.op == kernels.PROBE else "this"
+
+    def test(self, operand: Operand, region: Region) -> str:
+        present = self._present(operand, region) if (region & operand.domain).edges else ""
+        if not (region.missing and operand.domain.missing):
+            return present
+        return f"{present}, or missing" if present else f"missing({self.operand(operand)})"
+
+    def _present(self, operand: Operand, region: Region) -> str:
+        name, value = self.operand(operand), self._values.get(operand)
+        if region.edges == (-INF,):
+            return f"!missing({name})"
+        if operand.op == kernels.COMPARE:
+            order = _ORDERS.get(tuple(sign for sign in (-1, 0, 1) if sign in region), "?")
+            return f" {order} ".join(map(self.operand, operand.args))
+        if operand.op == kernels.PROBE and not value:
+            return self._probe(name, operand.args[0], region)
+        if value and value.type == "bool":
+            return (
+                f"!missing({name})" if 0 in region and 1 in region else "!" * (0 in region) + name
+            )
+        if value and value.type == "string":
+            listed = map(str, value.field.listed) if value.field else ()
+            return _among(name, value.codes or {own: at for at, own in enumerate(listed)}, region)
+        return _intervals(name, region)
+
+    def _probe(
+        self,
+        name: str,
+        probe: probes.Codes | probes.Member | probes.Same | probes.TextSearch,
+        region: Region,
+    ) -> str:
+        if isinstance(probe, probes.Codes):
+            return _among(name, {own.strip(): at for own, at in probe.codes.items()}, region)
+        if isinstance(probe, probes.Member):
+            text = f"{name} in @{self._lists.name_of(probe.keys)}"
+        elif isinstance(probe, probes.Same):
+            text = f"{name} == {formatter.name(probe.other.name)}"
+        else:
+            one = min(probe.needles)
+            verb = {probes.START: "starts_with"}.get(one[0], "contains")
+            needles = sorted(own.strip(probes.START + probes.END) for own in probe.needles)
+            text = f"{name} {'ends_with' if one[-1] == probes.END else verb} {_list(needles)}"
+        return text if 1 in region else f"!({text})"
+
+
+def _list(items: Sequence[str | float]) -> str:
+    shown = ", ".join(map(formatter.constant, items[:MOST_LISTED]))
+    more = f", and {len(items) - MOST_LISTED:,} more" if len(items) > MOST_LISTED else ""
+    return shown if len(items) == 1 else f"[{shown}{more}]"
+
+
+def _membership(name: str, items: Sequence[str | float], is_outside: bool) -> str:
+    words = ("==", "!=") if len(items) == 1 else ("in", "not in")
+    return f"{name} {words[is_outside]} {_list(items)}"
+
+
+def _among(name: str, codes: Mapping[str, int], region: Region) -> str:
+    """The code -1 stands for every value that has none."""
+    is_outside = -1 in region
+    return _membership(
+        name, [k for k, c in codes.items() if (c in region) != is_outside], is_outside
+    )
+
+
+def _intervals(name: str, region: Region) -> str:
+    def pairs(own: Region) -> list[tuple[float, float]]:
+        return list(zip(own.edges[::2], [*own.edges[1::2], INF], strict=False))
+
+    for is_outside, own in enumerate((region, region.opposite())):
+        if all(high == math.nextafter(low, INF) for low, high in pairs(own)):
+            return _membership(name, [low for low, _ in pairs(own)], bool(is_outside))
+    parts = []
+    for low, high in pairs(region)[:MOST_LISTED]:
+        (start, is_past), (end, is_upto) = _as_written(low), _as_written(high)
+        if high == INF:
+            parts.append(f"{name} {'>' if is_past else '>='} {start}")
+        else:
+            left = "" if low == -INF else f"{start} {'<' if is_past else '<='} "
+            parts.append(f"{left}{name} {'<=' if is_upto else '<'} {end}")
+    return " or ".join(parts)
+
+
+def _as_written(edge: float) -> tuple[str, bool]:
+    """The number behind an edge, and whether the edge is just past it."""
+    before = math.nextafter(edge, -INF)
+    is_past = len(repr(before)) < len(repr(edge))
+    return formatter.constant(before if is_past else edge), is_past

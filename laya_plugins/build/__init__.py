@@ -1,0 +1,1 @@
+"""Making bundles: `pack`, `train` and `quantize`."""

@@ -1,0 +1,125 @@
+"""Any estimator, by the converter for its class."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from sklearn import (
+    base,
+    calibration,
+    compose,
+    discriminant_analysis,
+    dummy,
+    ensemble,
+    feature_selection,
+    model_selection,
+    multiclass,
+    multioutput,
+    naive_bayes,
+    neural_network,
+    tree,
+)
+from sklearn.pipeline import Pipeline
+
+from laya_plugins.build.pack.convert import (
+    catboost,
+    forests,
+    lightgbm,
+    linear,
+    stock,
+    svm,
+    transformers,
+    wrappers,
+    xgboost,
+)
+from laya_plugins.build.pack.convert.features import Features
+from laya_plugins.build.pack.convert.outputs import GraphOutputs
+
+BOOSTERS = {"xgboost": xgboost, "lightgbm": lightgbm, "catboost": catboost}
+THRESHOLDS = (
+    model_selection.FixedThresholdClassifier,
+    model_selection.TunedThresholdClassifierCV,
+)
+
+_WRAPPERS: dict[Any, Callable[[Any, Features, wrappers.Convert], GraphOutputs]] = {
+    calibration.CalibratedClassifierCV: wrappers.calibrated,
+    THRESHOLDS: wrappers.thresholded,
+    (ensemble.VotingClassifier, ensemble.VotingRegressor): wrappers.voting,
+    (ensemble.BaggingClassifier, ensemble.BaggingRegressor): wrappers.bagging,
+    (ensemble.StackingClassifier, ensemble.StackingRegressor): wrappers.stacking,
+    ensemble.AdaBoostClassifier: wrappers.ada_boost,
+    ensemble.AdaBoostRegressor: wrappers.ada_boost_median,
+    compose.TransformedTargetRegressor: wrappers.transformed_target,
+    multiclass.OneVsRestClassifier: wrappers.one_vs_rest,
+    multiclass.OneVsOneClassifier: wrappers.one_vs_one,
+    (multioutput.MultiOutputClassifier, multioutput.MultiOutputRegressor): wrappers.multi_output,
+}
+
+_MODELS: dict[Any, Callable[[Any, Features], GraphOutputs]] = {
+    (
+        tree.BaseDecisionTree,
+        ensemble.RandomForestClassifier,
+        ensemble.RandomForestRegressor,
+        ensemble.ExtraTreesClassifier,
+        ensemble.ExtraTreesRegressor,
+    ): forests.forest,
+    (
+        ensemble.GradientBoostingClassifier,
+        ensemble.GradientBoostingRegressor,
+    ): forests.gradient_boosting,
+    (
+        ensemble.HistGradientBoostingClassifier,
+        ensemble.HistGradientBoostingRegressor,
+    ): forests.histogram_boosting,
+    naive_bayes.GaussianNB: linear.gaussian_bayes,
+    (
+        naive_bayes.MultinomialNB,
+        naive_bayes.ComplementNB,
+        naive_bayes.BernoulliNB,
+    ): linear.counting_bayes,
+    (neural_network.MLPClassifier, neural_network.MLPRegressor): linear.perceptron,
+    discriminant_analysis.QuadraticDiscriminantAnalysis: linear.discriminant,
+}
+
+
+def convert(model: Any, features: Features) -> GraphOutputs:
+    model = unwrapped(model)
+    if isinstance(model, Pipeline):
+        for _, step in model.steps[:-1]:
+            features = transformers.transform(step, features)
+        return convert(model.steps[-1][1], features)
+    if isinstance(model, feature_selection.RFE):
+        return convert(model.estimator_, features.used().as_array()[model.support_])
+    for kinds, convert_wrapper in _WRAPPERS.items():
+        if isinstance(model, kinds):
+            return convert_wrapper(model, features, convert)
+    features.used()
+    if booster := BOOSTERS.get(library_of(model)):
+        return booster.convert(model, features)  # type: ignore[no-any-return]
+    for kinds, convert_model in _MODELS.items():
+        if isinstance(model, kinds):
+            return convert_model(model, features)
+    if hasattr(model, "support_vectors_"):
+        return svm.machine(model, features)
+    if linear.is_linear(model):
+        return linear.linear(model, features)
+    if isinstance(model, dummy.DummyClassifier) and model.strategy in ("prior", "most_frequent"):
+        p = model.predict_proba(np.zeros((1, len(features))))[0]
+        return GraphOutputs(features.inputs.any_column().constant(p))
+    if base.is_regressor(model):
+        return GraphOutputs(margins=stock.convert(model, features))
+    return GraphOutputs(stock.convert(model, features, zipmap=False))
+
+
+def unwrapped(model: Any) -> Any:
+    """The estimator that answers for a search, or for another that only passes records on."""
+    inner = transformers.unfrozen(getattr(model, "best_estimator_", model))
+    if type(model).__name__ in ("SelfTrainingClassifier", "RANSACRegressor"):
+        inner = getattr(model, "estimator_", None) or model.base_estimator_
+    return model if inner is model else unwrapped(inner)
+
+
+def library_of(model: Any) -> str:
+    """The package that a model's class, or the nearest that it derives from, is in."""
+    packages = (kind.__module__.partition(".")[0] for kind in type(model).__mro__)
+    return next((name for name in packages if name in (*BOOSTERS, "sklearn", "torch")), "")

@@ -1,0 +1,74 @@
+"""Opening the model that the user named: an object, a file, a folder, a hub name or a factory."""
+
+import os
+import re
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from laya_plugins.build.pack import factories, fitted, hub, model_files, networks
+from laya_plugins.build.pack.convert.estimators import library_of
+from laya_plugins.build.pack.graph import Unconvertible
+from laya_plugins.build.pack.source import Source
+from shared_core.toolkit.bundles import Kind
+
+_AS_PYTHON_MODEL = """\
+To serve the model as it is, pack a function that returns it, as "package.module:factory".
+Save this as my_model.py:
+
+    def load(bundle):
+        import {module}
+        return {loader}
+
+Then run:
+
+    laya-plugins pack my_model:load --files {file} --data {data}{label} --out {out}
+    LAYA_PLUGINS_MODEL=my_model:load laya-plugins serve {out}"""
+
+
+def is_factory(model: Any) -> bool:
+    return isinstance(model, str) and re.fullmatch(r"[\w.]{2,}:\w+", model) is not None
+
+
+def open_model(model: Any, draft: Path, files: Sequence[str], kind: Kind | None) -> Source:
+    if is_factory(model):
+        return factories.source(model, draft, files, kind)
+    if isinstance(model, str | os.PathLike):
+        path = Path(model)
+        is_folder = path.is_dir() and not (path / model_files.MLMODEL).is_file()
+        if is_folder or (not path.exists() and _is_hub_name(str(model))):
+            return hub.classifier(path if is_folder else str(model))
+        model = model_files.read(path)
+    if isinstance(model, onnx.ModelProto):
+        return networks.from_onnx(model)
+    if not (library := library_of(model)):
+        raise Unconvertible(f"a {type(model).__name__}")
+    return networks.from_torch(model) if library == "torch" else fitted.source(model)
+
+
+def as_python_model(model: Any, data: Any, out: Path, label: str | None) -> str:
+    """How to serve a model that cannot be converted, with the user's own paths."""
+    path = Path(model) if isinstance(model, str | os.PathLike) else None
+    file, module, loader = model_files.loader(path)
+    text = _AS_PYTHON_MODEL.format(
+        module=module,
+        loader=loader,
+        file=shlex.quote(str(file)),
+        data=shlex.quote(str(data)) if isinstance(data, str | os.PathLike) else "sample.csv",
+        label=f" --label {shlex.quote(label)}" if label else "",
+        out=shlex.quote(str(out)),
+    )
+    saving = '\n\nFirst save the model, with joblib.dump(model, "model.joblib").'
+    return text + saving * (file.name == "model.joblib" and not (path and path.exists()))
+
+
+def _is_hub_name(name: str) -> bool:
+    """A mistyped path is not sent to the hub."""
+    return (
+        bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name))
+        and Path(name).suffix not in model_files.SUFFIXES
+        and not Path(name).parent.exists()
+    )

@@ -1,0 +1,223 @@
+"""A Hugging Face checkpoint, as a graph and a tokenizer for the bundle, and as the original."""
+
+import importlib.util
+import json
+import shutil
+import tempfile
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from laya_plugins.build.pack.networks import export_torch
+from laya_plugins.errors import UsageError
+from shared_core.api.extras import MissingExtraError, require
+from shared_core.toolkit.models import CPU, open_session, tokens
+
+LARGEST_GRAPH = 2**31 - 2**20
+USUAL_MAX_TOKENS = 512
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model"]
+_GRAPHS = ["onnx/model.onnx", "model.onnx"]
+_WEIGHTS = ("_data*", ".data")
+"""What exporters add to a graph's name, for the files with its weights."""
+_POOLINGS = {"mean": "mean", "cls": "first", "max": "max", "lasttoken": "last"}
+
+
+class TextModel:
+    """Without an ONNX file of its own, it is exported."""
+
+    def __init__(self, name: str | Path) -> None:
+        require("text", "tokenizers")
+        self._name = name
+        self._folder = folder = Path(name) if Path(name).is_dir() else _download(str(name))
+        self.config = self._json("config.json")
+        if not self.config and not any((folder / file).is_file() for file in _GRAPHS):
+            raise UsageError(
+                f"{name} has no config.json or MLmodel, so it is not the folder of a Hugging Face "
+                "or an MLflow model; name the model's own file"
+            )
+        architectures = self.config.get("architectures") or ()
+        self.classifies = any("ForSequenceClassification" in a for a in architectures)
+        self.keys = self._token_keys() | ({} if self.classifies else self._pooling_keys())
+
+        self._scratch = tempfile.TemporaryDirectory()
+        self._tokenizer = folder / "tokenizer.json"
+        graph = next((folder / file for file in _GRAPHS if (folder / file).is_file()), None)
+        if not (graph and self._tokenizer.is_file()):
+            self._export_tokenizer()
+        self._module = None if graph else self._export_graph()
+        self._graph = self._load_graph(graph)
+        self._check_case()
+
+    def save(self, folder: Path, file: str) -> None:
+        onnx.save(self._graph, folder / file)
+        shutil.copyfile(self._tokenizer, folder / "tokenizer.json")
+
+    def run(self, texts: Sequence[str]) -> Any:
+        """Logits or embeddings, by as much of the checkpoint's own libraries as is installed."""
+        if self._sentence_transformer:
+            return self._sentence_transformer.encode(list(texts), show_progress_bar=False)
+        outputs = [self._forward(np.array([self._ids(text)], np.int64))[0] for text in texts]
+        if self.classifies:
+            return np.array(outputs)
+        pools: dict[str, Callable[[Any], Any]] = {
+            "mean": lambda rows: rows.mean(axis=0),
+            "max": lambda rows: rows.max(axis=0),
+            "first": lambda rows: rows[0],
+            "last": lambda rows: rows[-1],
+        }
+        pooled = np.array([o if o.ndim == 1 else pools[self.keys["pooling"]](o) for o in outputs])
+        lengths = np.linalg.norm(pooled, axis=1, keepdims=True)
+        return pooled / lengths if self.keys["normalize"] else pooled
+
+    def _token_keys(self) -> dict[str, Any]:
+        tokenizer = self._json("tokenizer_config.json")
+        stated = self._json("sentence_bert_config.json").get("max_seq_length")
+        stated = stated or tokenizer.get("model_max_length")
+        limits = [stated if stated and stated <= 1_000_000 else USUAL_MAX_TOKENS]
+        limits += filter(None, [self.config.get("max_position_embeddings")])
+        saved = self._json("tokenizer.json").get("truncation") or {}
+        side = tokenizer.get("truncation_side") or saved.get("direction", "right").lower()
+        return {"max_tokens": int(min(limits))} | ({"truncation": side} if side == "left" else {})
+
+    def _pooling_keys(self) -> dict[str, Any]:
+        """From the files of sentence-transformers, whose version 6 spells the pooling anew."""
+        modules = {m["type"].rpartition(".")[2]: m["path"] for m in self._json("modules.json")}
+        if others := modules.keys() - {"Transformer", "Pooling", "Normalize"}:
+            raise self._unsupported(f"has a {min(others)} module")
+        settings = self._json("config_sentence_transformers.json")
+        if (settings.get("prompts") or {}).get(settings.get("default_prompt_name")):
+            raise self._unsupported("puts a prompt before each text")
+        pooling = self._json(f"{modules.get('Pooling', '1_Pooling')}/config.json")
+        modes = pooling.get("pooling_mode") or [
+            key.removeprefix("pooling_mode_").removesuffix("_tokens").removesuffix("_token")
+            for key, is_on in pooling.items()
+            if key.startswith("pooling_mode_") and is_on
+        ]
+        mode = modes if isinstance(modes, str) else " and ".join(modes) or "mean"
+        if mode not in _POOLINGS:
+            raise self._unsupported(f"pools by {mode}")
+        return {"pooling": _POOLINGS[mode], "normalize": not modules or "Normalize" in modules}
+
+    def _check_case(self) -> None:
+        if self._json("sentence_bert_config.json").get("do_lower_case"):
+            encode = tokens.load(self._tokenizer, self.keys["max_tokens"], "right")
+            if encode("Word").ids != encode("word").ids:
+                raise self._unsupported("lowers each text's case before its tokenizer")
+
+    def _unsupported(self, what: str) -> UsageError:
+        return UsageError(
+            f"{self._name} {what}, which a bundle does not do; serve it with its head as a Python "
+            'model, "package.module:factory" (docs/pack.md)'
+        )
+
+    @cached_property
+    def _sentence_transformer(self) -> Any:
+        has_files = self._json("modules.json") and any(self._folder.glob("*.safetensors"))
+        if (
+            self.classifies
+            or not has_files
+            or not importlib.util.find_spec("sentence_transformers")
+        ):
+            return None
+        from sentence_transformers import SentenceTransformer
+
+        return SentenceTransformer(str(self._folder), device="cpu", local_files_only=True)
+
+    @cached_property
+    def _ids(self) -> Callable[[str], list[int]]:
+        most = self.keys["max_tokens"]
+        if importlib.util.find_spec("transformers") and self._json("tokenizer_config.json"):
+            from transformers import AutoTokenizer
+
+            tokenizer = AutoTokenizer.from_pretrained(self._folder)
+            return lambda text: tokenizer(text, truncation=True, max_length=most)["input_ids"]
+        encode = tokens.load(self._tokenizer, most, self.keys.get("truncation", "right"))
+        return lambda text: encode(text).ids
+
+    @cached_property
+    def _forward(self) -> Callable[[Any], Any]:
+        if self._module is not None:
+            import torch
+
+            module = torch.no_grad()(self._module)
+            return lambda ids: module(torch.tensor(ids), torch.tensor(ids * 0 + 1)).numpy()
+        session = open_session(self._graph.SerializeToString(), CPU, 0, 0)
+        makers: dict[str, Any] = {
+            "input_ids": np.asarray,
+            "attention_mask": np.ones_like,
+            "token_type_ids": np.zeros_like,
+        }
+        names = [tensor.name for tensor in session.get_inputs()]
+        return lambda ids: session.run(None, {name: makers[name](ids) for name in names})[0]
+
+    def _load_graph(self, graph: Path | None) -> onnx.ModelProto:
+        """From copies, since the hub's cache holds links, which ONNX will not follow to weights."""
+        scratch = Path(self._scratch.name)
+        for pattern in ("", *_WEIGHTS) if graph else ():
+            for file in graph.parent.glob(graph.name + pattern):  # type: ignore[union-attr]
+                shutil.copyfile(file, scratch / file.name)
+        if sum(file.stat().st_size for file in scratch.iterdir()) > LARGEST_GRAPH:
+            raise self._unsupported("needs a graph of over 2 GB")
+        try:
+            return onnx.load(scratch / "model.onnx")
+        except Exception as error:
+            raise UsageError(
+                f"{self._name}: its graph cannot be read ({error}); is model.onnx_data beside it?"
+            ) from None
+
+    def _export_tokenizer(self) -> None:
+        if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+            raise MissingExtraError(
+                f"{self._name} lacks an ONNX file or tokenizer.json, and making one needs PyTorch; "
+                "run: pip install torch transformers"
+            )
+        from transformers import AutoTokenizer
+
+        self._tokenizer = Path(self._scratch.name, "tokenizer.json")
+        AutoTokenizer.from_pretrained(self._folder).backend_tokenizer.save(str(self._tokenizer))
+
+    def _export_graph(self) -> Any:
+        import torch
+        from transformers import AutoModel, AutoModelForSequenceClassification
+
+        kind = AutoModelForSequenceClassification if self.classifies else AutoModel
+        model = kind.from_pretrained(self._folder, attn_implementation="eager").float().eval()
+
+        class Plain(torch.nn.Module):  # type: ignore[misc]
+            def __init__(self) -> None:
+                super().__init__()
+                self.model = model
+
+            def forward(self, input_ids: Any, attention_mask: Any) -> Any:
+                return self.model(input_ids=input_ids, attention_mask=attention_mask)[0]
+
+        plain, mask = Plain().eval(), torch.tensor([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0]])
+        example = {"input_ids": mask * 5, "attention_mask": mask}
+        export_torch(plain, example, Path(self._scratch.name, "model.onnx"))
+        return plain
+
+    def _json(self, file: str) -> Any:
+        path = self._folder / file
+        return json.loads(path.read_bytes()) if path.is_file() else {}
+
+
+def _download(name: str) -> Path:
+    """Only the weights that are needed, and never a pickle."""
+    from huggingface_hub import snapshot_download
+
+    graphs = [graph + weights for graph in _GRAPHS for weights in ("", *_WEIGHTS)]
+    try:
+        folder = Path(snapshot_download(name, allow_patterns=[*_SMALL_FILES, *graphs]))
+        if not any((folder / file).is_file() for file in _GRAPHS):
+            snapshot_download(name, allow_patterns=["*.safetensors"])
+    except Exception as error:
+        reason = str(error).partition("\n")[0]
+        raise UsageError(
+            f"{name} is no file or folder here, and the hub does not give it: {reason}"
+        ) from None
+    return folder

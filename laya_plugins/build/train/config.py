@@ -1,0 +1,42 @@
+"""The shape of a network, and how it is trained. Both are checked once, here."""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+from laya_plugins.errors import UsageError
+
+Head = Literal["classes", "score", "continuous"]
+Chosen = TypeVar("Chosen", bound=msgspec.Struct)
+
+
+class NetworkConfig(msgspec.Struct, frozen=True, kw_only=True):
+    head: Head = "classes"
+    outputs: int = 1
+    width: Annotated[int, Meta(ge=8, le=1024)] = 64
+    num_experts: Annotated[int, Meta(ge=1, le=64)] = 8
+    router_top_k: Annotated[int, Meta(ge=1)] = 2
+    num_iterations: Annotated[int, Meta(ge=1, le=16)] = 2
+
+    def __post_init__(self) -> None:
+        if self.router_top_k > self.num_experts:
+            raise ValueError(f"router_top_k is above num_experts, {self.num_experts}; lower it")
+
+
+class TrainingConfig(msgspec.Struct, frozen=True, kw_only=True):
+    epochs: Annotated[int, Meta(ge=0)] = 60
+    validation_share: Annotated[float, Meta(gt=0, le=0.5)] = 0.15
+    review_share: Annotated[float, Meta(ge=0, lt=1)] = 0.05
+    anchor: Annotated[float, Meta(ge=0, le=1000)] = 0.1
+    seed: Annotated[int, Meta(ge=0, le=2**32)] = 0
+
+
+def chosen(base: Chosen, **given: Any) -> Chosen:
+    """With the values that are not `None`."""
+    values = msgspec.structs.asdict(base) | {k: v for k, v in given.items() if v is not None}
+    try:
+        return msgspec.convert(values, type(base))
+    except msgspec.ValidationError as error:
+        what, _, name = str(error).rstrip("`").partition(" - at `$.")
+        raise UsageError(f"{name}: {what}" if name else what) from None

@@ -1,0 +1,5 @@
+"""Calling a served bundle over gRPC, on any platform."""
+
+from laya_plugins.client.clients import AsyncClient, Client
+
+__all__ = ["AsyncClient", "Client"]

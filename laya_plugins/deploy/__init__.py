@@ -1,0 +1,1 @@
+"""Running a bundle on a serving platform: `serve` and `export`."""

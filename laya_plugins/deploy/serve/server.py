@@ -1,0 +1,167 @@
+"""A platform's processes: started, watched until they answer, and ended to the last one."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO
+
+import psutil
+
+from laya_plugins.deploy.serve.plan import Command, Plan
+from laya_plugins.errors import LaunchError
+
+START_SECONDS = 300
+STOP_SECONDS = 30
+
+Platform = Callable[[Plan, Path], Command]
+"""Gives the command for a plan. It may keep files in the folder, which goes with the server."""
+
+
+class Server:
+    """A running platform."""
+
+    def __init__(self, plan: Plan, command: Command, log: IO[bytes] | None) -> None:
+        self.plan = plan
+        self.address = plan.address(plan.settings.grpc_port)
+        self.url = f"http://{plan.address(plan.http_port)}"
+        port = plan.metrics_port if command.has_metrics_port else plan.http_port
+        self.metrics_url = f"http://{plan.address(port)}/metrics"
+        self.warning = command.warning
+        self._log = log
+        self._command = command
+        self._vital: list[psutil.Process] = []
+        # Where this exists, the platform also ends if we are killed outright.
+        tether = ["setpriv", "--pdeathsig", "TERM"] if _has_setpriv() else []
+        self._process = subprocess.Popen(
+            [*tether, *command.arguments],
+            env={
+                **os.environ,
+                **_model_path(plan),
+                **command.environment,
+                **plan.settings.as_environment(),
+            },
+            stdin=subprocess.DEVNULL,
+            stdout=log or sys.stderr,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,  # Ctrl-C reaches us alone, and we stop it in order
+        )
+        self._root = psutil.Process(self._process.pid)
+        self._family = {self._root}
+
+    def processes(self) -> list[psutil.Process]:
+        """Those still running, of all that the platform has been seen to start."""
+        with contextlib.suppress(psutil.Error):
+            self._family.update(self._root.children(recursive=True))
+        self._family = {process for process in self._family if _is_alive(process)}
+        return list(self._family)
+
+    def check(self) -> None:
+        """Raise if the platform has ended."""
+        self.processes()
+        if (status := self._process.poll()) is not None:
+            raise self._failure(f"the server ended with status {status}")
+        if not all(map(_is_alive, self._vital)):
+            raise self._failure(f"{self._command.vital} died, and the server cannot restart it")
+
+    def wait_until_ready(self) -> None:
+        deadline = time.monotonic() + START_SECONDS
+        while not self._command.is_ready():
+            self.check()
+            if time.monotonic() > deadline:
+                raise self._failure(f"the server was not ready after {START_SECONDS} s")
+            time.sleep(0.2)
+        self._vital = [p for p in self.processes() if _name(p) == self._command.vital]
+
+    def stop(self) -> None:
+        self.processes()
+        self._process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(STOP_SECONDS)
+        for patience in (3, 5):
+            deadline = time.monotonic() + patience
+            while self.processes() and time.monotonic() < deadline:
+                time.sleep(0.05)
+            for process in self.processes():
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+        self._process.wait()
+        for path in self._command.leftovers():
+            path.unlink(missing_ok=True)
+
+    def _failure(self, what: str) -> LaunchError:
+        if self._log is None:
+            return LaunchError(f"{what}; its output is above")
+        self._log.seek(0)
+        return LaunchError(
+            f"{what}. It last said:\n{self._log.read()[-4000:].decode(errors='replace')}"
+        )
+
+
+@contextlib.contextmanager
+def launch(platform: Platform, plan: Plan, *, quiet: bool = True) -> Iterator[Server]:
+    """A server that is ready. If `quiet`, its output is shown only when it fails."""
+    _check_ports(plan)
+    with contextlib.ExitStack() as stack:
+        # Not TMPDIR, which can be too long a path for the Unix sockets that platforms put there.
+        scratch = tempfile.TemporaryDirectory(
+            prefix="laya-", dir="/tmp", ignore_cleanup_errors=True
+        )
+        folder = Path(stack.enter_context(scratch))
+        command = platform(plan, folder)
+        log = stack.enter_context((folder / "server.log").open("ab+")) if quiet else None
+        server = Server(plan, command, log)
+        stack.callback(server.stop)
+        server.wait_until_ready()
+        yield server
+
+
+def _check_ports(plan: Plan) -> None:
+    ports = {"--http-port": plan.http_port, "--grpc-port": plan.settings.grpc_port}
+    ports["--metrics-port"] = plan.metrics_port
+    if len(set(ports.values())) < len(ports):
+        raise LaunchError(f"{', '.join(ports)} must all differ; change one")
+    family = socket.AF_INET6 if ":" in plan.host else socket.AF_INET
+    for flag, port in ports.items():
+        try:
+            socket.create_server((plan.host, port), family=family).close()
+        except OSError as error:
+            reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such host"
+            raise LaunchError(
+                f"cannot listen on {plan.host}:{port} ({reason}); change {flag} or --host"
+            ) from None
+
+
+def _model_path(plan: Plan) -> dict[str, str]:
+    """A Python model is imported in the platform's processes, from wherever this one would."""
+    return (
+        {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        if plan.settings.model
+        else {}
+    )
+
+
+def _has_setpriv() -> bool:
+    try:
+        return b"--pdeathsig" in subprocess.run(["setpriv", "--help"], capture_output=True).stdout
+    except OSError:
+        return False
+
+
+def _name(process: psutil.Process) -> str:
+    try:
+        return Path(process.exe()).name
+    except psutil.Error:
+        return ""
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False

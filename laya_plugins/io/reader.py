@@ -1,0 +1,103 @@
+"""Opening a file of records, whose format is told from its content."""
+
+import contextlib
+import gzip
+import io
+import shutil
+import sys
+import tempfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from rich.console import Console
+from rich.progress import wrap_file
+
+from laya_plugins.errors import UsageError
+from laya_plugins.io import delimited, documents, encodings
+from laya_plugins.io.options import Options, Row, renamer
+from shared_core.api.extras import require
+
+HEAD_BYTES = 1 << 18
+PROGRESS_FROM_BYTES = 1 << 20
+
+
+def read_rows(path: Path, options: Options) -> Iterator[Row]:
+    """The records of a CSV, TSV, JSON, JSON Lines or Parquet file, gzipped or not. `-` is stdin."""
+    name = "stdin" if str(path) == "-" else path
+    try:
+        with contextlib.ExitStack() as stack:
+            head, stream = _peek(stack.enter_context(_open(path)))
+            if head.startswith(b"\x1f\x8b"):
+                head, stream = _peek(gzip.GzipFile(fileobj=stream))
+            yield from (
+                _parquet(stream, options) if head[:4] == b"PAR1" else _text(head, stream, options)
+            )
+    except UsageError as error:
+        raise UsageError(f"{name}: {error}") from None
+    except (OSError, EOFError, zlib.error, UnicodeError) as error:
+        raise UsageError(
+            f"{name} cannot be read: {getattr(error, 'strerror', None) or error}"
+        ) from None
+
+
+def _text(head: bytes, stream: IO[bytes], options: Options) -> Iterator[Row]:
+    if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise UsageError("this is a workbook or an archive; save the sheet as CSV")
+    encoding = encodings.detect(head, options.encoding)
+    text = io.TextIOWrapper(stream, encoding, "surrogateescape", newline="")
+    start = head.decode(encoding, "ignore")
+    if documents.is_json(start):
+        return documents.read(text, start, options)
+    return delimited.read(text, options)
+
+
+def _parquet(stream: IO[bytes], options: Options) -> Iterator[Row]:
+    require("parquet", "pyarrow")
+    import pyarrow.parquet
+
+    with tempfile.TemporaryFile() as spool:  # its index is at its end, and a pipe cannot seek
+        shutil.copyfileobj(stream, spool)
+        try:
+            file = pyarrow.parquet.ParquetFile(spool)
+            names = list(map(renamer(options.types), file.schema_arrow.names))
+            delimited.check_columns(names, options)
+            batches = (batch.rename_columns(names).to_pylist() for batch in file.iter_batches(4096))
+            records = (record for batch in batches for record in batch)
+            yield from (Row(number, record) for number, record in enumerate(records, start=1))
+        except pyarrow.ArrowException as error:
+            raise UsageError(f"not a readable Parquet file: {error}") from None
+
+
+@contextlib.contextmanager
+def _open(path: Path) -> Iterator[Any]:
+    if str(path) == "-":
+        yield sys.stdin.buffer
+        return
+    size = path.stat().st_size
+    quiet = size < PROGRESS_FROM_BYTES or not sys.stderr.isatty()
+    with path.open("rb") as file:
+        if quiet:
+            yield file
+        else:
+            with wrap_file(file, size, console=Console(stderr=True), transient=True) as shown:
+                yield shown
+
+
+class _Rejoined(io.RawIOBase):
+    """A stream, with what has been read from it put back in front."""
+
+    def __init__(self, head: bytes, rest: Any) -> None:
+        self._head, self._rest = io.BytesIO(head), rest
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        return self._head.readinto(buffer) or self._rest.readinto(buffer)
+
+
+def _peek(stream: Any) -> tuple[bytes, IO[bytes]]:
+    head = stream.read(HEAD_BYTES)
+    return head, io.BufferedReader(_Rejoined(head, stream), 1 << 16)

@@ -1,0 +1,27 @@
+"""The start of a file whose schema is not known yet, all at once."""
+
+import itertools
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from laya_plugins.errors import UsageError
+from laya_plugins.io.options import Options
+from laya_plugins.io.reader import read_rows
+
+MAX_SAMPLE_ROWS = 50_000
+
+
+def read_sample(path: Path, options: Options, most: int = MAX_SAMPLE_ROWS) -> Any:
+    if path.suffix == ".npy":
+        try:
+            return np.load(path, mmap_mode="r")[:most]
+        except (ValueError, EOFError, IndexError) as error:
+            raise UsageError(f"{path} is not an array of numbers: {error}") from None
+    records = []
+    for row in itertools.islice(read_rows(path, options), most):
+        if not isinstance(row.record, dict):
+            raise UsageError(f"{path}: line {row.line}: {row.problem or 'expected an object'}")
+        records.append(row.record)
+    return records

@@ -1,0 +1,1 @@
+"""The types that users see. Importing them loads neither Numba nor ONNX Runtime."""

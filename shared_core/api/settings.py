@@ -1,0 +1,150 @@
+"""What belongs to a deployment rather than to a bundle."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import msgspec
+
+from shared_core.api.errors import BundleError, suggest
+from shared_core.api.rungs import RUNGS
+
+log = logging.getLogger("laya_plugins")
+
+ENV_PREFIX = "LAYA_PLUGINS_"
+
+STAGES = ("queue", "parse", "rules", "cache", "model", "arbiter")
+
+_PATHS = ("candidate", "profiles", "trace_dir", "snapshot_dir")
+_SECRETS = ("api_key", "trace_key", "redis_url")
+
+ANY_TIME = 1e10
+"""As `max_skew_seconds`, for a file of records."""
+
+Positive = Annotated[int, msgspec.Meta(gt=0)]
+AboveZero = Annotated[float, msgspec.Meta(gt=0, le=1e9)]
+Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    """Every deployment setting. `docs/settings.md` describes each."""
+
+    rungs: Annotated[tuple[str, ...], msgspec.Meta(min_length=1)] | None = None
+    threads: Positive | None = None
+    replicas: Positive = 1
+    device: Annotated[int, msgspec.Meta(ge=-1)] = 0
+    batch_rows: Positive | None = None
+    budget_ms: AboveZero = 32.8
+    hang_ms: AboveZero = 1000.0
+    slow_to_rules: bool = False
+    watch: bool = False
+    candidate: str | None = None
+    rollout: Literal["shadow", "canary"] = "shadow"
+    shadow_share: Annotated[float, msgspec.Meta(gt=0, le=1)] = 0.1
+    canary_key: str | None = None
+    canary_steps: Annotated[tuple[Share, ...], msgspec.Meta(min_length=1)] = (0.01, 0.1, 0.5)
+    canary_hold_seconds: Annotated[float, msgspec.Meta(ge=0)] = 300.0
+    max_candidate_errors: Share = 0.001
+    max_candidate_disagreement: Share = 0.05
+    max_candidate_slowdown: AboveZero = 2.0
+    pin_cores: bool = False
+    profiles: str | None = None
+    model: tuple[str, ...] | None = None
+    route_by: str | None = None
+    api_key: Annotated[str, msgspec.Meta(pattern=r"^[!-~]+\Z")] | None = None
+    grpc_host: str = "127.0.0.1"
+    grpc_port: Annotated[int, msgspec.Meta(gt=0, le=65535)] = 8001
+    grpc_tls_cert: str | None = None
+    grpc_tls_key: str | None = None
+    allow_explain: bool = False
+    metrics: bool = True
+    stage_budgets_ms: dict[str, AboveZero] = {}
+    recheck_share: Share = 0.001
+    drift_window: Annotated[int, msgspec.Meta(ge=100, le=1_000_000)] = 2000
+    trace_dir: str | None = None
+    trace_key: Annotated[str, msgspec.Meta(min_length=16)] | None = None
+    trace_when_full: Literal["refuse", "drop"] = "refuse"
+    trace_queue_rows: Positive = 16_384
+    trace_file_bytes: Positive = 256 * 1024 * 1024
+    snapshot_dir: str | None = None
+    snapshot_seconds: AboveZero = 60.0
+    redis_url: str | None = None
+    redis_timeout_ms: AboveZero = 50.0
+    redis_ttl_seconds: AboveZero = 3600.0
+    share_cache: bool = True
+    max_skew_seconds: Annotated[float, msgspec.Meta(gt=0, le=ANY_TIME)] = 300.0
+    max_window_events: Positive = 500_000
+    max_request_bytes: Positive = 16 * 1024 * 1024
+    max_records: Positive = 4096
+    max_queue_rows: Positive = 32_768
+    max_json_depth: Positive = 32
+    max_text_chars: Positive = 100_000
+    max_rules: Positive = 10_000
+    max_condition_depth: Annotated[int, msgspec.Meta(gt=0, le=200)] = 64
+
+    @classmethod
+    def resolve(cls, **given: Any) -> Self:
+        """Keywords first, then `LAYA_PLUGINS_<NAME>` in the environment, then the defaults."""
+        chosen = cls._environment() | {k: v for k, v in given.items() if v is not None}
+        if unknown := given.keys() - set(cls.__struct_fields__):
+            name = min(unknown)
+            raise BundleError(f"unknown setting {name!r}; {suggest(name, cls.__struct_fields__)}")
+        chosen = {name: _typed(name, value) for name, value in chosen.items()}
+        try:
+            settings = msgspec.convert(chosen, cls, strict=False)
+        except msgspec.ValidationError as error:
+            what, _, name = str(error).rstrip("`").partition(" - at `$.")
+            name = name.partition("[")[0]
+            raise BundleError(f"setting {name} (or {ENV_PREFIX}{name.upper()}): {what}") from None
+        for rung in settings.rungs or ():
+            if rung not in RUNGS:
+                raise BundleError(f"setting rungs: no rung {rung!r}; {suggest(rung, RUNGS)}")
+        for stage in settings.stage_budgets_ms.keys() - set(STAGES):
+            raise BundleError(
+                f"setting stage_budgets_ms: no stage {stage!r}; {suggest(stage, STAGES)}"
+            )
+        if list(settings.canary_steps) != sorted(settings.canary_steps):
+            raise BundleError("setting canary_steps must rise, as in 0.01,0.1,0.5")
+        if bool(settings.grpc_tls_cert) != bool(settings.grpc_tls_key):
+            raise BundleError("settings grpc_tls_cert and grpc_tls_key go together; give both")
+        return settings
+
+    @classmethod
+    def _environment(cls) -> dict[str, Any]:
+        names = {ENV_PREFIX + name.upper(): name for name in cls.__struct_fields__}
+        for variable in os.environ:
+            if variable.startswith(ENV_PREFIX) and variable not in {*names, f"{ENV_PREFIX}BUNDLE"}:
+                log.warning("%s is not a setting; %s", variable, suggest(variable, names))
+        return {name: value for key, name in names.items() if (value := os.environ.get(key))}
+
+    def as_environment(self) -> dict[str, str]:
+        """The variables from which another process resolves these same settings."""
+        values = msgspec.structs.asdict(self).items()
+        return {ENV_PREFIX + name.upper(): _text(own) for name, own in values if own is not None}
+
+    def offline(self) -> Self:
+        """For a tool that loads a bundle only to look at it, and so must leave nothing behind."""
+        nowhere = dict.fromkeys(["trace_dir", "snapshot_dir", "redis_url"])
+        return msgspec.structs.replace(self, **nowhere, pin_cores=False, max_skew_seconds=ANY_TIME)
+
+    def __repr__(self) -> str:
+        secrets = {name: "..." for name in _SECRETS if getattr(self, name)}
+        return f"Settings({msgspec.structs.asdict(self) | secrets})"
+
+
+def _typed(name: str, value: Any) -> Any:
+    if name in _PATHS and isinstance(value, str | os.PathLike):
+        return str(Path(value).expanduser().absolute())  # a replica starts in another folder
+    if name in ("rungs", "canary_steps", "model") and isinstance(value, str):
+        return value.replace(",", " ").split()
+    if name == "stage_budgets_ms" and isinstance(value, str):
+        pairs = (pair.partition("=") for pair in value.split(",") if pair.strip())
+        return {stage.strip(): budget.strip() for stage, _, budget in pairs}
+    return value
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, dict):
+        return ",".join(f"{key}={own}" for key, own in value.items())
+    return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)

@@ -1,0 +1,96 @@
+"""How kernels are compiled, and the bit operations that they share."""
+
+import contextlib
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar, cast, get_args
+
+import numba
+import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
+
+from shared_core.api.errors import LayaError
+from shared_core.native.arrays import Bits
+
+if numba.config.DISABLE_JIT:
+    raise LayaError(
+        "NUMBA_DISABLE_JIT is set, but laya-plugins works only with compiled kernels, which rely "
+        "on fixed-width integer arithmetic; unset that variable for this process"
+    )
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+ONE = np.uint64(1)
+
+_SCALARS = {int: numba.int64, float: numba.float64, bool: numba.boolean}
+
+
+def kernel(function: Function) -> Function:
+    """Compile for the annotated types, without the GIL, and keep the machine code on disk.
+
+    For one record, calling a kernel costs more than running it, so two checks are left out. Arrays
+    are not reference-counted, which means that a kernel cannot allocate. And arguments are taken to
+    be as annotated, unless NUMBA_BOUNDSCHECK=1 asks for every check.
+    """
+    return _compile(function, nogil=True)
+
+
+def atomic_kernel(function: Function) -> Function:
+    """A kernel that keeps the GIL, so that threads can share what it writes without a lock."""
+    return _compile(function, nogil=False)
+
+
+def _compile(function: Function, nogil: bool) -> Function:
+    parameters = inspect.signature(function).parameters.values()
+    signature = tuple(_numba_type(parameter.annotation) for parameter in parameters)
+    jit = numba.njit(nogil=nogil, error_model="numpy", _nrt=False)
+    checked = jit(function)
+    if not numba.config.BOUNDSCHECK:  # Numba's cache cannot tell the two builds apart
+        with contextlib.suppress(RuntimeError):  # no writable folder: compile at each start
+            checked.enable_caching()
+    try:
+        entry_point = checked.compile(signature)
+    except OSError:  # Numba's cache cannot be read or written, as on a full disk
+        checked = jit(function)
+        entry_point = checked.compile(signature)
+    checked.disable_compile()
+    _COMPILED.append(checked)
+    return cast(Function, checked if numba.config.BOUNDSCHECK else entry_point)
+
+
+_COMPILED: list[object] = []  # an entry point does not keep its own machine code alive
+
+
+def _numba_type(annotation: Any) -> Any:
+    if annotation in _SCALARS:
+        return _SCALARS[annotation]
+    _, dtype, rank = get_args(annotation)
+    return numba.types.Array(numba.from_dtype(np.dtype(dtype)), rank, "C")
+
+
+def inline(function: Function) -> Function:
+    """A helper of kernels, merged into each that calls it."""
+    return cast(Function, numba.njit(inline="always", error_model="numpy", _nrt=False)(function))
+
+
+@inline
+def has_bit(bits: Bits, row: int, index: int) -> bool:
+    return bool(bits[row, index >> 6] >> np.uint64(index & 63) & ONE)
+
+
+@inline
+def set_bit(bits: Bits, row: int, index: int) -> None:
+    bits[row, index >> 6] |= ONE << np.uint64(index & 63)
+
+
+@inline
+def lowest_bit(word: np.uint64) -> int:
+    return np.int64(trailing_zeros(word))  # type: ignore[return-value]
+
+
+@inline
+def mix(x: np.uint64) -> np.uint64:
+    """SplitMix64's finaliser."""
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))

@@ -1,0 +1,1 @@
+"""One loaded bundle, the builder that loads it, and the executor that decides requests."""

@@ -1,0 +1,200 @@
+"""Loading a bundle's folder into a `Pipeline`."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from shared_core.api.settings import ANY_TIME, Settings
+from shared_core.audit.entries import Tracer
+from shared_core.bundle import provenance
+from shared_core.bundle.digest import digest_of
+from shared_core.bundle.folder import BundlePath, Folder
+from shared_core.bundle.manifest import Manifest
+from shared_core.bundle.manifest_reader import read_manifest
+from shared_core.bundle.question import read_question
+from shared_core.bundle.statistics import read_statistics
+from shared_core.models.factory import open_model
+from shared_core.monitor.drift import Baseline
+from shared_core.monitor.meter import Meter
+from shared_core.monitor.recorder import Recorder
+from shared_core.pipeline.pipeline import LoadedBundle, Pipeline
+from shared_core.pipeline.profiles import with_profile
+from shared_core.pipeline.resources import SharedResources
+from shared_core.stages.arbiter.arbiter import Arbiter
+from shared_core.stages.arbiter.report import Reporter
+from shared_core.stages.batch import Shape
+from shared_core.stages.cache.base import Cache, CacheSpec
+from shared_core.stages.cache.factory import CacheState, open_cache, with_shared_tier
+from shared_core.stages.ladder.base import Model
+from shared_core.stages.ladder.ladder import Ladder
+from shared_core.stages.ladder.self_test import SelfTest
+from shared_core.stages.parse.fields import Field
+from shared_core.stages.parse.layout import lay_out
+from shared_core.stages.parse.parser import Parser
+from shared_core.stages.rules.compiler import SIGNALS
+from shared_core.stages.rules.policy import Policy
+from shared_core.stages.windows.stage import Windows
+
+if TYPE_CHECKING:
+    from shared_core.stages.cache.similar.space import Space
+
+WARM_UP_RECORDS = 16
+
+
+def build_pipeline(
+    path: BundlePath,
+    resources: SharedResources,
+    *,
+    previous_cache: CacheState | None = None,
+    for_audit: bool = False,
+) -> Pipeline:
+    """Validate a bundle, compile its rules, and load and warm up its model.
+
+    Args:
+        path: The bundle's folder.
+        resources: The settings and stores to use. Tools pass `SharedResources.offline(settings)`.
+        previous_cache: On a reload, the old version's cache. It is kept if the model is the same.
+        for_audit: Also accept the values that an earlier release accepted and this one refuses.
+
+    Raises:
+        BundleError: The bundle is invalid, or no rung can run its model with these settings.
+    """
+    settings, folder = resources.settings, Folder(path)
+    manifest, statistics = read_manifest(folder), read_statistics(folder)
+    is_python_model = manifest.model.path is None
+    fields = lay_out(manifest.record_features, folder, settings, is_python_model)
+    if for_audit:
+        for field in fields:
+            field.take_anything()
+    policy = Policy(folder, manifest, fields, settings)
+    parser = Parser(fields, _batch_shape(manifest, fields, policy), settings)
+
+    self_test = SelfTest(folder, parser)
+    examples = self_test.examples(WARM_UP_RECORDS) or parser.examples(WARM_UP_RECORDS)
+    question = read_question(folder, manifest.model)
+    model = open_model(folder, manifest.model, question, fields, examples, settings)
+    tuned_settings = with_profile(settings, folder.root, model.digest)
+    ladder = Ladder(manifest, model, examples, self_test, tuned_settings)
+    arbiter = Arbiter(manifest, policy, ladder.ends_in_rules)
+
+    cache_spec = CacheSpec(
+        key=digest_of(manifest.version, model.digest),
+        slots=model.slots,
+        model=manifest.model,
+        actions=manifest.all_actions,
+        judge=arbiter.judge,
+        space=partial(_similarity_space, folder, manifest, fields, settings),
+        space_key="" if manifest.cache.encoder else digest_of(manifest.record_features),
+    )
+    cache, cache_state = _cache(manifest, cache_spec, model, resources, previous_cache)
+    windows = _windows(manifest, parser, policy, resources)
+
+    leaves = _leaves(folder, manifest, fields, policy, model)
+    bundle = LoadedBundle(
+        root=folder.root,
+        files=folder.used,
+        manifest=manifest,
+        statistics=statistics,
+        question=question,
+        leaves=leaves,
+        digest=provenance.root(leaves),
+        model_digest=model.digest,
+        is_pinned=model.is_pinned,
+    )
+    reporter = Reporter(manifest, policy, bundle.digest)
+    return Pipeline(
+        bundle=bundle,
+        parser=parser,
+        windows=windows,
+        policy=policy,
+        cache=cache,
+        cache_spec=cache_spec,
+        cache_state=cache_state,
+        ladder=ladder,
+        arbiter=arbiter,
+        reporter=reporter,
+        recorder=_recorder(bundle, fields, policy, reporter, cache_spec, resources),
+    )
+
+
+def _batch_shape(manifest: Manifest, fields: Sequence[Field], policy: Policy) -> Shape:
+    classes = len(manifest.model.classes)
+    return Shape(
+        slots=sum(field.width for field in fields),
+        actions=len(manifest.all_actions),
+        classes=classes,
+        rule_words=policy.program.words,
+        gate_words=policy.gate_program.words,
+        signals=len(SIGNALS) + classes if policy.gates else 0,
+        registers=max(policy.program.registers, policy.gate_program.registers),
+        counts=len(policy.spans),
+    )
+
+
+def _cache(
+    manifest: Manifest,
+    spec: CacheSpec,
+    model: Model,
+    resources: SharedResources,
+    previous: CacheState | None,
+) -> tuple[Cache, CacheState | None]:
+    """Scores from an earlier version or another replica are used only if the model is pinned."""
+    settings = resources.settings
+    cache, state = open_cache(manifest.cache, spec, previous if model.is_pinned else None)
+    if resources.redis and settings.share_cache and state and model.is_pinned:
+        ttl = settings.redis_ttl_seconds
+        cache = with_shared_tier(cache, resources.redis, manifest.cache, spec, ttl)
+    return cache, state
+
+
+def _similarity_space(
+    folder: Folder,
+    manifest: Manifest,
+    fields: Sequence[Field],
+    settings: Settings,
+    random: np.random.Generator,
+) -> "Space":
+    # Imported here because the similarity kernels are slow to load, and most bundles need none.
+    from shared_core.models.sentences import SentenceEncoder
+    from shared_core.stages.cache.similar.features import space_of
+
+    load_encoder = partial(SentenceEncoder, folder, settings=settings)
+    return space_of(folder, manifest, fields, load_encoder, random)
+
+
+def _windows(
+    manifest: Manifest, parser: Parser, policy: Policy, resources: SharedResources
+) -> Windows | None:
+    """The windowed features are validated even if no rule reads them."""
+    fields, store = list(parser.fields.values()), resources.window_store
+    skew = resources.settings.max_skew_seconds if resources.checks_record_times else ANY_TIME
+    windows = Windows(manifest.windowed_features, manifest.name, fields, policy, store, skew)
+    if resources.checks_record_times:
+        parser.check_times_of(windows.times)
+    return windows if policy.spans else None
+
+
+def _leaves(
+    folder: Folder, manifest: Manifest, fields: Sequence[Field], policy: Policy, model: Model
+) -> dict[str, str]:
+    """The names of the leaves enter the bundle's digest, so they must never change."""
+    leaves = provenance.of_manifest(manifest) | {"model and its inputs": model.digest}
+    leaves |= {f"files of {field.name}": field.digest for field in fields if field.digest}
+    return leaves | provenance.of_files(manifest, folder) | policy.leaves()
+
+
+def _recorder(
+    bundle: LoadedBundle,
+    fields: Sequence[Field],
+    policy: Policy,
+    reporter: Reporter,
+    cache_spec: CacheSpec,
+    resources: SharedResources,
+) -> Recorder:
+    manifest, settings, tracer = bundle.manifest, resources.settings, None
+    if trace := resources.trace:
+        tracer = Tracer(trace, manifest, fields, reporter, cache_spec, bundle.model_digest)
+    baseline = Baseline(bundle.statistics, manifest, fields) if bundle.statistics else None
+    return Recorder(Meter(manifest, policy, settings), baseline, tracer, settings)

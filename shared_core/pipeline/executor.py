@@ -1,0 +1,141 @@
+"""The executor: every record, from any caller, is decided by `run_stages`.
+
+`execute` is the path of a request: parse, run the stages, record, answer. Tools and explanations
+call `run_stages` directly, because nobody acts on their decisions and nothing is recorded.
+"""
+
+from collections.abc import Callable, Sequence
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from shared_core.api.decision import Decision
+from shared_core.api.errors import LayaError, at_row
+from shared_core.pipeline.pipeline import Pipeline
+from shared_core.pipeline.request import Request, RequestPart
+from shared_core.stages.arbiter.report import BatchDecisions, next_batch_id
+from shared_core.stages.batch import Batch
+
+
+def run_stages(pipeline: Pipeline, batch: Batch) -> None:
+    """Take a parsed batch through the pipeline's stages, and note in it when each one ended."""
+    batch.model_seconds, timestamps = 0.0, batch.timestamps
+    timestamps[0] = perf_counter()
+    for timer, stage in pipeline.stages:
+        stage(batch)
+        timestamps[timer] = perf_counter()
+
+
+def execute(requests: Sequence[Request]) -> None:
+    """Decide requests together, as one batch for each pipeline. Read each with `Request.answer`.
+
+    A request that is invalid, or has a row without an answer, fails alone. Only an unexpected
+    exception is raised.
+    """
+    groups: dict[object, list[tuple[Request, RequestPart]]] = {}
+    for request in requests:
+        for part in request.parts:
+            key = part.pipeline, type(part.records), *part.vectors
+            groups.setdefault(key, []).append((request, part))
+
+    # Every batch is parsed first, so that no row of an invalid request reaches a model. Every batch
+    # is decided before any is recorded, so that no row of a failed request is traced.
+    batches = list(map(_JoinedBatch, groups.values()))
+    for batch in batches:
+        batch.decide()
+    for batch in batches:
+        batch.record()
+
+
+def execute_one(pipeline: Pipeline, record: Any) -> Decision:
+    """A faster `execute` for a request of one record. A test checks that the two agree.
+
+    It builds no `Request` and reuses a batch, since those cost as much as the decision itself.
+
+    Raises:
+        LayaError: The record is invalid, has no answer, or cannot be traced.
+    """
+    parser, recorder, start = pipeline.parser, pipeline.recorder, perf_counter()
+    batch_id = next_batch_id()
+    try:
+        pooled = parser.pool.pop()
+    except IndexError:
+        pooled = Batch(1, parser.shape)
+    try:
+        batch = parser.one(record, pooled)
+        run_stages(pipeline, batch)
+        if batch.failures:
+            raise at_row(pipeline.reporter.error(batch, 0), 0)
+        recorder.record(batch, batch_id, batch.timestamps[0] - start, True)
+    except LayaError as error:
+        recorder.meter.count_refusal(error, perf_counter() - start)
+        raise
+    decision = pipeline.reporter.decision(batch, 0, batch_id, 0)
+    if not recorder.tracer:  # the trace reads the batch later, in the background
+        parser.pool.append(pooled)
+    return decision
+
+
+def parse(pipeline: Pipeline, parts: Sequence[RequestPart]) -> Batch:
+    """Parse parts into one batch. All hold records, or all hold arrays, with the same vectors."""
+    parser, first = pipeline.parser, parts[0]
+    if isinstance(first.records, np.ndarray):
+        return parser.array(*[part.records for part in parts])  # type: ignore[arg-type]
+    if len(parts) == 1:
+        return parser.records(first.records, first.vectors)
+    vectors = {name: np.concatenate([p.vectors[name] for p in parts]) for name in first.vectors}
+    return parser.records([record for part in parts for record in part.records], vectors)
+
+
+class _JoinedBatch:
+    """The parts that several requests have for one pipeline, parsed into one batch."""
+
+    __slots__ = ("_batch", "_id", "_members", "_parse_seconds", "_pipeline")
+
+    def __init__(self, members: list[tuple[Request, RequestPart]]) -> None:
+        self._pipeline, self._id, start = members[0][1].pipeline, next_batch_id(), perf_counter()
+        self._batch = batch = parse(self._pipeline, [part for _, part in members])
+        self._parse_seconds = perf_counter() - start
+        self._members: list[tuple[Request, BatchDecisions, slice]] = []
+        end = 0
+        for request, part in members:
+            rows = slice(end, end := end + len(part.numbers))
+            decisions = BatchDecisions(self._pipeline.reporter, batch, self._id, rows, part.numbers)
+            part.decisions = decisions
+            self._members.append((request, decisions, rows))
+            if batch.problems and not request.options.partial:
+                for row, number in enumerate(part.numbers, rows.start):
+                    if row in batch.problems:
+                        request.fail(at_row(batch.problems[row].error(), number))
+                        break
+
+    def decide(self) -> None:
+        if not self._drop_failed_requests(self._batch.withdraw):
+            return
+        run_stages(self._pipeline, self._batch)
+        if self._batch.failures:
+            for request, decisions, _ in self._members:
+                if request.error or request.options.partial:
+                    continue
+                if error := decisions.first_error():
+                    request.fail(error)
+
+    def record(self) -> None:
+        if not self._drop_failed_requests(self._batch.refuse):
+            return
+        try:
+            self._pipeline.recorder.record(self._batch, self._id, self._parse_seconds, False)
+        except LayaError as error:
+            for request, _, _ in self._members:
+                request.error = request.error or error
+
+    def _drop_failed_requests(self, drop: Callable[[slice], None]) -> bool:
+        """Returns whether any request is left."""
+        has_live_request = False
+        for request, _, rows in self._members:
+            if request.error:
+                drop(rows)
+            else:
+                has_live_request = True
+        return has_live_request

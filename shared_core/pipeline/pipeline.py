@@ -1,0 +1,116 @@
+"""`Pipeline`: one loaded bundle as immutable data, and the order of its stages."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from shared_core.bundle.manifest import CacheSection, Manifest
+from shared_core.bundle.question import Question
+from shared_core.bundle.statistics import Statistics
+from shared_core.monitor.recorder import Recorder
+from shared_core.native.arrays import Matrix
+from shared_core.stages.arbiter.arbiter import Arbiter
+from shared_core.stages.arbiter.report import Reporter
+from shared_core.stages.batch import Batch, Timer
+from shared_core.stages.cache.base import Cache, CacheSpec, score_stage
+from shared_core.stages.cache.factory import CacheState, open_cache
+from shared_core.stages.ladder.ladder import Ladder
+from shared_core.stages.parse.fields import Field
+from shared_core.stages.parse.parser import Parser
+from shared_core.stages.rules.policy import Policy
+from shared_core.stages.windows.stage import KnownCounts, Windows
+
+Stage = Callable[[Batch], object]
+"""Reads what earlier stages wrote into a batch, and writes its own columns."""
+
+
+def _ordered_stages(pipeline: "Pipeline") -> list[tuple[Timer, Stage | None]]:
+    """The one place that orders the stages. A stage that a bundle does not need is None."""
+    return [
+        (Timer.RULES, pipeline.windows.count if pipeline.windows else None),
+        (Timer.RULES, pipeline.policy.apply),
+        (Timer.CACHE, score_stage(pipeline.cache, on_miss=pipeline.ladder.score)),
+        (Timer.ARBITER, pipeline.arbiter.decide),
+    ]
+
+
+class LoadedBundle(NamedTuple):
+    """What was read from a bundle's folder, and the digests that identify it."""
+
+    root: Path
+    files: set[str]
+    """The files that were read, relative to `root`."""
+    manifest: Manifest
+    statistics: Statistics | None
+    question: Question | None
+    leaves: dict[str, str]
+    """The digest of each part of the bundle. `digest` is the root of their Merkle tree."""
+    digest: str
+    model_digest: str
+    is_pinned: bool
+    """Whether an equal `model_digest` guarantees equal scores, so that a cache may be reused."""
+
+
+@dataclass(frozen=True, eq=False, slots=True, weakref_slot=True)
+class Pipeline:
+    """The stages of one bundle. `builder.build_pipeline` makes it, and `executor` runs it.
+
+    It never changes, so a reload is one assignment and no batch mixes two versions.
+    """
+
+    bundle: LoadedBundle
+    parser: Parser
+    windows: Windows | KnownCounts | None
+    policy: Policy
+    cache: Cache
+    cache_spec: CacheSpec
+    cache_state: CacheState | None
+    ladder: Ladder
+    arbiter: Arbiter
+    reporter: Reporter
+    recorder: Recorder
+    stages: tuple[tuple[int, Stage], ...] = dataclasses.field(init=False)
+    """What `executor.run_stages` calls, in order, each with the timer that it counts towards."""
+
+    def __post_init__(self) -> None:
+        stages = tuple((timer.value, stage) for timer, stage in _ordered_stages(self) if stage)
+        object.__setattr__(self, "stages", stages)
+
+    @property
+    def manifest(self) -> Manifest:
+        """The bundle's `laya.toml`."""
+        return self.bundle.manifest
+
+    @property
+    def fields(self) -> Sequence[Field]:
+        """The features that a record holds, in manifest order."""
+        return list(self.parser.fields.values())
+
+    @property
+    def width(self) -> int:
+        """The number of scores that the model gives for each record."""
+        return len(self.manifest.model.classes)
+
+    def replace(self, **parts: Any) -> "Pipeline":
+        """Return a variant with other `parts`, as in `replace(cache=...)`. The rest is shared."""
+        return dataclasses.replace(self, **parts)
+
+    def with_cache(self, section: CacheSection) -> "Pipeline":
+        """Return a variant with a new, empty cache of the kind that `section` describes."""
+        cache, state = open_cache(section, self.cache_spec)
+        return self.replace(cache=cache, cache_state=state)
+
+    def without_cache(self) -> "Pipeline":
+        """Return a variant in which the model scores every record."""
+        return self.with_cache(CacheSection(mode="off"))
+
+    def dry_run(self) -> "Pipeline":
+        """Return a variant without side effects: no cache, no window counted, no rung demoted."""
+        windows = self.windows and self.windows.read_only()
+        return self.without_cache().replace(ladder=self.ladder.dry_run(), windows=windows)
+
+    def with_counts(self, counts: Matrix) -> "Pipeline":
+        """Return a dry run for records whose window totals, `[rows, windows]`, are known."""
+        return self.dry_run().replace(windows=KnownCounts(counts))

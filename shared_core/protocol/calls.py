@@ -1,0 +1,107 @@
+"""The caller's side of the gRPC protocol: requests to send, and what comes back."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import grpc
+import msgspec
+import numpy as np
+from tritonclient.grpc import service_pb2
+
+from shared_core.api import errors
+from shared_core.api.decision import Decision, Decisions
+from shared_core.api.explanation import Explanation
+from shared_core.protocol import open_inference
+from shared_core.stages.parse import forms, scalars
+
+
+def _plain(value: Any) -> Any:
+    """What JSON should hold for NumPy's and pandas's values, and other mappings."""
+    if scalars.is_missing(value):
+        return None
+    if isinstance(value, np.datetime64):  # not as a number, whose unit is the bundle's to say
+        value = scalars.to_time(value)
+    for method in ("tolist", "isoformat"):
+        if hasattr(value, method):
+            return getattr(value, method)()
+    return dict(value) if isinstance(value, Mapping) else msgspec.to_builtins(value)
+
+
+_encode = msgspec.json.Encoder(enc_hook=_plain).encode
+_decode = msgspec.json.Decoder(Decision).decode
+
+
+def to_json(record: Any, row: int) -> bytes:
+    try:
+        text = _encode(record)
+        # msgspec writes infinity as null, which the server would take for missing, not invalid.
+        return json.dumps(record, default=_plain).encode() if b"null" in text else text
+    except (TypeError, ValueError, RecursionError) as error:
+        raise errors.at_row(errors.InvalidInput(f"cannot be sent as JSON: {error}"), row) from None
+
+
+def request(
+    model: str, rows: forms.RecordsOrArray, outputs: Sequence[str], flag: str | None = None
+) -> bytes:
+    message = service_pb2.ModelInferRequest(model_name=model)
+    if isinstance(rows, np.ndarray):
+        message.inputs.add(name="features", datatype="FP64", shape=rows.shape)
+        message.raw_input_contents.append(rows.astype("<f8", copy=False).tobytes())
+    else:
+        message.inputs.add(name="records", datatype="BYTES", shape=(len(rows), 1))
+        message.raw_input_contents.append(
+            open_inference.pack_strings(map(to_json, rows, range(len(rows))))
+        )
+    for name in outputs:
+        message.outputs.add(name=name)
+    if flag:
+        message.parameters[flag].bool_param = True
+    return message.SerializeToString()  # type: ignore[no-any-return]
+
+
+def decision(payload: bytes) -> Decision:
+    """From the response to one record, with only `details` asked for."""
+    return _decode(_details(payload))
+
+
+def explanation(payload: bytes) -> Explanation:
+    return msgspec.json.decode(_details(payload), type=Explanation)
+
+
+def _details(payload: bytes) -> bytes:
+    return service_pb2.ModelInferResponse.FromString(payload).raw_output_contents[0][4:]  # type: ignore[no-any-return]
+
+
+def decisions(payload: bytes) -> Decisions:
+    response = service_pb2.ModelInferResponse.FromString(payload)
+    pairs = zip(response.outputs, response.raw_output_contents, strict=True)
+    outputs = {tensor.name: (open_inference.TensorHeader.of(tensor), raw) for tensor, raw in pairs}
+    details = open_inference.TensorHeader.strings(*outputs["details"])
+    probabilities = open_inference.TensorHeader.numbers(*outputs["probabilities"]).copy()
+    return Decisions(list(map(_decode, details)), probabilities)
+
+
+def error_from(failure: Any, address: str) -> errors.LayaError:
+    """The typed error for a failed call, whether our code or the platform's refused it."""
+    code, text = failure.code(), failure.details() or ""
+    if ours := errors.from_text(text):
+        return ours
+    match code:
+        case grpc.StatusCode.DEADLINE_EXCEEDED:
+            return errors.DeadlineExceeded(f"{address} did not answer within the timeout")
+        case grpc.StatusCode.RESOURCE_EXHAUSTED if "larger than max" in text:
+            return errors.too_large(f"{text}; split the request")
+        case grpc.StatusCode.RESOURCE_EXHAUSTED:  # Ray's own back pressure
+            return errors.Overloaded(text)
+        case grpc.StatusCode.UNAVAILABLE if "maximum queue size" in text:  # these two: Triton's
+            return errors.Overloaded(text)
+        case grpc.StatusCode.UNAVAILABLE if "protocol is restricted" in text:
+            return errors.Unauthorized("the API key is absent or wrong")
+        case grpc.StatusCode.INVALID_ARGUMENT:
+            return errors.InvalidInput(text)
+        case grpc.StatusCode.NOT_FOUND:
+            return errors.UnknownModel(text)
+        case grpc.StatusCode.UNAUTHENTICATED | grpc.StatusCode.PERMISSION_DENIED:
+            return errors.Unauthorized(text)
+    return errors.Unavailable(f"{address}: {code.name}: {text}")

@@ -1,0 +1,85 @@
+"""The HTTP routes, for any web framework: a request's parts in, and a reply's out."""
+
+import json
+from collections.abc import Awaitable, Callable
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import msgspec
+
+from shared_core.api.errors import InvalidInput, LayaError
+from shared_core.api.options import RequestOptions
+from shared_core.protocol import systemone
+from shared_core.protocol.bodies import HttpRequest
+from shared_core.protocol.inference import Submit
+from shared_core.protocol.tensors import to_json
+from shared_core.serving.service import Service
+from shared_core.stages.arbiter.report import next_batch_id
+from shared_core.stages.parse import documents
+
+Record = TypeVar("Record")
+
+
+class Reply(NamedTuple):
+    body: bytes
+    status: int
+    headers: dict[str, str]
+
+
+class _Body(msgspec.Struct, Generic[Record], forbid_unknown_fields=True):
+    records: list[Record]
+    model: str | None = None
+    partial: bool = False
+    explain: bool = False
+
+
+_decode = msgspec.json.Decoder(_Body[msgspec.Raw]).decode
+
+
+async def _decide(service: Service, submit: Submit, request: HttpRequest) -> dict[str, Any]:
+    body = _read(await request.body(service), service)
+    options = RequestOptions.read(lambda name: getattr(body, name))
+    admitted = service.admit(body.model, body.records, {}, options)
+    return {"decisions": list(await submit(admitted))}
+
+
+ROUTES: dict[str, tuple[str, Callable[[Service, Submit, HttpRequest], Awaitable[Any]]]] = {
+    "/v1/decide": ("POST", _decide),
+    "/v1/systemone": ("POST", systemone.ask),
+    "/v1/models": ("GET", systemone.models),
+}
+
+
+async def reply(
+    service: Service, submit: Submit, method: str, path: str, request: HttpRequest
+) -> Reply:
+    """`path` may begin with a platform's own prefix."""
+    headers = {"content-type": "application/json", "x-typesafe-request-id": next_batch_id()}
+
+    def refusal(status: int, text: str) -> Reply:
+        return Reply(json.dumps({"error": text}).encode(), status, headers)
+
+    if not (route := ROUTES.get(path[path.rfind("/v1/") :])):
+        return refusal(404, f"no such path; expected one of: {', '.join(ROUTES)}")
+    if method != route[0]:
+        headers["allow"] = route[0]
+        return refusal(405, f"use {route[0]}")
+    try:
+        request.authorize(service)
+        return Reply(to_json(await route[1](service, submit, request)), 200, headers)
+    except LayaError as error:
+        return refusal(error.http_status, str(error))
+
+
+def _read(raw: bytes, service: Service) -> _Body[Any]:
+    """The records stay JSON where they can, for the parser to decode straight into columns."""
+    try:
+        body: _Body[Any] = _decode(raw)
+    except (msgspec.DecodeError, ValueError, RecursionError):  # a mistake, or only a NaN
+        document = documents.load(raw, service.settings.max_json_depth + 2)
+        try:
+            return msgspec.convert(document, _Body[Any])
+        except ValueError as error:
+            raise InvalidInput(f'{str(error)[:200]}; send {{"records": [{{...}}]}}') from None
+    service.check_rows(len(body.records))
+    body.records = list(map(bytes, body.records))
+    return body

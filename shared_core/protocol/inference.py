@@ -1,0 +1,75 @@
+"""The server's side of the gRPC protocol: bytes in, and bytes out, or a `LayaError`."""
+
+from collections.abc import Awaitable, Callable
+from importlib import metadata
+from typing import Any
+
+from tritonclient.grpc import service_pb2
+
+from shared_core.api.decision import Decisions
+from shared_core.api.errors import UnknownModel, show
+from shared_core.pipeline.pipeline import Pipeline
+from shared_core.pipeline.request import Request
+from shared_core.protocol import messages, tensors
+from shared_core.serving.service import Service
+
+Submit = Callable[[Request], Awaitable[Decisions]]
+
+
+class Inference:
+    """Answers each of `protocol.METHODS` for one service."""
+
+    def __init__(self, service: Service, submit: Submit) -> None:
+        self._service = service
+        self._submit = submit
+
+    async def answer(self, method: str, payload: bytes, api_key: str | None) -> bytes:
+        if method == "ModelInfer":
+            self._service.authorize(api_key)
+            self._service.check_size(len(payload))
+            return await self._infer(payload)
+        response = self._describe(method, messages.parse(method, payload))
+        return response.SerializeToString()  # type: ignore[no-any-return]
+
+    async def _infer(self, payload: bytes) -> bytes:
+        request = messages.InferRequest(payload)
+        model, version, _, wanted, options = request.envelope
+        if version:
+            self._pipeline(model, version)
+        admitted = tensors.admit(self._service, model, request.inputs(self._service), options)
+        decisions = await self._submit(admitted)
+        version = admitted.parts[0].pipeline.manifest.version if len(admitted.parts) == 1 else ""
+        return request.response(version, [tensors.output(name, decisions) for name in wanted])
+
+    def _describe(self, method: str, request: Any) -> Any:
+        respond = getattr(service_pb2, f"{method}Response")
+        match method:
+            case "ServerLive":
+                return respond(live=True)
+            case "ServerReady":  # nothing listens until its bundles are loaded and warm
+                return respond(ready=True)
+            case "ServerMetadata":
+                return respond(name="laya-plugins", version=metadata.version("laya-plugins"))
+            case "ModelReady":
+                try:
+                    return respond(ready=bool(self._pipeline(request.name, request.version)))
+                except UnknownModel:
+                    return respond(ready=False)
+        pipeline = self._pipeline(request.name, request.version)
+        return respond(
+            name=pipeline.manifest.name,
+            versions=[pipeline.manifest.version],
+            platform="laya-plugins",
+            inputs=map(_metadata, tensors.inputs_of(pipeline)),
+            outputs=map(_metadata, tensors.outputs_of(pipeline)),
+        )
+
+    def _pipeline(self, name: str, version: str) -> Pipeline:
+        pipeline = self._service.pipeline(name)
+        if version not in ("", "1", pipeline.manifest.version):  # "1" is many clients' default
+            raise UnknownModel(f"{show(name)} has no version {show(version)}; leave it empty")
+        return pipeline
+
+
+def _metadata(spec: tensors.TensorSpec) -> dict[str, Any]:
+    return {"name": spec.name, "datatype": spec.datatype, "shape": [-1, spec.width]}

@@ -1,0 +1,85 @@
+"""The Open Inference Protocol's names and tensor encodings, for both ends of the wire."""
+
+import math
+import struct
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shared_core.api.errors import InvalidInput, show
+
+SERVICE = "inference.GRPCInferenceService"
+METHODS = (
+    "ServerLive",
+    "ServerReady",
+    "ServerMetadata",
+    "ModelReady",
+    "ModelMetadata",
+    "ModelInfer",
+)
+API_KEY_HEADER = "triton-grpc-protocol-api-key"
+
+OUTPUTS = {"action": "BYTES", "confidence": "FP32", "probabilities": "FP32", "details": "BYTES"}
+
+_LENGTH = struct.Struct("<I")
+_NUMBERS: dict[str, np.dtype[Any]] = {"FP32": np.dtype("<f4"), "FP64": np.dtype("<f8")}
+
+
+def pack_strings(strings: Iterable[bytes]) -> bytes:
+    return b"".join([_LENGTH.pack(len(string)) + string for string in strings])
+
+
+def unpack_strings(raw: bytes, count: int) -> list[bytes]:
+    strings, end = [], 0
+    try:
+        for _ in range(count):
+            start = end + 4
+            end = start + _LENGTH.unpack_from(raw, end)[0]
+            strings.append(raw[start:end])
+    except struct.error:
+        end = -1
+    if end != len(raw):
+        raise InvalidInput(
+            f"the tensor's bytes do not hold the {count} strings that its shape says"
+        )
+    return strings
+
+
+class TensorHeader(NamedTuple):
+    """What a message says of a tensor, apart from its data."""
+
+    name: str
+    datatype: str
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, message: Any) -> "TensorHeader":
+        return cls(message.name, message.datatype, tuple(message.shape))
+
+    def strings(self, raw: bytes) -> list[bytes]:
+        shape = self.shape
+        if self.datatype != "BYTES" or not shape or shape[0] < 0 or shape[1:] not in ((), (1,)):
+            raise self._mismatch("BYTES [N, 1]")
+        return unpack_strings(raw, shape[0])
+
+    def numbers(self, raw: bytes) -> NDArray[Any]:
+        shape, dtype = self.shape, _NUMBERS.get(self.datatype)
+        if dtype is None or len(shape) != 2 or shape[0] < 0 or not 0 <= shape[1] < 1 << 31:
+            raise self._mismatch("FP32 or FP64 [N, size]")
+        if len(raw) != math.prod(shape) * dtype.itemsize:
+            raise self._mismatch("as many numbers as the shape says")
+        return np.frombuffer(raw, dtype).reshape(shape)
+
+    def _mismatch(self, expected: str) -> InvalidInput:
+        found = f"{show(self.datatype)} {show(list(self.shape))}"
+        return InvalidInput(f"input {show(self.name)} is {found}; expected {expected}")
+
+
+def raw_contents(tensor: Any) -> bytes:
+    """The data of a tensor that came in its `contents`, as Go and Java clients often send it."""
+    if tensor.datatype in _NUMBERS:
+        numbers = getattr(tensor.contents, f"{tensor.datatype.lower()}_contents")
+        return np.array(numbers, _NUMBERS[tensor.datatype]).tobytes()
+    return pack_strings(tensor.contents.bytes_contents)

@@ -1,1 +1,0 @@
-"""Changing the bundle that serves: following its folder, and trying a candidate first."""

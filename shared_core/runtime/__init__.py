@@ -1,0 +1,1 @@
+"""`Runtime`, and the bundle versions that it serves: reloads, shadows and canaries."""

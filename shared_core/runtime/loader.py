@@ -1,0 +1,111 @@
+"""Loading the bundles that one runtime serves, with the resources that they share."""
+
+import logging
+from pathlib import Path
+from typing import Literal
+
+from shared_core.api.errors import BundleError
+from shared_core.api.settings import Settings
+from shared_core.audit import writer
+from shared_core.bundle.folder import BundlePath, Folder
+from shared_core.monitor.catalogue import Readings
+from shared_core.pipeline.builder import build_pipeline
+from shared_core.pipeline.pipeline import Pipeline
+from shared_core.pipeline.resources import SharedResources
+from shared_core.runtime.folder_watch import listing
+from shared_core.runtime.history import Archive
+from shared_core.runtime.metrics import RuntimeMetrics
+from shared_core.stages.cache.factory import CacheState
+from shared_core.stages.cache.snapshots import Snapshots
+from shared_core.stages.windows.redis_store import RedisStore
+from shared_core.stages.windows.store import MemoryStore
+from shared_core.system import cpus
+from shared_core.system.redis_connection import RedisConnection
+
+log = logging.getLogger("laya_plugins")
+
+
+class BundleLoader:
+    def __init__(self, settings: Settings) -> None:
+        if settings.pin_cores:
+            cpus.pin(settings)
+        self._settings = settings
+        self._metrics = RuntimeMetrics()
+        self.has_peers = settings.replicas > 1
+        folder = settings.snapshot_dir
+        self._snapshots = Snapshots(Path(folder), settings.snapshot_seconds) if folder else None
+        self._redis = RedisConnection(settings) if settings.redis_url else None
+        self._memory_store = MemoryStore(settings.max_window_events)
+        self._trace = writer.acquire(settings) if settings.trace_dir else None
+        self._archive = Archive(self._trace.folder) if self._trace else None
+        store = RedisStore(self._redis) if self._redis else self._memory_store
+        self._resources = SharedResources(
+            settings, store, self._trace, self._redis, checks_record_times=True
+        )
+
+    def load(self, bundle: BundlePath, previous_cache: CacheState | None = None) -> Pipeline:
+        """With a trace, no bundle is loaded that could not be archived exactly as it was read."""
+        root = Folder(bundle).root
+        before = listing(root) if self._archive else None
+        pipeline = build_pipeline(root, self._resources, previous_cache=previous_cache)
+        self.check(pipeline)
+        if self._archive:
+            try:
+                self._archive.keep(pipeline.bundle, lambda: listing(root) == before)
+            except OSError as error:
+                raise BundleError(
+                    f"setting trace_dir: cannot archive the bundle: {error}"
+                ) from None
+        shares = self._snapshots or (self._redis and self._settings.share_cache)
+        if shares and pipeline.cache_state and not pipeline.bundle.is_pinned:
+            name = pipeline.manifest.name
+            log.warning(
+                "%s: its cache is neither saved nor shared; give the model a fingerprint", name
+            )
+        self._metrics.add(pipeline)
+        return pipeline
+
+    def check(self, pipeline: Pipeline) -> None:
+        if pipeline.windows and self.has_peers and not self._redis:
+            raise BundleError(
+                f"{pipeline.manifest.name} has windowed features, and each of several replicas "
+                "would count only its own records; set redis_url, or serve one replica"
+            )
+
+    def restore(self, pipeline: Pipeline) -> None:
+        if self._snapshots and pipeline.cache_state and pipeline.bundle.is_pinned:
+            self._snapshots.restore(pipeline.manifest.name, pipeline.cache_state.exact)
+
+    def save(self, pipeline: Pipeline | None, if_due: bool) -> None:
+        own = self._snapshots
+        if (
+            own
+            and pipeline
+            and pipeline.cache_state
+            and pipeline.bundle.is_pinned
+            and (not if_due or own.is_due())
+        ):
+            own.save(pipeline.manifest.name, pipeline.cache_state.exact)
+
+    def readings(self, current: Pipeline) -> Readings:
+        found = self._metrics.read(current) | {
+            ("laya_window_evictions_total",): self._memory_store.evictions
+        }
+        if self._redis:
+            found["laya_redis_up",] = int(self._redis.is_up)
+            found["laya_redis_failures_total",] = self._redis.failures
+        return found
+
+    def note(self, role: Literal["serving", "candidate"], pipeline: Pipeline) -> None:
+        try:
+            if self._archive:
+                self._archive.note(role, pipeline.bundle)
+        except (OSError, ValueError) as error:
+            log.error("the history beside the trace cannot be written: %s", error)
+
+    def close(self) -> None:
+        trace, self._trace = self._trace, None
+        if trace:
+            writer.release(trace)
+        if self._redis:
+            self._redis.close()

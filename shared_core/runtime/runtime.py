@@ -1,0 +1,197 @@
+"""`Runtime`: the public object that decides records with one bundle, in this process."""
+
+from collections.abc import Mapping
+from time import perf_counter
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from shared_core.api.decision import Decision, Decisions, keeps_errors
+from shared_core.api.errors import LayaError, Unavailable
+from shared_core.api.explanation import Explanation
+from shared_core.api.options import RequestOptions
+from shared_core.api.settings import Settings
+from shared_core.bundle.folder import BundlePath
+from shared_core.explain.explainer import explain
+from shared_core.pipeline.executor import execute, execute_one
+from shared_core.pipeline.pipeline import Pipeline
+from shared_core.pipeline.request import Request, RequestPart
+from shared_core.runtime.metrics import as_plain
+from shared_core.runtime.registry import BundleRegistry
+from shared_core.stages.parse import forms
+
+_STRICT, _PARTIAL = RequestOptions(), RequestOptions(partial=True)
+
+
+class Runtime:
+    """Decides records with one bundle. Threads may share it, and it keeps working after a fork.
+
+    Example:
+        with Runtime.load("payments") as runtime:
+            action = runtime.decide({"amount": 120.0, "country": "DE"}).action
+    """
+
+    def __init__(self, _bundle: BundlePath, _settings: Settings) -> None:
+        """Private: use `Runtime.load`."""
+        self._settings = _settings
+        self._registry = BundleRegistry(_bundle, _settings)
+
+    @classmethod
+    def load(cls, bundle: BundlePath, **settings: Any) -> Self:
+        """Validate, compile and warm up a bundle.
+
+        Args:
+            bundle: The bundle's folder.
+            **settings: Any of `docs/settings.md`. They override `LAYA_PLUGINS_*` variables.
+
+        Returns:
+            A runtime that is ready to decide.
+
+        Raises:
+            BundleError: The bundle or a setting is invalid, or no rung can run the model.
+        """
+        return cls(bundle, Settings.resolve(**settings))
+
+    @property
+    def name(self) -> str:
+        """The name in the bundle's manifest."""
+        return self._current().manifest.name
+
+    @property
+    def version(self) -> str:
+        """The version of the bundle that is serving."""
+        return self._current().manifest.version
+
+    @property
+    def digest(self) -> str:
+        """The digest of the bundle that is serving, as in each `Decision`."""
+        return self._current().bundle.digest
+
+    @property
+    def rungs(self) -> dict[str, str]:
+        """The ladder from the top: for each rung, "up", or "down: " and the reason."""
+        return dict(self._current().ladder.status)
+
+    def decide(self, record: Mapping[str, Any] | Any) -> Decision:
+        """Decide one record.
+
+        Args:
+            record: A mapping from feature names to values. If every feature is numeric, a 1-D array
+                in manifest order also works.
+
+        Returns:
+            The action, and what gave it.
+
+        Raises:
+            InvalidInput: The record does not fit the bundle's features.
+            RuleConflict: The rules that match leave no action.
+            Unavailable: No rung could answer, the trace cannot be written, or it has been closed.
+            Overloaded: The trace's queue is full.
+        """
+        registry = self._registry
+        if registry.rollout:
+            return self.decide_many(forms.single(record))[0]
+        return execute_one(registry.current or self._current(), record)
+
+    def decide_many(self, records: Any, errors: Literal["raise", "keep"] = "raise") -> Decisions:
+        """Decide several records as one batch.
+
+        Args:
+            records: Mappings, a DataFrame or a 2-D array.
+            errors: With "raise", the first record that is invalid or has no answer fails the call.
+                With "keep", that record gets `action=None` and an `error`; the rest are decided.
+
+        Returns:
+            One decision for each record, in order.
+
+        Raises:
+            LayaError: As `decide`. The message names the row.
+        """
+        request = self._admit(records, _PARTIAL if keeps_errors(errors) else _STRICT)
+        execute((request,))
+        answer = request.answer()
+        request.count(request.error, request.admitted_at)
+        if isinstance(answer, LayaError):
+            raise answer
+        return answer
+
+    def explain(self, record: Mapping[str, Any] | Any) -> Explanation:
+        """Say why the model and the rules give a record its action, and what would change it.
+
+        The record is not cached, counted or traced.
+
+        Args:
+            record: As for `decide`.
+
+        Returns:
+            The decision with its reasons. If the record has no answer, its `error` is set.
+        """
+        pipeline = self._current()
+        return explain(pipeline, pipeline.parser.many(forms.single(record)))
+
+    def stats(self) -> dict[str, Any]:
+        """Return the metrics and the state of the cache, ladder and rollout, as plain data.
+
+        It only reads counters, and never runs the model.
+        """
+        pipeline = self._current()
+        stages = {"cache": pipeline.cache.stats(), "ladder": pipeline.ladder.stats()}
+        metrics = as_plain(self._registry.readings(), self._settings)
+        return stages | self._registry.stats() | {"metrics": metrics}
+
+    def reload(self, bundle: BundlePath) -> None:
+        """Switch to another bundle between two batches.
+
+        Args:
+            bundle: The new bundle's folder.
+
+        Raises:
+            BundleError: The new bundle cannot be loaded. The old one keeps serving.
+        """
+        self._current()
+        self._registry.reload(bundle)
+
+    def roll_out(self, candidate: BundlePath | None) -> None:
+        """Try a bundle beside this one, as a shadow or a canary, as the setting `rollout` says.
+
+        Args:
+            candidate: The candidate's folder, or None to end the trial.
+
+        Raises:
+            BundleError: The candidate cannot be loaded, or has another name or other classes.
+        """
+        self._current()
+        self._registry.roll_out(candidate)
+
+    def close(self) -> None:
+        """Seal the trace, save the cache if `snapshot_dir` is set, and release the model."""
+        self._registry.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _current(self) -> Pipeline:
+        if (pipeline := self._registry.current) is None:
+            raise Unavailable("this runtime is closed; load the bundle again")
+        return pipeline
+
+    def _split(self, part: RequestPart) -> list[RequestPart]:
+        """Divide a request's rows between the serving version and a canary."""
+        return rollout.split(part) if (rollout := self._registry.rollout) else [part]
+
+    def _admit(self, records: Any, options: RequestOptions) -> Request:
+        pipeline, rollout, start = self._current(), self._registry.rollout, perf_counter()
+        candidate_columns = rollout.candidate.parser.columns if rollout else ()
+        try:
+            rows = forms.rows(records, pipeline.parser.columns, candidate_columns)
+            if isinstance(rows, np.ndarray):
+                pipeline.parser.check_array(rows.shape)
+        except LayaError as error:
+            pipeline.recorder.meter.count_refusal(error, perf_counter() - start)
+            raise
+        part = RequestPart(pipeline, range(len(rows)), rows, {})
+        parts = rollout.split(part) if rollout else [part]
+        return Request(len(rows), options, parts, {}, None, start)

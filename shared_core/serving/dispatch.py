@@ -1,0 +1,39 @@
+"""Answering a server's requests, so that whatever goes wrong fails only the request at fault."""
+
+import logging
+from collections.abc import Sequence
+from time import perf_counter
+
+from shared_core.api.decision import Decisions
+from shared_core.api.errors import LayaError, Unavailable
+from shared_core.explain.explainer import explain_request
+from shared_core.pipeline.executor import execute
+from shared_core.pipeline.request import Request
+
+log = logging.getLogger("laya_plugins")
+
+
+def answer_all(requests: Sequence[Request]) -> list[Decisions | LayaError]:
+    """Return each request's decisions or error, and count it in the metrics. Never raises."""
+    started_at = perf_counter()
+    answers = _answer_safely(requests)
+    for request, answer in zip(requests, answers, strict=True):
+        request.count(answer if isinstance(answer, LayaError) else None, started_at)
+    return answers
+
+
+def _answer_safely(requests: Sequence[Request]) -> list[Decisions | LayaError]:
+    try:
+        to_decide = []
+        for request in requests:
+            if request.options.explain:
+                explain_request(request)
+            else:
+                to_decide.append(request)
+        execute(to_decide)
+        return [request.answer() for request in requests]
+    except Exception:
+        if len(requests) > 1:  # find the request at fault by trying each alone
+            return [_answer_safely([request])[0] for request in requests]
+        log.exception("a request could not be decided")
+        return [Unavailable("the request could not be decided; the server's log has the cause")]

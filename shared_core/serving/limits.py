@@ -1,0 +1,29 @@
+"""The checks on a request that need no bundle: its key and its size."""
+
+import hmac
+
+from shared_core.api.errors import Unauthorized, too_large
+from shared_core.api.settings import Settings
+
+
+class RequestLimits:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+
+    def authorize(self, key: str | None) -> None:
+        expected = self.settings.api_key
+        if expected and not hmac.compare_digest(
+            (key or "").encode(errors="replace"), expected.encode()
+        ):
+            raise Unauthorized(
+                "the API key is absent or wrong; send it as triton-grpc-protocol-api-key on gRPC, "
+                "and as a Bearer token on HTTP"
+            )
+
+    def check_size(self, size: int) -> None:
+        if size > (limit := self.settings.max_request_bytes):
+            raise too_large(f"the request is over {limit:,} bytes (max_request_bytes); split it")
+
+    def check_rows(self, rows: int) -> None:
+        if rows > (limit := self.settings.max_records):
+            raise too_large(f"{rows:,} records is over {limit:,} a request (max_records); split it")

@@ -1,0 +1,30 @@
+"""Scores that are known beforehand, in the place of a cache: for `check` and `audit verify`."""
+
+from typing import Any
+
+from shared_core.api.rungs import RUNG_CODES
+from shared_core.native.arrays import Flags, Rows, Scores
+from shared_core.stages.batch import MODEL, Batch
+from shared_core.stages.cache.base import Score
+
+
+class KnownScores:
+    """Answers with the given scores, and never calls the model.
+
+    Args:
+        scores: `[rows, classes]`, for the one batch that will be decided.
+        is_scored: Which rows have scores. The others are treated as if the model had failed them.
+    """
+
+    def __init__(self, scores: Scores, is_scored: Flags) -> None:
+        self._scores, self._is_scored = scores, is_scored
+
+    def fill(self, batch: Batch, rows: Rows, on_miss: Score) -> None:
+        """Copy the known scores of `rows` into the batch, as answers of the `cpu` rung."""
+        rows = rows[self._is_scored[rows]]
+        batch.scores[rows] = self._scores[rows]
+        batch.outcome["state"][rows], batch.outcome["rung"][rows] = MODEL, RUNG_CODES["cpu"]
+
+    def stats(self) -> dict[str, Any]:
+        """It keeps no statistics."""
+        return {}

@@ -1,0 +1,118 @@
+"""The encode stage, for one input tensor of a model."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from shared_core.bundle import features
+from shared_core.native.arrays import Rows
+from shared_core.stages.batch import Batch
+from shared_core.stages.encode import kernels
+from shared_core.stages.parse.fields import Field
+
+NONE_OF_THEM = "\0unlisted"
+
+
+class Block(NamedTuple):
+    """Columns that are worked out apart from the kernel: embeddings, or rows of a table."""
+
+    width: int
+    read: Callable[[Batch, Rows], NDArray[Any]]
+
+
+class NumberEncoder:
+    """Some fields, side by side in one tensor of numbers."""
+
+    def __init__(
+        self, fields: Sequence[Field], dtype: DTypeLike, blocks: Mapping[Field, Block]
+    ) -> None:
+        blocks = {**blocks, **{f: _lookup(f, f.table) for f in fields if f.table is not None}}
+        edges: list[float] = []
+        steps = [_step(field, blocks.get(field), edges) for field in fields]
+        self.widths = {field.name: step.width for field, step in zip(fields, steps, strict=True)}
+        self.width = sum(self.widths.values())
+        starts = np.cumsum([0, *self.widths.values()]).tolist()
+        self._blocks = [
+            (slice(start, start + blocks[field].width), blocks[field].read)
+            for field, start in zip(fields, starts, strict=False)
+            if field in blocks
+        ]
+        self._tables = np.array(_joined(steps), kernels.STEP), np.array(edges, np.float64)
+        self._dtype = np.dtype(dtype)
+        self._written_as = np.dtype(np.float32 if self._dtype == np.float32 else np.float64)
+        self._encode: Any = kernels.encode32 if self._dtype == np.float32 else kernels.encode64
+
+    def __call__(self, batch: Batch, rows: Rows) -> NDArray[Any]:
+        out = np.empty((len(rows), self.width), self._written_as)
+        self._encode(*self._tables, batch.values, rows, out)
+        for columns, read in self._blocks:
+            out[:, columns] = read(batch, rows)
+        if self._dtype is self._written_as:
+            return out
+        with np.errstate(invalid="ignore", over="ignore"):
+            return out.astype(self._dtype)
+
+
+class StringEncoder:
+    """Categories as strings, for a graph that encodes them itself."""
+
+    def __init__(self, fields: Sequence[Field]) -> None:
+        self.widths = dict.fromkeys((field.name for field in fields), 1)
+        self.width = len(fields)
+        self._slots = [field.slot for field in fields]
+        # -1 picks one stand-in for all the unlisted values, as the cache takes them to be one.
+        self._values = [np.array([*map(str, f.listed), "", NONE_OF_THEM], object) for f in fields]
+
+    def __call__(self, batch: Batch, rows: Rows) -> NDArray[Any]:
+        codes = np.nan_to_num(batch.values[rows][:, self._slots], nan=-2).astype(np.intp)
+        return np.stack([values[codes[:, i]] for i, values in enumerate(self._values)], axis=1)
+
+
+def _joined(steps: Sequence[kernels.Step]) -> list[tuple[Any, ...]]:
+    """With each run of copies as one, which is many times faster."""
+    joined = [steps[0]]
+    for step in steps[1:]:
+        last = joined[-1]
+        if last.op == step.op == kernels.COPY and last.slot + last.width == step.slot:
+            joined[-1] = last._replace(width=last.width + step.width)
+        else:
+            joined.append(step)
+    return list(map(tuple, joined))
+
+
+def _lookup(field: Field, table: NDArray[Any]) -> Block:
+    has_row_for_unlisted = len(table) > len(field.listed)
+
+    def read(batch: Batch, rows: Rows) -> NDArray[Any]:
+        codes = batch.values[rows, field.slot]
+        found = np.array(table[np.floor(np.nan_to_num(codes)).astype(np.intp)], np.float64)
+        if not has_row_for_unlisted:
+            found[codes < 0] = 0
+        found[np.isnan(codes)] = np.nan
+        return found
+
+    return Block(table.shape[1], read)
+
+
+def _step(field: Field, block: Block | None, edges: list[float]) -> kernels.Step:
+    feature, step = field.feature, kernels.Step(kernels.COPY, field.slot, field.width)
+    if block:
+        return step._replace(op=kernels.SKIP, width=block.width)
+    if isinstance(feature, features.Category) and feature.encoding in ("one-hot", "hashed"):
+        return step._replace(op=kernels.ONE_HOT, width=feature.size or len(field.listed))
+    if field.keeps_unlisted and feature.encoding == "ordinal":
+        return step._replace(op=kernels.FLOOR)
+    if not isinstance(feature, features.Quantity) or not feature.is_encoded:
+        return step
+    low, high = feature.clip or (step.low, step.high)
+    step = step._replace(low=low, high=high)
+    if feature.buckets:
+        start, one_hot = len(edges), feature.encoding == "one-hot"
+        edges += feature.buckets
+        width = len(feature.buckets) + 1 if one_hot else 1
+        return step._replace(op=kernels.BUCKET, width=width, first_edge=start, last_edge=len(edges))
+    if feature.period:
+        return step._replace(op=kernels.CYCLE, width=2, scale=feature.period)
+    return step._replace(op=kernels.SCALE, shift=feature.mean, scale=feature.std)

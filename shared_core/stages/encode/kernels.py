@@ -1,0 +1,89 @@
+"""The encodings that are arithmetic, for chosen rows of a batch."""
+
+import math
+from typing import Annotated, Any, Final, NamedTuple
+
+import numpy as np
+
+from shared_core.native.arrays import Floats, Matrix, Matrix32, Records, Rows
+from shared_core.native.jit import inline, kernel
+
+COPY: Final = 0
+SCALE: Final = 1
+ONE_HOT: Final = 2
+BUCKET: Final = 3  # one-hot, or the bucket's number if it is one column wide
+CYCLE: Final = 4  # sine and cosine, with `scale` as the period
+SKIP: Final = 5  # someone else fills these columns
+FLOOR: Final = 6  # a category's code, without the fraction that tells unlisted values apart
+
+
+class Step(NamedTuple):
+    """How one feature is encoded."""
+
+    op: int
+    slot: int
+    """The first that it reads."""
+    width: int
+    """How many columns it writes."""
+    first_edge: int = 0
+    last_edge: int = 0
+    low: float = -math.inf
+    high: float = math.inf
+    shift: float = 0.0
+    scale: float = 1.0
+
+
+STEP = np.dtype(list(Step.__annotations__.items()))
+Steps = Annotated[Records, STEP, 1]
+
+
+@inline
+def _encode(steps: Steps, edges: Floats, values: Matrix, rows: Rows, out: Any) -> None:
+    """Write `values[rows]`, encoded, to `out`: `[len(rows), total width of the steps]`.
+
+    Each step fills the columns after those of the one before. A missing value fills its own with
+    NaN, and an unlisted category, -1, is hot in none. A bucket begins at its edge.
+    """
+    for at in range(len(rows)):
+        source, target, column = values[rows[at]], out[at], 0
+        for step in steps:
+            value, part = source[step.slot], target[column : column + step.width]
+            column += step.width
+            if step.op == COPY:
+                copied = source[step.slot :]
+                for offset in range(len(part)):
+                    part[offset] = copied[offset]
+                continue
+            cold = math.nan if math.isnan(value) else 0.0
+            for offset in range(len(part)):
+                part[offset] = cold
+            if math.isnan(value):
+                continue
+            value = min(max(value, step.low), step.high)
+            if step.op == ONE_HOT and value >= 0:
+                part[int(value)] = 1.0
+            elif step.op == FLOOR:
+                part[0] = math.floor(value)
+            elif step.op == SCALE:
+                part[0] = (value - step.shift) / step.scale
+            elif step.op == CYCLE:
+                angle = 2 * math.pi * (value % step.scale / step.scale)
+                part[0], part[1] = math.sin(angle), math.cos(angle)
+            elif step.op == BUCKET:
+                edge = step.first_edge
+                while edge < step.last_edge and edges[edge] <= value:
+                    edge += 1
+                if len(part) == 1:
+                    part[0] = edge - step.first_edge
+                else:
+                    part[edge - step.first_edge] = 1.0
+
+
+@kernel
+def encode32(steps: Steps, edges: Floats, values: Matrix, rows: Rows, out: Matrix32) -> None:
+    _encode(steps, edges, values, rows, out)
+
+
+@kernel
+def encode64(steps: Steps, edges: Floats, values: Matrix, rows: Rows, out: Matrix) -> None:
+    _encode(steps, edges, values, rows, out)

@@ -1,0 +1,106 @@
+"""Checking at load that a rung gives the scores that the original model gave when it was packed."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from shared_core.api.errors import BundleError
+from shared_core.bundle.folder import Folder
+from shared_core.bundle.self_test import FILE, KnownAnswers, read_known_answers
+from shared_core.stages.batch import Batch
+from shared_core.stages.ladder.base import RungDownError, Scorer
+from shared_core.stages.parse.fields import Field
+from shared_core.stages.parse.parser import Parser
+
+log = logging.getLogger("laya_plugins")
+
+FEWEST_EXAMPLES = 8
+
+_REMEDY = f"pack the model again or, if it was changed on purpose, delete {FILE}"
+
+
+class SelfTestError(RungDownError):
+    """A rung runs, and does not answer as the original did."""
+
+
+class SelfTest:
+    """A bundle's made-up records, parsed. Without any, every rung passes.
+
+    The manifest is the user's to edit. A record is left out if an edit has changed what the model
+    is given for it: a new bound, default or clip, or a category's value that has been renamed.
+    """
+
+    def __init__(self, folder: Folder, parser: Parser) -> None:
+        self.answers = answers = read_known_answers(folder)
+        self.rows = np.empty(0, np.int64)
+        if answers is None:
+            return
+        inputs = _inputs(answers, list(parser.fields.values()))
+        random = np.random.default_rng(0)
+        for_rules = {f.name: f.example(random) for f in parser.fields.values() if not f.in_model}
+        names = [field.name for field in inputs]
+        records = [for_rules | dict(zip(names, row, strict=True)) for row in answers.records]
+        self.batch = batch = parser.records(records)
+        unchanged = [
+            row
+            for row in range(len(batch))
+            if row not in batch.problems and _is_as_packed(answers, batch, row, inputs)
+        ]
+        self.rows = np.array(unchanged, np.int64)
+        if not unchanged:
+            log.warning(
+                "%s: the model is not tested at load, since the manifest's bounds, defaults or "
+                "values rule out every record in %s; pack it again, with a sample that fits them",
+                folder.root.name,
+                FILE,
+            )
+
+    def examples(self, most: int) -> Batch | None:
+        """Some to warm the model up on, which it is known to answer; unless there are too few."""
+        return self.batch.copy(self.rows[:most]) if len(self.rows) >= FEWEST_EXAMPLES else None
+
+    def check(self, score: Scorer) -> None:
+        """Raises `SelfTestError` unless `score` gives the original's scores."""
+        if self.answers is None or not len(self.rows):
+            return
+        expected = np.array(self.answers.scores)[self.rows]
+        try:
+            scores = score(self.batch, self.rows)
+        except Exception as error:
+            raise SelfTestError(f"it fails on the records in {FILE} ({error}); {_REMEDY}") from None
+        if scores.shape != expected.shape:
+            raise SelfTestError(f"it gives more or fewer scores than {FILE} has; {_REMEDY}")
+        gaps = np.nan_to_num(np.abs(scores - expected), nan=np.inf)
+        if wrong := int((gaps > self.answers.tolerance).any(axis=1).sum()):
+            raise SelfTestError(
+                f"its scores differ from the packed model's by up to {gaps.max():.2g}, on {wrong} "
+                f"of the {len(gaps)} records in {FILE}; {_REMEDY}"
+            )
+
+
+def _inputs(answers: KnownAnswers, fields: Sequence[Field]) -> list[Field]:
+    """The field for each stored value: by name, which shows a change of order, or else by place."""
+    inputs = [field for field in fields if field.in_model]
+    if len(inputs) != len(answers.features):
+        raise BundleError(
+            f"the model was packed with {len(answers.features)} features, and now reads "
+            f"{len(inputs)}; give those for rules `model = false`, or {_REMEDY}"
+        )
+    by_name = {field.name: field for field in inputs}
+    renamed = (field for field in inputs if field.name not in answers.features)
+    return [by_name.get(name) or next(renamed) for name in answers.features]
+
+
+def _is_as_packed(answers: KnownAnswers, batch: Batch, row: int, inputs: Sequence[Field]) -> bool:
+    for field, value in zip(inputs, answers.records[row], strict=True):
+        number = batch.values[row, field.slot]
+        clip: Any = getattr(field.feature, "clip", None)
+        if (
+            (value is None and not np.isnan(number))
+            or (clip and (number < clip[0] or number > clip[1]))
+            or (field.listed and number < 0)
+        ):
+            return False
+    return True

@@ -1,0 +1,175 @@
+"""From records (mappings, or JSON as bytes) to rows of cells.
+
+Most records are read by msgspec, in C, into a struct made from the schema. One that does not fit it
+(a numeric string, a NumPy scalar, a mistake) is read again in Python, which defines what is valid
+and words the errors.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import repeat
+from operator import attrgetter
+from typing import Any
+
+import msgspec
+
+from shared_core.api.errors import InvalidInput, show
+from shared_core.stages.batch import Problem
+from shared_core.stages.parse import documents, scalars
+from shared_core.stages.parse.fields import NAN, Field, PastLimitError
+
+Cells = tuple[Any, ...]
+
+# Lone surrogates raise UnicodeError, which is a ValueError like msgspec's own errors.
+_DOES_NOT_FIT = (msgspec.DecodeError, ValueError, OverflowError, RecursionError)
+
+
+class _Shape:
+    """A struct for records that spell dotted names in one way: all flat, or all nested."""
+
+    def __init__(self, fields: Sequence[Field], *, nest: bool) -> None:
+        names = {field.name for field in fields}
+        paths = {tuple(f.name.split(".")) if nest else (f.name,): f for f in fields}
+        # A record that also has another spelling must not fit, or a clash would go unseen.
+        parents = {parent for name in names for parent in documents.parents(name)}
+        attributes: dict[Field, str] = {}
+        self.struct = self._define(paths, () if nest else parents - names, "", attributes)
+        self.decode = msgspec.json.Decoder(self.struct).decode
+        self.cells: Callable[[Any], Cells] = msgspec.structs.astuple
+        if parents:
+            # With one name attrgetter gives no tuple, so ask for one more and drop it.
+            getter = attrgetter(*(attributes[field] for field in fields), "__class__")
+            self.cells = lambda struct: getter(struct)[:-1]
+
+    @classmethod
+    def _define(
+        cls,
+        paths: dict[tuple[str, ...], Field],
+        forbidden: Iterable[str],
+        prefix: str,
+        attributes: dict[Field, str],
+    ) -> Any:
+        members: dict[str, tuple[str, Any, Any]] = {}
+        for head in dict.fromkeys(path[0] for path in paths):
+            attribute = f"a{len(members)}"
+            if field := paths.get((head,)):
+                attributes[field] = prefix + attribute
+                members[head] = (attribute, field.hint | None, NAN if field.direct else None)
+            else:
+                below = {path[1:]: f for path, f in paths.items() if path[0] == head}
+                inner = cls._define(below, (), f"{prefix}{attribute}.", attributes)
+                members[head] = (attribute, inner, inner())
+        joined = {".".join(path[:end]) for path in paths for end in range(2, len(path) + 1)}
+        for key in {*forbidden, *joined}:
+            members[key] = (f"a{len(members)}", None, None)
+        keys = {member[0]: key for key, member in members.items()}
+        return msgspec.defstruct("Record", members.values(), rename=keys, frozen=True, gc=False)
+
+    def read(self, records: Sequence[Any], as_json: bool) -> list[Cells]:
+        if as_json:
+            return list(map(self.cells, map(self.decode, records)))
+        return list(map(self.cells, map(msgspec.convert, records, repeat(self.struct))))
+
+
+class RecordReader:
+    """Reads records for one schema."""
+
+    def __init__(self, fields: Sequence[Field], max_json_depth: int) -> None:
+        self._fields = fields
+        self._max_depth = max_json_depth
+        self._shapes = []
+        self._names = names = {field.name for field in fields}
+        parents = {parent for name in names for parent in documents.parents(name)}
+        # msgspec cannot name a member with these characters.
+        if not any(char in '"\\' or char < " " for name in names for char in name):
+            if parents and not parents & names:
+                self._shapes.append(_Shape(fields, nest=True))
+            self._shapes.append(_Shape(fields, nest=False))
+
+    def read(self, records: Sequence[Any]) -> tuple[list[Cells], dict[int, Problem]]:
+        """Each record's cells, and the problems of those that could not be read."""
+        if (rows := self._read_typed(records)) is not None:
+            return rows, {}
+        rows, problems = [], {}
+        for row, record in enumerate(records):
+            typed = self._read_typed([record]) if len(records) > 1 else None
+            try:
+                rows.append(typed[0] if typed else self.read_carefully(record))
+            except InvalidInput as error:
+                rows.append(self._ids_of(record))
+                problems[row] = Problem(error.message, past_limit=error.http_status == 413)
+        return rows, problems
+
+    def _ids_of(self, record: Any) -> Cells:
+        """What a trace can find an invalid record by."""
+        cells: list[Any] = [None] * len(self._fields)
+        with contextlib.suppress(InvalidInput):
+            for field in (field for field in self._fields if field.type == "id"):
+                record = (
+                    documents.load(record, self._max_depth) if type(record) is bytes else record
+                )
+                cells[field.index] = (
+                    self._cell(field, record) if isinstance(record, Mapping) else None
+                )
+        return tuple(cells)
+
+    def read_typed_one(self, record: Any) -> Cells | None:
+        """A mapping's cells, if it fits the schema's types as it is."""
+        for shape in self._shapes:
+            try:
+                return shape.cells(msgspec.convert(record, shape.struct))
+            except _DOES_NOT_FIT:
+                continue
+        return None
+
+    def _read_typed(self, records: Sequence[Any]) -> list[Cells] | None:
+        as_json = bool(records) and type(records[0]) is bytes
+        for shape in self._shapes:
+            try:
+                if as_json and any(map(documents.is_too_deep, records, repeat(self._max_depth))):
+                    return None
+                return shape.read(records, as_json)
+            except (*_DOES_NOT_FIT, TypeError, AttributeError, LookupError):  # of several forms
+                continue
+        return None
+
+    def read_carefully(self, record: Any) -> Cells:
+        if isinstance(record, bytes):
+            record = documents.load(record, self._max_depth)
+        if not isinstance(record, Mapping):
+            raise InvalidInput(f"got {show(record)}; expected an object of field names and values")
+        return tuple(self._cell(field, record) for field in self._fields)
+
+    def _cell(self, field: Field, record: Mapping[str, Any]) -> Any:
+        if "." not in field.name:
+            return _clean(field, record.get(field.name))
+        given = [v for v in documents.reach(record, field.name) if not field.is_missing(v)]
+        cells = [_clean(field, value) for value in given]
+        if any(_comparable(cell) != _comparable(cells[0]) for cell in cells[1:]):
+            raise InvalidInput(
+                f"field {field.name!r} is {show(given[0])} as a dotted key and "
+                f"{show(given[-1])} when nested; expected one value"
+            )
+        # Taken for missing, a parent of the wrong shape would let a default slip past a rule.
+        for parent in () if cells else set(documents.parents(field.name)) - self._names:
+            for value in documents.reach(record, parent):
+                if not isinstance(value, Mapping) and not scalars.is_missing(value):
+                    found = f"field {parent!r} is {show(value)}"
+                    raise InvalidInput(f"{found}; expected an object that holds {field.name!r}")
+        return cells[0] if cells else None
+
+
+def _clean(field: Field, value: object) -> Any:
+    if field.is_missing(value):
+        return None
+    try:
+        return field.clean(value)
+    except (ValueError, TypeError, OverflowError, RecursionError, msgspec.DecodeError) as cause:
+        error = InvalidInput(f"field {field.name!r} is {show(value)}; expected {field.expected}")
+        if isinstance(cause, PastLimitError):
+            error.http_status = 413
+        raise error from None
+
+
+def _comparable(cell: Any) -> Any:
+    return cell.tolist() if hasattr(cell, "tolist") else getattr(cell, "text", cell)

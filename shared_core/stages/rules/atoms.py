@@ -1,0 +1,207 @@
+"""The simple conditions (comparisons, membership, text tests), each checked and made one test."""
+
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from shared_core.api.errors import show, suggest
+from shared_core.stages.parse import scalars
+from shared_core.stages.parse.fields import Field
+from shared_core.stages.parse.strings import CategoryField
+from shared_core.stages.rules import kernels, probes
+from shared_core.stages.rules.graph import Operand
+from shared_core.stages.rules.lists import Lists
+from shared_core.stages.rules.region import MISSING, NUMBERS, Region
+from shared_core.stages.rules.tree import Constant, Node, RuleError
+from shared_core.stages.rules.values import Scope, Value, finite, type_of
+
+_MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "==": "=="}
+_SIGNS = {"<": [-1], "<=": [-1, 0], ">": [1], ">=": [0, 1], "==": [0]}
+_NEEDLES = {
+    "contains()": "{}",
+    "contains_any()": "{}",
+    "starts_with()": probes.START + "{}",
+    "ends_with()": "{}" + probes.END,
+}
+_TRUE = Region.codes([1])
+
+
+@dataclass(frozen=True, slots=True)
+class Atom:
+    """True where an operand is in a region."""
+
+    operand: Operand
+    region: Region
+    unknown_if: frozenset[str] = frozenset()
+    """If any, a missing operand makes the result unknown. If none, `region` says what it is."""
+    needs_set: tuple[Operand, ...] = ()
+    """Names that rules set. While one is unset the result is false, whatever else is missing."""
+
+
+class Atoms:
+    """Makes atoms from nodes."""
+
+    def __init__(self, scope: Scope, lists: Lists) -> None:
+        self._scope = scope
+        self._lists = lists
+        self.unlisted: dict[str, list[str]] = {}
+        """By category, the values that conditions name and its `values` do not."""
+        self._codes: Callable[[Field], probes.Codes] = functools.cache(probes.Codes)
+        self._points: Callable[[frozenset[float]], Region] = functools.cache(Region.points)
+
+    def make(self, node: Node) -> Atom:
+        op, args = node.op, node.args
+        if op in _MIRRORED:
+            return self._compare(op, *map(self._scope.value, args))
+        if op == "in":
+            return self._member(self._scope.value(args[0]), args[1])
+        if op == "missing()":
+            if len(args) != 1 or args[0].op != "name":
+                raise RuleError("missing() takes one name, as in missing(amount)")
+            return Atom(self._scope.value(args[0]).operand, MISSING)
+        if op in _NEEDLES:
+            return self._search(op, args)
+        if op.endswith("()"):
+            raise RuleError(f"unknown function {op}; {suggest(op, ['missing()', *_NEEDLES])}")
+        value = self._scope.value(node)
+        if value.type != "bool":
+            raise RuleError(f"{value} is not true or false; compare it with something")
+        return self._one_of(value, [True])
+
+    def _compare(self, op: str, left: Value, right: Value) -> Atom:
+        if left.constant is not None and right.constant is None:
+            op, left, right = _MIRRORED[op], right, left
+        if right.constant is not None and op == "==":
+            return self._one_of(left, [right.constant])
+        if right.constant is not None and left.type == "number":
+            return _atom(left, Region.compared(op, self._number(left, right.constant)))
+        if left.type != right.type or left.type == "vector":
+            raise RuleError(f"{left} cannot be compared with {right}")
+        if op != "==" and left.type != "number":
+            raise RuleError(f"{left} has no order; use ==, != or in")
+        if left.type == "string":
+            if not (left.field and right.field):
+                raise RuleError(f"{left} and {right}: compare a set name with a quoted string")
+            return self._probe(probes.Same(left.field, right.field), _TRUE, left, right)
+        sides = (left.operand, right.operand)
+        domain = Region.codes([-1, 0, 1], any(side.domain.missing for side in sides))
+        return Atom(
+            self._scope.graph.operand(kernels.COMPARE, sides, domain),
+            Region.codes(_SIGNS[op]),
+            left.unknown_if | right.unknown_if,
+            tuple(side.operand for side in (left, right) if side.can_be_unset),
+        )
+
+    def _member(self, value: Value, items: Node) -> Atom:
+        if items.op == "list":
+            return self._one_of(value, items.value)
+        if items.op != "@":
+            raise RuleError(
+                '`in` takes a list, as in ["a", "b"] or @blocked; for text use contains'
+            )
+        if value.type == "number":
+            is_strict = value.field is None or value.field.is_strict
+            read = _exact_listed_number if is_strict else _listed_number
+            return _atom(value, self._points(self._lists.read(items.value, read)))
+        if value.field and value.type == "string":
+            keys = self._lists.read(items.value, value.field.key)
+            return self._probe(probes.Member(value.field, keys), _TRUE, value)
+        return self._one_of(value, self._lists.read(items.value, str))
+
+    def _one_of(self, value: Value, items: Iterable[Constant]) -> Atom:
+        if value.type == "number":
+            numbers = (self._number(value, _exact(value, item)) for item in items)
+            return _atom(value, Region.points(numbers))
+        if value.type == "bool":
+            return _atom(value, Region.codes(bool(_checked(value, item)) for item in items))
+        takes_numbers = value.field is not None and value.field.type in ("category", "id")
+        names = [
+            scalars.to_name(finite(item) if isinstance(item, float) else item)
+            if takes_numbers and type_of(item) == "number"
+            else str(_checked(value, item))
+            for item in items
+        ]
+        if value.codes is not None:
+            return _atom(value, Region.codes(value.codes[n] for n in names if n in value.codes))
+        if value.field is None:
+            return _atom(value, NUMBERS if value.constant in names else Region())
+        if isinstance(value.field, CategoryField):
+            positions = [value.field.clean(name) for name in names]
+            if all(position >= 0 for position in positions):
+                return _atom(value, Region.codes(positions))
+            if value.field.listed:
+                others = (name for name, at in zip(names, positions, strict=True) if at < 0)
+                self.unlisted.setdefault(value.field.name, []).extend(others)
+        codes = self._codes(value.field)
+        return self._probe(codes, Region.codes(map(codes.code, names)), value)
+
+    def _number(self, value: Value, item: Constant) -> float:
+        if isinstance(item, str) and value.field and value.field.type == "time":
+            try:
+                return finite(scalars.to_seconds(item))
+            except (ValueError, OverflowError):
+                raise RuleError(f'{show(item)} is not a time; write "2026-01-31T09:00Z"') from None
+        number = finite(_checked(value, item))
+        if value.field and value.field.type == "time" and abs(number) > value.field.high:
+            raise RuleError(
+                f"rules see {value} in seconds, and {item} is then past the year 9999; "
+                'write seconds, or a time such as "2026-01-31T09:00Z"'
+            )
+        return number
+
+    def _search(self, op: str, args: tuple[Node, ...]) -> Atom:
+        value, wanted = self._scope.value(args[0]), args[-1]
+        if value.field is None or value.type != "string":
+            raise RuleError(f"{op} works on a text, an id or a category, and not on {value}")
+        if wanted.op == "@":
+            strings = list(self._lists.read(wanted.value, str))
+        else:
+            strings = list(wanted.value) if wanted.op == "list" else [wanted.value]
+        well_formed = len(args) == 2 and wanted.op in ("@", "list", "constant")
+        if not well_formed or not all(isinstance(item, str) and item for item in strings):
+            raise RuleError(f"{op} takes a name, then a string that is not empty or a list of them")
+        if not strings:
+            return _atom(value, Region())
+        needles = frozenset(map(_NEEDLES[op].format, strings))
+        return self._probe(probes.TextSearch(value.field, needles), _TRUE, value)
+
+    def _probe(self, probe: probes.Probe, region: Region, *values: Value) -> Atom:
+        unknown_if = frozenset().union(*(value.unknown_if for value in values))
+        domain = NUMBERS if isinstance(probe, probes.Codes) else Region.codes([0, 1])
+        args = (probe, *(value.operand for value in values))
+        domain = domain.with_missing(bool(unknown_if))
+        return Atom(self._scope.graph.operand(kernels.PROBE, args, domain), region, unknown_if)
+
+
+def _atom(value: Value, region: Region) -> Atom:
+    return Atom(value.operand, region, value.unknown_if)
+
+
+def _checked(value: Value, item: Constant) -> Constant:
+    if type_of(item) != value.type:
+        raise RuleError(f"{value} cannot be compared with {show(item)} (a {type_of(item)})")
+    return item
+
+
+def _exact(value: Value | str, item: Constant) -> Constant:
+    """Past 2**53, one float stands for many integers, so equality would match the neighbours."""
+    is_strict = isinstance(value, str) or value.field is None or value.field.is_strict
+    if is_strict and isinstance(item, int) and abs(item) >= 2**53:
+        raise RuleError(
+            f"{value} cannot tell {item} from its neighbours, since a number has 15 digits; "
+            'give the feature `type = "id"`'
+        )
+    return item
+
+
+def _exact_listed_number(entry: str) -> float:
+    if entry.lstrip("+-").isdecimal():
+        _exact("a number", int(entry))
+    return _listed_number(entry)
+
+
+def _listed_number(entry: str) -> float:
+    number = scalars.to_number(entry)
+    if not -kernels.LARGEST <= number <= kernels.LARGEST:
+        raise ValueError
+    return number

@@ -1,0 +1,106 @@
+"""The AND-OR graph that conditions compile to.
+
+Its leaves are *operands*: numbers worked out once for each record, however many rules read them.
+A *formula* is an OR of terms, and a term is an AND of "this operand is in that region". There is no
+NOT and no third truth value, since both are folded into the regions.
+"""
+
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from shared_core.stages.rules.kernels import PICK
+from shared_core.stages.rules.region import Region
+
+MAX_TERMS = 64
+"""An AND that would multiply out to more terms has a part worked out first, as an operand."""
+
+MAX_EDGES = 256
+"""A region with more edges (a long list) is tested once, and not in each rule's table."""
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Operand:
+    op: int
+    args: tuple[Any, ...]
+    domain: Region
+    """Every value that it can take."""
+    stage: int
+    """How many rounds of conditions must be decided before it is known."""
+
+
+Term = dict[Operand, Region]
+Formula = Sequence[Term]
+
+ALWAYS: Formula = ({},)
+NEVER: Formula = ()
+
+
+class Condition:
+    """A formula whose result is kept, as one bit for each record."""
+
+    def __init__(self, formula: Formula) -> None:
+        self.terms = formula
+        self.stage = max((operand.stage for term in formula for operand in term), default=0)
+
+
+class ConditionGraph:
+    """Hands out one operand for each distinct thing to work out."""
+
+    def __init__(self) -> None:
+        self._operands: dict[Hashable, Operand] = {}
+        self._hoisted: dict[Hashable, Operand] = {}
+
+    def operand(self, op: int, args: tuple[Hashable, ...], domain: Region) -> Operand:
+        if (op, args) not in self._operands:
+            stage = max((arg.stage for arg in args if isinstance(arg, Operand)), default=0)
+            self._operands[op, args] = Operand(op, args, domain, stage)
+        return self._operands[op, args]
+
+    def pick(self, choices: Sequence[tuple[Condition, float]]) -> Operand:
+        """The value beside the first condition that holds; missing if none does."""
+        live = tuple(choice for choice in choices if choice[0].terms)
+        stage = 1 + max((condition.stage for condition, _ in live), default=0)
+        return Operand(PICK, live, Region.points((value for _, value in live), True), stage)
+
+    def test(self, operand: Operand, region: Region) -> Formula:
+        possible = region & operand.domain
+        if not possible:
+            return NEVER
+        if possible == operand.domain:
+            return ALWAYS
+        formula = ({operand: region},)
+        return self._hoist(formula) if len(region.edges) > MAX_EDGES else formula
+
+    def any_of(self, formulas: Iterable[Formula]) -> Formula:
+        terms: dict[Hashable, Term] = {}
+        for term in (term for formula in formulas for term in formula):
+            if not term:
+                return ALWAYS
+            terms[frozenset(term.items())] = term
+        return tuple(terms.values())
+
+    def all_of(self, formulas: Iterable[Formula]) -> Formula:
+        result = ALWAYS
+        for formula in formulas:
+            if len(result) * len(formula) > MAX_TERMS:
+                formula = self._hoist(formula)
+            joined = (both(left, right) for left in result for right in formula)
+            result = tuple(term for term in joined if term is not None)
+        return result
+
+    def _hoist(self, formula: Formula) -> Formula:
+        key = frozenset(frozenset(term.items()) for term in formula)
+        if key not in self._hoisted:
+            self._hoisted[key] = self.pick([(Condition(formula), 1.0)])
+        return ({self._hoisted[key]: Region.points([1.0])},)
+
+
+def both(left: Term, right: Term) -> Term | None:
+    """The AND of two terms, or `None` if no record can satisfy it."""
+    term = left | right
+    for operand in left.keys() & right.keys():
+        term[operand] = left[operand] & right[operand]
+        if not term[operand] & operand.domain:
+            return None
+    return term

@@ -1,0 +1,136 @@
+"""The rules stage: a bundle's rules and gates, compiled, and the masks that they give a batch."""
+
+import logging
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from shared_core.api.errors import BundleError, suggest
+from shared_core.api.settings import Settings
+from shared_core.bundle.digest import digest_of
+from shared_core.bundle.folder import MANIFEST, Folder
+from shared_core.bundle.manifest import Gate, Manifest
+from shared_core.bundle.provenance import Leaves
+from shared_core.stages.batch import NO_ACTION, Batch
+from shared_core.stages.parse.fields import Field
+from shared_core.stages.rules import kernels
+from shared_core.stages.rules.compiler import Compiler, blame, by_precedence
+from shared_core.stages.rules.formatter import clauses
+from shared_core.stages.rules.lists import Lists
+from shared_core.stages.rules.program import RuleProgram
+from shared_core.stages.rules.spans import spans_in
+from shared_core.stages.rules.syntax import parse_condition, parse_rules
+from shared_core.stages.rules.tree import Node, Rule
+
+log = logging.getLogger("laya_plugins")
+
+
+class Policy:
+    """All that a bundle says about actions, apart from its model."""
+
+    def __init__(
+        self, folder: Folder, manifest: Manifest, fields: Sequence[Field], settings: Settings
+    ) -> None:
+        self._actions = manifest.all_actions
+        self._picks_one = manifest.model.picks_one
+        text = folder.text(manifest.rules.path) if manifest.rules else ""
+        rules = parse_rules(text, manifest.rules.path, settings.max_rules) if manifest.rules else []
+        _check_names(rules)
+        self.gates = [_as_rule(gate, index) for index, gate in enumerate(manifest.gate)]
+
+        self.names = {name for rule in [*rules, *self.gates] for name in rule.when.names()}
+        """All that rules and gates read."""
+        self.spans = spans_in(self.names, manifest.windowed_features)
+        _check_windows([*rules, *self.gates], manifest)
+
+        self.lists = Lists(folder)
+        self.new_compiler = partial(
+            Compiler, fields, self.lists, settings.max_condition_depth, spans=self.spans
+        )
+        compiler = self.new_compiler()
+        conditions = compiler.rules(rules)
+        gate_conditions = compiler.gates(self.gates, manifest.model)
+        self.unlisted_values = compiler.unlisted_values
+        checked = zip([*rules, *self.gates], [*conditions, *gate_conditions], strict=True)
+        self.never_match = [rule for rule, condition in checked if not condition.terms]
+        for rule in self.never_match:
+            log.warning("%s: %s can never match, and is left out", manifest.name, rule.place)
+
+        # An unlisted category is flagged by a rule like any other, but for its having no name.
+        for field in fields:
+            if field.listed:
+                rules.append(Rule("", "", Node("constant"), flags=(f"unlisted:{field.name}",)))
+                conditions.append(compiler.unlisted(field))
+        for span in self.spans:  # and so is a window that is missing
+            rules.append(Rule("", "", Node("constant"), flags=(f"missing:{span.name}",)))
+            conditions.append(compiler.missing(span))
+
+        self.rules, self.conditions, self.gate_conditions = rules, conditions, gate_conditions
+        self.gate_program = RuleProgram(gate_conditions)
+        self.program = RuleProgram(conditions)
+        self._permits = np.ones((self.program.size, len(self._actions)), np.bool_)
+        self._forces = np.full((self.program.size, 2), NO_ACTION, np.int64)
+        for rank, index in enumerate(by_precedence(rules)):
+            self._add_effects(index, rank)
+
+    def leaves(self) -> Leaves:
+        entries = sorted(self.lists.entries.items())
+        leaves = {f"list {name}": digest_of(sorted(set(own.values()))) for name, own in entries}
+        leaves |= {f"rule {rule.name}": clauses(rule) for rule in self.rules if rule.name}
+        return leaves | {f"gate[{index}]": clauses(gate) for index, gate in enumerate(self.gates)}
+
+    def apply(self, batch: Batch) -> None:
+        """Match the rules, mask the actions, and note which rows still need the model."""
+        self.program.run(batch, batch.matched)
+        rows = batch.row_buffer
+        count = kernels.constrain(
+            self._permits,
+            self._forces,
+            self._picks_one,
+            batch.matched,
+            batch.allowed,
+            batch.outcome,
+            rows,
+        )
+        batch.rows_to_score = rows if count == len(rows) else rows[:count]
+
+    def _add_effects(self, index: int, rank: int) -> None:
+        rule = self.rules[index]
+
+        def action(name: str) -> int:
+            if name not in self._actions:
+                remedy = suggest(name, self._actions)
+                raise BundleError(f"{rule.place}: {name!r} is not an action; {remedy}")
+            return self._actions.index(name)
+
+        for name in rule.forbid:
+            self._permits[index, action(name)] = False
+        for names in rule.only:
+            self._permits[index] &= np.isin(range(len(self._actions)), list(map(action, names)))
+        if rule.force is not None:
+            self._forces[index] = action(rule.force), rank
+
+
+def _as_rule(gate: Gate, index: int) -> Rule:
+    place = f"{MANIFEST}: gate[{index}]"
+    with blame(place):
+        when = parse_condition(gate.when)
+    flags = (gate.flag,) if gate.flag else ()
+    return Rule("", place, when, gate.if_missing, force=gate.action, flags=flags)
+
+
+def _check_names(rules: Sequence[Rule]) -> None:
+    first: dict[str, Rule] = {}
+    for rule in rules:
+        if not rule.name or first.setdefault(rule.name, rule) is not rule:
+            raise BundleError(f"{rule.place}: its name is empty or taken; give it one of its own")
+
+
+def _check_windows(rules: Sequence[Rule], manifest: Manifest) -> None:
+    windowed = {feature.name for feature in manifest.windowed_features}
+    for rule in rules if windowed else ():
+        for name in windowed.intersection([*rule.when.names(), *dict(rule.sets)]):
+            raise BundleError(
+                f"{rule.place}: {name} is a windowed feature; read it as in {name}[60m]"
+            )

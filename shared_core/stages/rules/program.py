@@ -1,0 +1,174 @@
+"""Laying the graph out in arrays, for `kernels.match` to run.
+
+Terms go in blocks, with a bit for each. For each operand that a block reads, the edges of all its
+terms cut the number line into pieces, and each piece has the bitset of the terms that it satisfies.
+A record costs one binary search and one AND for each operand, whatever the number of rules.
+"""
+
+import copy
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from itertools import groupby
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shared_core.native.arrays import Bits, Mask
+from shared_core.stages.batch import BLOCK_TERMS, Batch
+from shared_core.stages.rules import kernels
+from shared_core.stages.rules.graph import Condition, Operand, Term
+from shared_core.stages.rules.probes import Probe, Probes
+from shared_core.stages.rules.region import INF, Region
+
+BLOCK_EDGES = 16_384
+"""A table is edges by terms. Bounding both keeps memory linear in the number of rules."""
+
+NO_PROBES = np.zeros((0, 0))
+
+Block = list[tuple[int, Term]]
+
+
+class RuleProgram:
+    """Decides some conditions for each record. Bit `i` of its result is the `i`th of them."""
+
+    def __init__(self, conditions: Sequence[Condition]) -> None:
+        writer = _Writer(_with_dependencies(conditions))
+        self.size = len(writer.bits)
+        """The number of bits: the conditions asked for, then those that they depend on."""
+        self.words = (self.size + 63) // 64
+        self.registers = len(writer.code)
+        self._probes = Probes(writer.probes) if writer.probes else None
+        self._match = partial(
+            kernels.match,
+            np.array(writer.code, np.int64).reshape(-1, 5),
+            np.array(writer.numbers, np.float64),
+            np.concatenate([np.empty(0, np.uint64), *writer.bitsets]),
+            np.array(writer.links, np.int64),
+        )
+
+    def run(self, batch: Batch, matched: Bits) -> None:
+        probes = self._probes.read(batch) if self._probes else NO_PROBES
+        self._match(batch.values, probes, batch.signals, batch.registers, batch.terms, matched)
+
+    def holds(self, batch: Batch) -> Mask:
+        """`[rows, bits]`, for a batch that was not made with room for this program."""
+        own, matched = copy.copy(batch), np.empty((len(batch), self.words), np.uint64)
+        own.registers = np.empty((self.registers, batch.registers.shape[1]))
+        self.run(own, matched)
+        return unpack(matched)
+
+
+def unpack(bits: Bits) -> Mask:
+    return np.unpackbits(bits.astype("<u8").view(np.uint8), axis=1, bitorder="little").view(
+        np.bool_
+    )
+
+
+def _with_dependencies(conditions: Sequence[Condition]) -> dict[Condition, int]:
+    bits = {condition: bit for bit, condition in enumerate(conditions)}
+    waiting: list[object] = list(conditions)
+    seen = set()
+    while waiting:
+        item = waiting.pop()
+        if isinstance(item, Condition):
+            bits.setdefault(item, len(bits))
+            waiting.extend(operand for term in item.terms for operand in term)
+        elif isinstance(item, Operand) and item not in seen:
+            seen.add(item)
+            waiting.extend(arg[0] if item.op == kernels.PICK else arg for arg in item.args)
+    return bits
+
+
+def _blocks(terms: Iterable[tuple[int, Term]]) -> Iterator[Block]:
+    block: Block = []
+    edges = 0
+    for bit, term in terms:
+        added = sum(len(region.edges) for region in term.values())
+        if block and (len(block) == BLOCK_TERMS or edges + added > BLOCK_EDGES):
+            yield block
+            block, edges = [], 0
+        block.append((bit, term))
+        edges += added
+    if block:
+        yield block
+
+
+def _table(regions: dict[int, Region], words: int) -> tuple[list[float], NDArray[np.uint64]]:
+    """The edges, and a bitset for the missing value followed by one for each piece.
+
+    `regions` holds the terms that test this operand. Every other term is true throughout.
+    """
+    edges = sorted({edge for region in regions.values() for edge in region.edges} - {-INF}) or [INF]
+    row_of = {edge: row for row, edge in enumerate([-INF, *edges], start=1)}
+    flips = [0] * (len(edges) + 2)  # Python's integers are bitsets of any length
+    everything = (1 << 64 * words) - 1
+    flips[1] = rows_missing = everything
+    for term, region in regions.items():
+        flips[1] ^= 1 << term
+        rows_missing ^= (not region.missing) << term
+        for edge in region.edges:
+            flips[row_of[edge]] ^= 1 << term
+    flips[0], flips[1] = rows_missing, flips[1] ^ rows_missing
+    packed = b"".join(flip.to_bytes(8 * words, "little") for flip in flips)
+    return edges, np.bitwise_xor.accumulate(np.frombuffer(packed, "<u8").reshape(-1, words)).ravel()
+
+
+class _Writer:
+    """Writes the instructions and their pools, a stage at a time."""
+
+    def __init__(self, bits: dict[Condition, int]) -> None:
+        self.bits = bits
+        self.code: list[tuple[int, ...]] = []
+        self.numbers: list[float] = []
+        self.links: list[int] = []
+        self.bitsets: list[NDArray[np.uint64]] = []
+        self.probes: list[Probe] = []
+        self._bitsets_size = 0
+        self._registers: dict[Operand, int] = {}
+        for _, stage in groupby(sorted(bits, key=lambda c: c.stage), key=lambda c: c.stage):
+            for block in _blocks((bits[c], term) for c in stage for term in c.terms):
+                self._write_block(block)
+
+    def _write_block(self, block: Block) -> None:
+        tests: dict[Operand, dict[int, Region]] = defaultdict(dict)
+        for position, (_, term) in enumerate(block):
+            for operand, region in term.items():
+                tests[operand][position] = region
+        self._write(kernels.BEGIN, len(block))
+        for operand, regions in tests.items():
+            register = self._register(operand)
+            edges, table = _table(regions, (len(block) + 63) // 64)
+            self._write(kernels.TEST, register, len(self.numbers), len(edges), self._bitsets_size)
+            self.numbers += edges
+            self.bitsets.append(table)
+            self._bitsets_size += len(table)
+        self._write(kernels.FINISH, len(self.links))
+        self.links += [bit for bit, _ in block]
+
+    def _register(self, operand: Operand) -> int:
+        if operand not in self._registers:
+            self._registers[operand] = self._write(operand.op, *self._arguments(operand))
+        return self._registers[operand]
+
+    def _arguments(self, operand: Operand) -> Sequence[int]:
+        args = operand.args
+        match operand.op:
+            case kernels.FEATURE | kernels.SIGNAL:
+                return args
+            case kernels.CONSTANT:
+                self.numbers += args
+                return [len(self.numbers) - 1]
+            case kernels.PROBE:
+                self.probes.append(args[0])
+                return len(self.probes) - 1, self._register(args[1]), self._register(args[-1])
+            case kernels.PICK:
+                self.links += [self.bits[condition] for condition, _ in args]
+                self.numbers += [value for _, value in args]
+                return len(self.links) - len(args), len(args), len(self.numbers) - len(args)
+            case _:
+                return [self._register(arg) for arg in args]
+
+    def _write(self, *instruction: int) -> int:
+        self.code.append((*instruction, 0, 0, 0, 0)[:5])
+        return len(self.code) - 1

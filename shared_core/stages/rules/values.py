@@ -1,0 +1,137 @@
+"""What the names and the arithmetic in a condition stand for, with their types."""
+
+import dataclasses
+import math
+import operator
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from shared_core.api.errors import show, suggest
+from shared_core.bundle.features import Sum
+from shared_core.stages.parse.fields import LARGEST, Field
+from shared_core.stages.parse.vocabulary import UNLISTED
+from shared_core.stages.rules import kernels
+from shared_core.stages.rules.graph import ConditionGraph, Operand
+from shared_core.stages.rules.probes import Total
+from shared_core.stages.rules.region import Region
+from shared_core.stages.rules.spans import Span
+from shared_core.stages.rules.tree import Constant, Node, RuleError
+
+_ARITHMETIC = {
+    "+": (kernels.ADD, operator.add),
+    "-": (kernels.SUBTRACT, operator.sub),
+    "*": (kernels.MULTIPLY, operator.mul),
+    "/": (kernels.DIVIDE, operator.truediv),
+}
+
+DIVISION = "/"
+"""Among the reasons for which a value can be unknown: a divisor that can be zero."""
+
+
+@dataclass(frozen=True, slots=True)
+class Value:
+    """A checked expression."""
+
+    type: str
+    """"number", "bool", "string" or "vector"."""
+    label: str
+    operand: Operand
+    constant: Constant | None = None
+    field: Field | None = None
+    codes: Mapping[str, int] | None = None
+    """For a name that rules `set` to strings: the number that stands for each."""
+    can_be_unset: bool = False
+    unknown_if: frozenset[str] = frozenset()
+    """The names whose absence makes it unknown, and perhaps `DIVISION`."""
+
+    def __str__(self) -> str:
+        return f"{self.label} (a {self.field.type if self.field else self.type})"
+
+
+def type_of(constant: Constant) -> str:
+    return {bool: "bool", str: "string"}.get(type(constant), "number")
+
+
+def finite(number: Any) -> float:
+    if not math.isfinite(number):
+        raise RuleError("a number is too large; the limit is about 1.8e308")
+    return float(number)
+
+
+class Scope:
+    """The names that a condition may read."""
+
+    def __init__(
+        self, graph: ConditionGraph, fields: Iterable[Field], spans: Iterable[Span]
+    ) -> None:
+        self.graph = graph
+        self.names = {field.name: self._feature(field) for field in fields}
+        self.names |= {span.name: self._total(span, column) for column, span in enumerate(spans)}
+
+    def value(self, node: Node) -> Value:
+        if node.op == "name":
+            if node.value not in self.names:
+                remedy = suggest(node.value, self.names)
+                if node.value.endswith("]"):
+                    remedy = f"a window needs a feature of type count or sum; {remedy}"
+                raise RuleError(f"unknown name {node.value!r}; {remedy}")
+            return self.names[node.value]
+        if node.op == "constant":
+            return self.constant(node.value)
+        if node.op in _ARITHMETIC:
+            return self._arithmetic(node.op, *map(self.value, node.args))
+        found = "a list" if node.op in ("list", "@") else f"`{node.op}`"
+        raise RuleError(f"{found} stands where a name, a number or a string is expected")
+
+    def constant(self, constant: Constant) -> Value:
+        number = 0.0 if isinstance(constant, str) else finite(constant)
+        operand = self.graph.operand(kernels.CONSTANT, (number,), Region.points([number]))
+        return Value(type_of(constant), show(constant), operand, constant)
+
+    def _feature(self, field: Field) -> Value:
+        if field.listed:
+            kind, domain = "string", Region.codes(range(UNLISTED, len(field.listed)))
+        elif field.type == "bool":
+            kind, domain = "bool", Region.codes([0, 1])
+        else:
+            kind = "vector" if field.type == "vector" else "number" if field.numeric else "string"
+            domain = Region.between(field.low, field.high)
+        domain = domain.with_missing(field.may_be_missing)
+        operand = self.graph.operand(kernels.FEATURE, (field.slot,), domain)
+        unknown_if = frozenset([field.name] if field.may_be_missing else [])
+        return Value(kind, field.name, operand, field=field, unknown_if=unknown_if)
+
+    def _total(self, span: Span, column: int) -> Value:
+        domain = Region.between(-LARGEST if isinstance(span.feature, Sum) else 0, LARGEST, True)
+        operand = self.graph.operand(
+            kernels.PROBE, (Total(column), self.constant(0).operand), domain
+        )
+        return Value("number", span.name, operand, unknown_if=frozenset([span.name]))
+
+    def _arithmetic(self, op: str, left: Value, right: Value) -> Value:
+        label = f"{left.label[:40]} {op} {right.label[:40]}"
+        unknown_if = left.unknown_if | right.unknown_if
+        for side in (left, right):
+            if side.type != "number":
+                raise RuleError(f"`{op}` works on numbers, and not on {side}")
+            if side.can_be_unset:
+                unknown_if |= {side.label}
+        code, calculate = _ARITHMETIC[op]
+        xs, ys = _bounds(left.operand), _bounds(right.operand)
+        if op == "/" and ys[0] <= 0 <= ys[1]:
+            unknown_if |= {DIVISION}
+            low, high = -LARGEST, LARGEST
+        else:
+            corners = [min(max(calculate(x, y), -LARGEST), LARGEST) for x in xs for y in ys]
+            low, high = min(corners), max(corners)
+            if left.constant is not None and right.constant is not None:
+                return dataclasses.replace(self.constant(low), label=label)
+        domain = Region.between(low, high, missing=bool(unknown_if))
+        operand = self.graph.operand(code, (left.operand, right.operand), domain)
+        return Value("number", label, operand, unknown_if=unknown_if)
+
+
+def _bounds(operand: Operand) -> tuple[float, float]:
+    edges = operand.domain.edges or (-LARGEST, math.inf)
+    return edges[0], math.nextafter(edges[-1], -math.inf)

@@ -1,0 +1,1 @@
+"""Threads, forks, timeouts, CPUs and the connection to Redis."""

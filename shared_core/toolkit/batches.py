@@ -1,0 +1,55 @@
+"""For tools: a batch's columns, and the stages that work on them without a bundle."""
+
+from shared_core.native.arrays import Floats, Matrix, Rows, Scores
+from shared_core.stages.arbiter.arbiter import best_classes, weigher
+from shared_core.stages.arbiter.report import BatchDecisions
+from shared_core.stages.batch import (
+    CONFLICT,
+    EXACT,
+    FALLBACK,
+    INVALID,
+    MODEL,
+    NO_ACTION,
+    OUTCOME,
+    PENDING,
+    RULE,
+    SIMILAR,
+    UNAVAILABLE,
+    Batch,
+    Outcomes,
+    Shape,
+)
+from shared_core.stages.cache.base import CacheSpec
+from shared_core.stages.cache.factory import open_cache
+from shared_core.stages.cache.known import KnownScores
+from shared_core.stages.ladder.kernels import accept
+from shared_core.system.forks import work_lock
+
+__all__ = [
+    "CONFLICT",
+    "EXACT",
+    "FALLBACK",
+    "INVALID",
+    "MODEL",
+    "NO_ACTION",
+    "OUTCOME",
+    "PENDING",
+    "RULE",
+    "SIMILAR",
+    "UNAVAILABLE",
+    "Batch",
+    "BatchDecisions",
+    "CacheSpec",
+    "Floats",
+    "KnownScores",
+    "Matrix",
+    "Outcomes",
+    "Rows",
+    "Scores",
+    "Shape",
+    "accept",
+    "best_classes",
+    "open_cache",
+    "weigher",
+    "work_lock",
+]

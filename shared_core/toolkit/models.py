@@ -1,0 +1,31 @@
+"""For tools: running a model outside a pipeline."""
+
+from shared_core.models import categories, onnx_session, python_model, tokens
+from shared_core.models.checkpoint_model import NEEDED, TOKENIZER
+from shared_core.models.kernels import to_probabilities
+from shared_core.models.onnx_graph import OnnxGraph
+from shared_core.models.onnx_model import OnnxModel
+from shared_core.models.onnx_session import CPU, Run, open_session
+from shared_core.models.python_model import as_matrix
+from shared_core.stages.ladder.base import RungDownError
+from shared_core.stages.ladder.rung import Rung
+from shared_core.stages.ladder.self_test import SelfTest
+
+__all__ = [
+    "CPU",
+    "NEEDED",
+    "TOKENIZER",
+    "OnnxGraph",
+    "OnnxModel",
+    "Run",
+    "Rung",
+    "RungDownError",
+    "SelfTest",
+    "as_matrix",
+    "categories",
+    "onnx_session",
+    "open_session",
+    "python_model",
+    "to_probabilities",
+    "tokens",
+]

@@ -1,0 +1,38 @@
+"""For tools: loading a bundle and deciding records with it."""
+
+from shared_core.explain import explainer
+from shared_core.monitor.drift import FEWEST_RECORDS, Baseline, Drift
+from shared_core.monitor.samples import DriftWindow
+from shared_core.pipeline import profiles
+from shared_core.pipeline.builder import build_pipeline
+from shared_core.pipeline.executor import run_stages
+from shared_core.pipeline.pipeline import Pipeline
+from shared_core.pipeline.profiles import Machine, Trial
+from shared_core.pipeline.resources import SharedResources
+from shared_core.protocol.tensors import TensorSpec, inputs_of, outputs_of
+from shared_core.runtime.canary import differ
+from shared_core.runtime.runtime import Runtime
+from shared_core.serving.service import Service
+from shared_core.system.cpus import threads_for
+
+__all__ = [
+    "FEWEST_RECORDS",
+    "Baseline",
+    "Drift",
+    "DriftWindow",
+    "Machine",
+    "Pipeline",
+    "Runtime",
+    "Service",
+    "SharedResources",
+    "TensorSpec",
+    "Trial",
+    "build_pipeline",
+    "differ",
+    "explainer",
+    "inputs_of",
+    "outputs_of",
+    "profiles",
+    "run_stages",
+    "threads_for",
+]

@@ -1,0 +1,34 @@
+"""For tools: looking inside compiled rules."""
+
+from shared_core.explain.checks import leaves
+from shared_core.stages.rules import formatter, kernels, probes
+from shared_core.stages.rules.compiler import SIGNALS
+from shared_core.stages.rules.graph import Condition, Operand, Term, both
+from shared_core.stages.rules.kernels import SIGNAL
+from shared_core.stages.rules.lists import Lists
+from shared_core.stages.rules.policy import Policy
+from shared_core.stages.rules.program import RuleProgram, unpack
+from shared_core.stages.rules.region import INF, Region
+from shared_core.stages.rules.tree import Rule
+from shared_core.stages.rules.values import Value
+
+__all__ = [
+    "INF",
+    "SIGNAL",
+    "SIGNALS",
+    "Condition",
+    "Lists",
+    "Operand",
+    "Policy",
+    "Region",
+    "Rule",
+    "RuleProgram",
+    "Term",
+    "Value",
+    "both",
+    "formatter",
+    "kernels",
+    "leaves",
+    "probes",
+    "unpack",
+]

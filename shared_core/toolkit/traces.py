@@ -1,0 +1,8 @@
+"""For tools: reading a trace."""
+
+from shared_core.audit import chain
+from shared_core.audit.chain import Dropped, Header, Seal
+from shared_core.audit.entries import Entry, hidden
+from shared_core.runtime.history import BUNDLES
+
+__all__ = ["BUNDLES", "Dropped", "Entry", "Header", "Seal", "chain", "hidden"]

@@ -1,0 +1,90 @@
+import asyncio
+
+import pytest
+
+from laya_plugins import InvalidInput, Overloaded, Unavailable
+from shared_core.api.options import RequestOptions
+from shared_core.protocol.endpoint import Endpoint
+from shared_core.serving.service import Service
+from tests.bundles import spy
+
+
+def together(runtime, requests, errors="raise"):
+    async def send():
+        endpoint = Endpoint(Service([runtime]))
+        calls = [endpoint.decide_many(records, None, errors) for records in requests]
+        return await asyncio.gather(*calls, return_exceptions=True)
+
+    return asyncio.run(send())
+
+
+def request(start, rows=1):
+    return [{"amount": amount} for amount in range(start, start + rows)]
+
+
+def test_case_16_a_bad_request_fails_alone_and_is_not_scored(load):
+    runtime = load()
+    calls = spy(runtime)
+    requests = [request(n) for n in range(31)]
+    requests.insert(9, [{"amount": 500}, {"amount": "x"}])
+    answers = together(runtime, requests)
+    assert str(answers.pop(9)).startswith("[InvalidInput] row 1: field 'amount' is 'x'")
+    assert [answer.actions for answer in answers] == [["allow"]] * 31
+    assert calls == [31]
+
+
+def test_rows_are_numbered_within_each_request(load):
+    answers = together(load(), [request(0, 3), [{"amount": 1}, {}]], errors="keep")
+    assert answers[1][1].error.startswith("[InvalidInput] row 1:")
+
+
+def test_case_18_batches_count_rows(load):
+    runtime = load({"batch_rows": 64})
+    calls = spy(runtime)
+    answers = together(
+        runtime, [request(0, 50), request(50, 50), request(100, 4096), request(0, 4097)]
+    )
+    assert isinstance(answers.pop(), InvalidInput)
+    assert [len(answer) for answer in answers] == [50, 50, 4096]
+    assert calls == [64, 36] + [64] * 64
+
+
+def test_a_full_queue_refuses_at_once(load):
+    answers = together(load({"max_queue_rows": 10}), [request(0, 6), request(0, 6), request(0, 4)])
+    assert [isinstance(answer, Overloaded) for answer in answers] == [False, True, False]
+
+
+def test_a_request_whose_caller_has_gone_is_dropped(load):
+    runtime = load()
+    calls = spy(runtime)
+
+    async def send():
+        endpoint = Endpoint(Service([runtime]))
+        gone, kept = (
+            asyncio.create_task(endpoint.decide_many(request(n), None, "raise")) for n in (1, 2)
+        )
+        await asyncio.sleep(0)
+        gone.cancel()
+        return await kept
+
+    assert (asyncio.run(send()).actions, calls) == (["allow"], [1])
+
+
+def test_an_unforeseen_fault_stays_with_its_request(load):
+    class Hostile(dict):
+        def get(self, key):
+            raise RuntimeError("/secret/path")
+
+    good, bad = together(load(), [request(1), [Hostile(amount="1")]])
+    assert good.actions == ["allow"]
+    assert isinstance(bad, Unavailable)
+    assert "secret" not in str(bad)
+
+
+def test_explanations_are_off_unless_allowed_and_come_a_few_at_a_time(load):
+    with pytest.raises(InvalidInput, match="allow_explain"):
+        Service([load()]).admit(None, request(0), {}, RequestOptions(explain=True))
+    with pytest.raises(InvalidInput, match="at most 4"):
+        Service([load({"allow_explain": True})]).admit(
+            None, request(0, 5), {}, RequestOptions(explain=True)
+        )

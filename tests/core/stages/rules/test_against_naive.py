@@ -1,0 +1,103 @@
+import itertools
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from laya_plugins import BundleError, Runtime
+from shared_core.stages.rules import graph, program
+from tests.bundles import feature, linear, write
+from tests.core.stages.rules import naive
+
+FILES = {"lists/listed.txt": "\n".join(naive.LISTED)}
+RECORDS = st.lists(naive.RECORD, min_size=12, max_size=20)
+
+
+def rules_of(level):
+    """A rule at one level sets `level<n>`, which the levels above it may read."""
+    parts = (
+        naive.conditions(level),
+        st.sampled_from(["match", "skip"]),
+        st.integers(0, 2),
+        naive.NUMBER,
+    )
+    return st.lists(st.tuples(st.just(level), *parts), min_size=1, max_size=3)
+
+
+RULES = (
+    st.tuples(*map(rules_of, range(3)))
+    .map(lambda levels: list(itertools.chain(*levels)))
+    .flatmap(st.permutations)
+)
+
+
+def interpret(rules, record):
+    record, matched = dict(record), []
+    for current in range(3):
+        by_priority = sorted(enumerate(rules), key=lambda pair: -pair[1][3])
+        for index, (level, (_, holds), if_missing, _, value) in by_priority:
+            result = holds(record) if level == current else False
+            if result or (result is None and if_missing == "match"):
+                matched.append(index)
+                record.setdefault(f"level{level}", value)
+    return tuple(f"r{index}" for index in sorted(matched))
+
+
+@pytest.mark.parametrize("cramped", [False, True], ids=["as_shipped", "hoisted_and_split"])
+@given(rules=RULES, records=RECORDS)
+def test_compiled_rules_match_as_the_interpreter_does(tmp_path_factory, cramped, rules, records):
+    text = "".join(
+        f"rule r{index} {{ when: {when} if_missing: {if_missing} priority: {priority} "
+        f"then: set level{level} = {value} }}\n"
+        for index, (level, (when, _), if_missing, priority, value) in enumerate(rules)
+    )
+    folder = write(
+        tmp_path_factory.mktemp("rules"), features=naive.FEATURES, rules=text, files=FILES
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        if cramped:
+            patch.setattr(graph, "MAX_TERMS", 2)
+            patch.setattr(graph, "MAX_EDGES", 2)
+            patch.setattr(program, "BLOCK_TERMS", 3)
+        runtime = Runtime.load(folder)
+    assert [d.rules for d in runtime.decide_many(records)] == [interpret(rules, r) for r in records]
+
+
+@given(naive.conditions(0), RECORDS)
+def test_a_rule_that_loads_without_if_missing_is_never_unknown(tmp_path_factory, when, records):
+    text = f"rule r {{ when: {when[0]} then: add flag x }}"
+    folder = write(
+        tmp_path_factory.mktemp("rules"), features=naive.FEATURES, rules=text, files=FILES
+    )
+    try:
+        decisions = Runtime.load(folder).decide_many(records)
+    except BundleError as error:
+        assert "if_missing" in str(error)  # noqa: PT017
+    else:
+        assert [bool(d.rules) for d in decisions] == [when[1](record) for record in records]
+
+
+def test_thousands_of_rules(load):
+    draw = random.Random(0)
+    bounds = [(draw.random(), draw.random()) for _ in range(2500)]
+    text = "".join(
+        f"rule r{i} {{ when: a > {a} && b <= {b} then: add flag x }}\n"
+        for i, (a, b) in enumerate(bounds)
+    )
+    runtime = load(
+        features=[feature("a"), feature("b")], onnx=linear([[0, 0], [0, 0]], [1, 0]), rules=text
+    )
+    for x, y in bounds[:20]:
+        expected = tuple(f"r{i}" for i, (a, b) in enumerate(bounds) if x > a and y <= b)
+        assert runtime.decide([x, y]).rules == expected
+
+
+def test_a_condition_that_would_multiply_out_to_a_billion_terms(load):
+    names = [f"f{i}" for i in range(60)]
+    when = " && ".join(f"({a} || {b})" for a, b in zip(names[::2], names[1::2], strict=True))
+    features = [feature("amount"), *(feature(name, "bool", model=False) for name in names)]
+    runtime = load(features=features, rules=f"rule r {{ when: {when} then: force review }}")
+    rows = [[1, *itertools.islice(itertools.cycle([1, 0, 0, 1]), 60)] for _ in range(2)]
+    rows[1][60] = 0
+    assert runtime.decide_many(rows).actions == ["review", "allow"]

@@ -1,0 +1,116 @@
+"""Periodic tasks: they survive exceptions, end with their owner, and are awaited at exit."""
+
+import gc
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from shared_core.system import tasks
+from shared_core.system.tasks import PeriodicTask
+
+PATIENCE = 120
+"""Seconds after which a wait counts as a hang. No test passes or fails by being quick."""
+
+
+class Scripted:
+    """Each step returns or raises the next outcome. `finished` is set by the last."""
+
+    def __init__(self, *outcomes):
+        self.outcomes, self.finished, self.thread = list(outcomes), threading.Event(), None
+        self.task = PeriodicTask("scripted", self.step)
+
+    def step(self):
+        self.thread, outcome = threading.current_thread(), self.outcomes.pop(0)
+        if not self.outcomes:
+            self.finished.set()
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def run(self):
+        self.task.start()
+        assert self.finished.wait(PATIENCE)
+
+
+def test_an_exception_is_logged_and_the_task_goes_on(monkeypatch, caplog):
+    monkeypatch.setattr(tasks, "RETRY_SECONDS", 0)
+    Scripted(0, ZeroDivisionError("planted"), None).run()
+    [record] = [record for record in caplog.records if "scripted" in record.getMessage()]
+    assert str(record.exc_info[1]) == "planted"
+
+
+def test_an_idle_task_has_no_thread_until_it_is_started_again():
+    owner = Scripted(None)
+    owner.run()
+    owner.thread.join(PATIENCE)
+    assert not owner.thread.is_alive()
+
+    owner.outcomes, owner.finished = [None], threading.Event()
+    owner.run()
+
+
+def test_a_stopped_task_cannot_be_started():
+    owner = Scripted(3600)
+    owner.run()
+    owner.task.stop(PATIENCE)
+    owner.task.start()
+    assert not [thread for thread in threading.enumerate() if thread is owner.thread]
+    assert owner.task._thread is owner.thread
+
+
+def test_a_task_does_not_keep_its_owner_alive():
+    class Owner:
+        def step(self):
+            threads.append(threading.current_thread())
+            begun.set()
+            return 0.001
+
+    owner, begun, threads = Owner(), threading.Event(), []
+    PeriodicTask("orphan", owner.step).start()
+    assert begun.wait(PATIENCE)
+    del owner
+    gc.collect()
+    threads[0].join(PATIENCE)
+    assert not threads[0].is_alive()
+
+
+AT_EXIT = """
+import threading, time
+from shared_core.system import tasks
+
+class Owner:
+    def __init__(self, name):
+        self.name, self.begun = name, threading.Event()
+        self.task = tasks.PeriodicTask(name, self.step, on_exit=self.close)
+        self.task.start()
+        self.begun.wait()
+
+    def step(self):
+        self.begun.set()
+        if self.name == "older":
+            return 3600
+        while not tasks.supervisor.is_exiting:
+            time.sleep(0.01)
+        time.sleep({step_seconds})
+        print("step finished")
+        return 3600
+
+    def close(self):
+        print(self.name, "closed")
+
+tasks.EXIT_TIMEOUT_SECONDS = {timeout}
+owners = Owner("older"), Owner("newer")
+"""
+
+
+@pytest.mark.parametrize(
+    ("step_seconds", "timeout", "first_lines"), [(0.3, 60, ["step finished"]), (3600, 0.1, [])]
+)
+def test_at_exit_steps_are_awaited_for_a_while_and_newer_tasks_close_first(
+    step_seconds, timeout, first_lines
+):
+    command = [sys.executable, "-c", AT_EXIT.format(step_seconds=step_seconds, timeout=timeout)]
+    ended = subprocess.run(command, capture_output=True, text=True, check=True, timeout=PATIENCE)
+    assert ended.stdout.splitlines() == [*first_lines, "newer closed", "older closed"]
