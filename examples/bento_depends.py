@@ -1,4 +1,4 @@
-"""Your own BentoML service, with a bundle behind it. Run: bentoml serve bento_depends:Checker"""
+"""Your own BentoML service that calls a bundle. Run: bentoml serve bento_depends:Checker"""
 
 from typing import Any
 

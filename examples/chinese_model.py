@@ -1,4 +1,4 @@
-"""A model that cannot be converted (jieba and TF-IDF), served as it is.
+"""Serve a model that cannot be converted to ONNX (jieba and TF-IDF) as a Python model.
 
 python chinese_model.py TRAIN.csv    # columns: text, label
 laya-plugins pack chinese_model:load --files model.pkl --data TRAIN.csv --out intents
@@ -29,7 +29,7 @@ def train(texts: list[str], labels: list[str]) -> bytes:
 
 
 def load(bundle: Path):
-    """The factory. With a `fingerprint`, a reload of the same model keeps the cache."""
+    """Load the model from its bundle. The `fingerprint` lets a reload of it keep the cache."""
     saved = (bundle / FILE).read_bytes()
     model = pickle.loads(saved)
     model.fingerprint = hashlib.sha256(saved).hexdigest()
@@ -37,7 +37,7 @@ def load(bundle: Path):
 
 
 if __name__ == "__main__":
-    import chinese_model  # so that the pickle finds `words` under this name
+    import chinese_model  # so the pickle refers to chinese_model.words, not __main__.words
     import pandas as pd
 
     table = pd.read_csv(sys.argv[1])

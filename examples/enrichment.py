@@ -1,4 +1,4 @@
-"""What the examples add to a record before it is decided: the features that its URL gives away."""
+"""Derive features from a record's URL. The Ray and BentoML examples call this before deciding."""
 
 import re
 from typing import Any

@@ -1,4 +1,4 @@
-// A caller in Node, on any platform. It needs: npm install @grpc/grpc-js @grpc/proto-loader
+// A Node.js client that works with every platform. First: npm install @grpc/grpc-js @grpc/proto-loader
 // Run: node node_client.js 127.0.0.1:8001 payments '{"amount": 120, "ip.country": "DE"}'
 const grpc = require("@grpc/grpc-js");
 const loader = require("@grpc/proto-loader");

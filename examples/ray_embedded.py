@@ -1,4 +1,4 @@
-"""The same as `ray_graph.py`, with the runtime inside the enriching step: no hop between them."""
+"""Like `ray_graph.py`, but the runtime is inside the ingress, which saves a network hop."""
 
 from typing import Any
 

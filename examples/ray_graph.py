@@ -24,7 +24,7 @@ class Enricher(GrpcIngress):
     async def __call__(self, request: Request) -> JSONResponse:
         try:
             decision = await self.laya.decide.remote(enrich(await request.json()))
-        except InvalidInput as error:  # Ray wraps it, and keeps the original as `cause`
+        except InvalidInput as error:  # Ray wraps the error; the original is in `cause`
             return JSONResponse({"error": str(error.cause)}, 422)
         return JSONResponse(decision.to_dict())
 

@@ -10,5 +10,5 @@ applications:
     route_prefix: /
     import_path: ray_deployment:build_app
     args:
-      bundle: [phishing] # folders, as the head node sees them, or URIs
-      batch_rows: 128 # and any other setting
+      bundle: [phishing] # folders on the head node, or URIs
+      batch_rows: 128 # any other setting can go here too

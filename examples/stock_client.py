@@ -1,4 +1,4 @@
-"""A caller with nothing of ours installed, only `tritonclient[grpc]`. It works on every platform.
+"""A client that needs only `tritonclient[grpc]`, not laya-plugins. It works with every platform.
 
 Run: python stock_client.py 127.0.0.1:8001
 """

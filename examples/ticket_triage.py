@@ -29,7 +29,7 @@ def encoder():
 
 
 def embed(text: str) -> np.ndarray:
-    """Mean-pooled and normalised, as sentence-transformers does it."""
+    """Embed a text with mean pooling and normalisation, as sentence-transformers does."""
     tokenizer, session = encoder()
     tokens = tokenizer.encode(text)
     ids = np.array([tokens.ids[: sum(tokens.attention_mask)]])

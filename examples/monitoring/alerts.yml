@@ -1,7 +1,7 @@
 groups:
   - name: laya
     rules:
-      - alert: LayaOverBudget # 0.0328 is the default budget_ms; write yours
+      - alert: LayaOverBudget # replace 0.0328 with your budget_ms, in seconds
         expr: >-
           sum by (model) (rate(laya_request_latency_seconds_bucket{le="0.0328"}[5m]))
           / sum by (model) (rate(laya_request_latency_seconds_count[5m])) < 0.99
