@@ -15,6 +15,7 @@ from tests import bundles
 from tests.platforms.servers import ROOT, serve
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
+STANDALONE = [page for page in PAGES if page.name != "tutorial.md"]  # see test_tutorial.py
 
 
 def blocks(language, *pages):
@@ -35,7 +36,7 @@ def workspace(tmp_path_factory):
         yield root, server.address
 
 
-@pytest.mark.parametrize("code", blocks("python"), ids=lambda code: code.split("\n")[0])
+@pytest.mark.parametrize("code", blocks("python", *STANDALONE), ids=lambda c: c.split("\n")[0])
 def test_python(code, workspace, monkeypatch):
     root, address = workspace
     monkeypatch.chdir(root)
