@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import pytest
 
-from laya_plugins.launch.plan import free_port
+from laya_plugins.deploy.serve.plan import free_port
 from tests.platforms.servers import ROOT
 
 pytestmark = pytest.mark.xdist_group("tutorial")  # one worker, so that the bundle is built once
