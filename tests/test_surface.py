@@ -11,6 +11,7 @@ import msgspec.inspect
 import typer.main
 
 from laya_plugins.cli import app
+from shared_core.api.options import RequestOptions
 from shared_core.api.settings import Settings
 from shared_core.bundle.manifest import Manifest
 from shared_core.monitor.catalogue import METRICS
@@ -76,7 +77,7 @@ def surface():
     yield from (f"{method} {path}" for path, (method, _) in http.ROUTES.items())
     yield from (
         f"grpc {name}"
-        for name in (*open_inference.METHODS, *open_inference.OUTPUTS, *open_inference.FLAGS)
+        for name in (*open_inference.METHODS, *open_inference.OUTPUTS, *RequestOptions._fields)
     )
 
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from shared_core.models.onnx_graph import OnnxGraph
 from shared_core.stages.ladder.base import RungDownError
-from shared_core.system import timeouts
+from shared_core.system import forks, timeouts
 
 # Official builds upload usage events unless this is set before they load.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -82,6 +82,8 @@ def open_session(model: bytes, provider: str, threads: int, device: int) -> Any:
         raise RungDownError(f"ONNX Runtime cannot load the model: {error}") from None
     if provider != CPU:
         _check_placement(session, provider)
+    if threads != 1:  # freeing it waits for its threads, which a forked child does not have
+        forks.never_free_in_child(session._sess)
     return session
 
 

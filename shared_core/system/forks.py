@@ -4,6 +4,7 @@ A forked child has a copy of every lock and only one thread. A lock that another
 moment would stay locked for ever, so the runtime makes all of its locks here.
 """
 
+import ctypes
 import os
 import threading
 import weakref
@@ -16,6 +17,7 @@ _registry_lock = threading.Lock()
 _data_locks: "weakref.WeakSet[threading.Lock]" = weakref.WeakSet()
 _work_locks: "weakref.WeakSet[threading.Lock]" = weakref.WeakSet()
 _resets: "weakref.WeakKeyDictionary[object, Callable[..., None]]" = weakref.WeakKeyDictionary()
+_never_freed: "weakref.WeakSet[object]" = weakref.WeakSet()
 _held_for_fork: list[threading.Lock] = []
 
 
@@ -42,6 +44,12 @@ def reset_in_child(method: Callable[[], None]) -> None:
         _resets[method.__self__] = method.__func__  # type: ignore[attr-defined]
 
 
+def never_free_in_child(native_object: object) -> None:
+    """Keep a forked child's copy of an object alive, even as the child's interpreter exits."""
+    with _registry_lock:
+        _never_freed.add(native_object)
+
+
 def _before_fork() -> None:
     _registry_lock.acquire()
     _held_for_fork.extend(_data_locks)
@@ -57,9 +65,12 @@ def _release_held_locks() -> None:
 
 def _after_fork_in_child() -> None:
     _release_held_locks()
+    for native_object in _never_freed:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(native_object))
     for lock in _work_locks:
-        if lock.locked():
-            lock.release()
+        # As the standard library does. `locked()` misses a thread that has the lock and is still
+        # waiting for the GIL.
+        lock._at_fork_reinit()  # type: ignore[attr-defined]
     for owner, reset in list(_resets.items()):
         reset(owner)
 

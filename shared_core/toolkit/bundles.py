@@ -1,4 +1,4 @@
-"""For tools: reading and writing the files of a bundle."""
+"""For tools: reading and writing the files of a bundle. It does not import NumPy."""
 
 from shared_core.bundle import archive, provenance, self_test, statistics
 from shared_core.bundle.digest import digest_of
@@ -9,12 +9,10 @@ from shared_core.bundle.manifest_reader import read_manifest
 from shared_core.bundle.question import Question
 from shared_core.bundle.self_test import KnownAnswers
 from shared_core.bundle.statistics import FeatureStatistics, Statistics, read_statistics
-from shared_core.bundle.vocabularies import Analyzer, Vocabulary, Weighting, write_vocabularies
 
 __all__ = [
     "MANIFEST",
     "NOT_COPIED",
-    "Analyzer",
     "BundlePath",
     "CacheSection",
     "FeatureStatistics",
@@ -26,8 +24,6 @@ __all__ = [
     "Question",
     "Statistics",
     "Text",
-    "Vocabulary",
-    "Weighting",
     "archive",
     "digest_of",
     "provenance",
@@ -35,5 +31,4 @@ __all__ = [
     "read_statistics",
     "self_test",
     "statistics",
-    "write_vocabularies",
 ]

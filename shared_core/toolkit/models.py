@@ -1,5 +1,6 @@
-"""For tools: running a model outside a pipeline."""
+"""For tools: writing the parts of a model, and running it outside a pipeline."""
 
+from shared_core.bundle.vocabularies import Analyzer, Vocabulary, Weighting, write_vocabularies
 from shared_core.models import categories, onnx_session, python_model, tokens
 from shared_core.models.checkpoint_model import NEEDED, TOKENIZER
 from shared_core.models.kernels import to_probabilities
@@ -15,12 +16,15 @@ __all__ = [
     "CPU",
     "NEEDED",
     "TOKENIZER",
+    "Analyzer",
     "OnnxGraph",
     "OnnxModel",
     "Run",
     "Rung",
     "RungDownError",
     "SelfTest",
+    "Vocabulary",
+    "Weighting",
     "as_matrix",
     "categories",
     "onnx_session",
@@ -28,4 +32,5 @@ __all__ = [
     "python_model",
     "to_probabilities",
     "tokens",
+    "write_vocabularies",
 ]

@@ -211,7 +211,7 @@ import asyncio, resource, sys, psutil
 from pathlib import Path
 from laya_plugins import LayaError, Runtime
 from shared_core.serving.service import Service
-from shared_core.protocol import calls, protocol
+from shared_core.protocol import open_inference
 from shared_core.protocol.endpoint import Endpoint
 from tritonclient.grpc.service_pb2 import ModelInferRequest
 
@@ -226,7 +226,7 @@ def refusal(work):
         print(error)
 
 def infer(*records, rows=None):
-    request = ModelInferRequest(raw_input_contents=[protocol.pack_strings(records)])
+    request = ModelInferRequest(raw_input_contents=[open_inference.pack_strings(records)])
     request.inputs.add(name="records", datatype="BYTES", shape=[rows or len(records), 1])
     refusal(lambda: asyncio.run(endpoint.grpc("ModelInfer", request.SerializeToString(), None)))
 

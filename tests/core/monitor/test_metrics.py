@@ -3,6 +3,7 @@ import json
 import math
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from threading import current_thread
 
 import numpy as np
 import pytest
@@ -11,9 +12,11 @@ from laya_plugins import BundleError, InvalidInput, RuleConflict, Runtime
 from shared_core.api.settings import Settings
 from shared_core.monitor.catalogue import METRICS
 from shared_core.monitor.publisher import Publisher
+from shared_core.runtime import registry
 from tests.bundles import AMOUNT, constant, feature, fragile, rung
 from tests.core.serving.test_batcher import request, together
 from tests.core.stages.cache.test_similar import EAGER, XYZ
+from tests.waiting import until
 
 RULES = """
 rule large { when: amount > 500  then: force block }
@@ -114,13 +117,26 @@ def test_the_thresholds_of_similarity(load):
     assert values(guarded, "cache_disagreement_budget_ratio") == {"": 0.02}
 
 
-def test_consistency_sees_past_the_cache(load):
+def test_answers_are_rechecked_in_the_background_and_never_by_stats(load, monkeypatch):
+    monkeypatch.setattr(registry, "RECHECK_SECONDS", 0.01)
+    runtime, threads = load({"recheck_share": 1}), []
+    score = rung(runtime).score
+    rung(runtime).score = lambda *rows: threads.append(current_thread().name) or score(*rows)
+    runtime.decide({"amount": 1})
+    until(lambda: values(runtime, "decision_consistency_ratio") == {"": 1})
+    assert threads == [current_thread().name, "laya-rechecks"]
+
+
+def test_consistency_sees_past_the_cache(load, monkeypatch):
+    monkeypatch.setattr(registry, "RECHECK_SECONDS", 3600)
     runtime = load({"recheck_share": 1})
     for _ in range(3):
         runtime.decide({"amount": 1})
+    runtime._registry.recheck()
     assert values(runtime, "decision_consistency_ratio") == {"": 1}
     rung(runtime).score = lambda _, rows: np.tile(np.float32([0, 1]), (len(rows), 1))
     assert runtime.decide({"amount": 1}).action == "allow"
+    runtime._registry.recheck()
     assert values(runtime, "decision_consistency_ratio") == {"": 0.75}
     assert values(runtime, "cache_miss_total") == {"": 1}
 

@@ -67,13 +67,13 @@ def test_a_half_written_bundle_is_refused(bundle, caplog, file, cut):
 
 
 def test_a_folder_that_changes_while_it_is_read_is_read_again(bundle, monkeypatch):
-    runtime, real = Runtime.load(folder := bundle(), watch=True), loader.Pipeline
+    runtime, real = Runtime.load(folder := bundle(), watch=True), loader.build_pipeline
 
-    def interrupted(*arguments):
-        monkeypatch.setattr(loader, "Pipeline", real)
-        return (real(*arguments), write(folder, version="v3.0"))[0]
+    def interrupted(*arguments, **keywords):
+        monkeypatch.setattr(loader, "build_pipeline", real)
+        return (real(*arguments, **keywords), write(folder, version="v3.0"))[0]
 
-    monkeypatch.setattr(loader, "Pipeline", interrupted)
+    monkeypatch.setattr(loader, "build_pipeline", interrupted)
     write(folder, version="v2")
     assert [poll(runtime), poll(runtime)] == ["v1", "v3.0"]
 

@@ -1,12 +1,15 @@
 import asyncio
+import threading
 
 import pytest
+from tritonclient.grpc.service_pb2 import ServerReadyResponse
 
 from laya_plugins import InvalidInput, Overloaded, Unavailable
 from shared_core.api.options import RequestOptions
 from shared_core.protocol.endpoint import Endpoint
 from shared_core.serving.service import Service
 from tests.bundles import spy
+from tests.platforms import faulty
 
 
 def together(runtime, requests, errors="raise"):
@@ -88,3 +91,23 @@ def test_explanations_are_off_unless_allowed_and_come_a_few_at_a_time(load):
         Service([load({"allow_explain": True})]).admit(
             None, request(0, 5), {}, RequestOptions(explain=True)
         )
+
+
+def test_the_event_loop_runs_while_a_model_hangs(load, tmp_path, monkeypatch):
+    runtime = load({"model": f"{faulty.__name__}:load"}, **faulty.parts(tmp_path / "fault"))
+    is_called, may_return = threading.Event(), threading.Event()
+    endpoint = Endpoint(Service([runtime]))
+
+    async def send():
+        for _ in range(50):  # until the batcher has learned that the model is fast
+            await endpoint.decide_many(request(1), None, "raise")
+        monkeypatch.setattr(faulty.Model, "fault", lambda _: is_called.set() or may_return.wait())
+        call = asyncio.create_task(endpoint.decide_many(request(1), None, "raise"))
+        await asyncio.to_thread(is_called.wait)
+        ready = await endpoint.grpc("ServerReady", b"", None)
+        assert ServerReadyResponse.FromString(ready).ready
+        assert not call.done()
+        may_return.set()
+        return await call
+
+    assert asyncio.run(send())[0].rung == "cuda"

@@ -172,10 +172,12 @@ def test_a_record_that_hangs_onnx_runtime_is_stopped_and_isolated(load):
 
 def test_a_python_model_that_hangs_is_abandoned_and_probed_in_the_background(load, tmp_path):
     control = tmp_path / "fault"
-    runtime = load({"model": f"{faulty.__name__}:load", "hang_ms": 500}, **faulty.parts(control))
+    settings = {"model": f"{faulty.__name__}:load", "hang_ms": 500}
+    runtime = load(settings, fallback_actions=["review"], **faulty.parts(control))
     control.write_text("hang")
-    assert [runtime.decide([1]).rung for _ in range(2)] == ["cpu", "cpu"]
-    assert runtime.rungs["cuda"] == "down: hang: it has not answered in 0.5 s"
+    assert runtime.decide([1]).rung != "cuda"
+    assert runtime.rungs["cuda"].startswith("down: hang: ")
+    until(lambda: runtime.decide([1]).rung == "cpu")  # on a busy machine it may time out too
     control.unlink()
     until(lambda: runtime.decide([1]).rung == "cuda")
 

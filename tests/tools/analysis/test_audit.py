@@ -310,7 +310,7 @@ def disk(monkeypatch):
 
     is_open.set()
     monkeypatch.setattr(os, "pwrite", pwrite)
-    monkeypatch.setattr(writer, "PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(writer, "STALL_SECONDS", 0.05)
     return full, is_open
 
 

@@ -21,7 +21,7 @@ from laya_plugins.build.pack.columns import InferredColumn
 from laya_plugins.build.pack.graph import INPUT, Builder, Tensor, Unconvertible
 from laya_plugins.build.pack.sample import DataSample
 from laya_plugins.errors import UsageError
-from shared_core.toolkit.bundles import Analyzer, Vocabulary, Weighting, write_vocabularies
+from shared_core.toolkit.models import Analyzer, Vocabulary, Weighting, write_vocabularies
 from shared_core.toolkit.records import CATBOOST_STEP, catboost_hash, fold, scalars
 
 MOST_LISTED = 2000

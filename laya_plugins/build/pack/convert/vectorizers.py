@@ -11,7 +11,7 @@ from laya_plugins.build.pack.convert import scalers
 from laya_plugins.build.pack.convert.features import Features
 from laya_plugins.build.pack.convert.inputs import Terms
 from laya_plugins.build.pack.graph import Unconvertible
-from shared_core.toolkit.bundles import Analyzer, Weighting
+from shared_core.toolkit.models import Analyzer, Weighting
 
 
 def counts(step: Any, features: Features) -> Features:
