@@ -1,4 +1,4 @@
-"""A batch on its way through the stages: the parsed columns, and what each stage adds."""
+"""The batch that passes through the stages: its parsed columns and each stage's results."""
 
 import copy
 from enum import IntEnum
@@ -9,7 +9,7 @@ import numpy as np
 from shared_core.api.errors import InvalidInput, too_large
 from shared_core.native.arrays import Bits, Ints, Mask, Matrix, Records, Rows, Scores, Words
 
-# A row's state. Those from MODEL to FALLBACK have an answer, and are named after its source.
+# Row states. A row in a state from MODEL to FALLBACK has an answer, and the state names its source.
 PENDING: Final = 0
 MODEL: Final = 1
 EXACT: Final = 2
@@ -19,7 +19,7 @@ FALLBACK: Final = 5
 INVALID: Final = 6
 CONFLICT: Final = 7
 UNAVAILABLE: Final = 8
-REFUSED: Final = 9  # with the rest of its request, so that no caller has its answer
+REFUSED: Final = 9  # its request failed as a whole, so no caller receives this row's answer
 
 NO_ACTION: Final = -1
 
@@ -37,29 +37,33 @@ OUTCOME = np.dtype(
 Outcomes = Annotated[Records, OUTCOME, 1]
 
 BLOCK_TERMS: Final = 2048
-"""How many terms of the rules are decided at once."""
+"""The maximum number of rule terms that the kernel evaluates in one block."""
 LANES: Final = 32
-"""And for how many rows."""
+"""The maximum number of rows that the rule kernel evaluates at once."""
 
 
-_COPIED = ("values", "counts", "outcome", "allowed", "scores")
+_COPIED_ARRAYS = ("values", "counts", "outcome", "allowed", "scores")
 
 
 class Problem(NamedTuple):
-    """Why a record is invalid. Its row is named later, as its own caller counts it."""
+    """Why a record is invalid.
+
+    The row number is added later, because each caller numbers its own rows.
+    """
 
     text: str
     past_limit: bool = False
 
     def error(self) -> InvalidInput:
-        """Return the error for the caller, without a row."""
+        """Return the error for the caller, without a row number."""
         return (too_large if self.past_limit else InvalidInput)(self.text)
 
 
 class Timer(IntEnum):
-    """What a stage's time counts as in the metrics. Stages with the same timer must be adjacent.
+    """The metric that a stage's time is reported under.
 
-    The value is a position in `Batch.timestamps`. The model's share of `CACHE` is reported apart.
+    Stages that share a timer must be adjacent. The value is an index into `Batch.timestamps`. The
+    time that the model takes within `CACHE` is reported separately.
     """
 
     RULES = 1
@@ -68,7 +72,7 @@ class Timer(IntEnum):
 
 
 class Shape(NamedTuple):
-    """The widths of one bundle's batches."""
+    """The number of columns in each array of a `Batch`. It is fixed for a bundle."""
 
     slots: int
     actions: int
@@ -81,9 +85,9 @@ class Shape(NamedTuple):
 
 
 class Batch:
-    """Records as columns, with room for what each stage adds.
+    """Records stored as columns, with preallocated arrays for each stage's results.
 
-    A stage writes all of its part, so a batch can be used again.
+    Every stage overwrites all of its results, so a batch can be reused.
     """
 
     def __init__(self, rows: int, shape: Shape) -> None:
@@ -93,27 +97,27 @@ class Batch:
         self.values: Matrix = np.empty((rows, shape.slots))
         """Each feature in manifest order, unscaled, with NaN for missing."""
         self.cells: list[tuple[Any, ...]] = []
-        """Each record's values as they were read, for what a number cannot hold: strings."""
+        """Each record's values as they were read. Strings are taken from here."""
         self.problems: dict[int, Problem] = {}
 
         # From `windows`.
         self.counts: Matrix = np.empty((rows, shape.counts))
         self.stamp = 0.0
-        """When it was counted, in seconds since 1970."""
+        """When the windows stage counted this batch, in seconds since 1970."""
 
         # From `rules`.
         self.matched: Bits = np.empty((rows, shape.rule_words), np.uint64)
         self.allowed: Mask = np.empty((rows, shape.actions), np.bool_)
         self.row_buffer: Rows = np.empty(rows, np.int64)
         self.rows_to_score: Rows = self.row_buffer
-        """The rows that no rule has decided: the start of `row_buffer`."""
+        """The rows that no rule has decided. This is a prefix of `row_buffer`."""
 
-        # From `cache` and `ladder`. The arbiter puts NaN where they gave none.
+        # From `cache` and `ladder`. The arbiter writes NaN to the rows that neither scored.
         self.scores: Scores = np.empty((rows, shape.classes), np.float32)
         self.origins: Words = np.empty(rows, np.uint64)
         """For a similar hit, the key of the entry that it came from."""
         self.shared_rows: list[int] = []
-        """Those that another replica had scored."""
+        """The rows whose scores came from another replica, through the shared cache."""
         self.model_seconds = 0.0
 
         # From `arbiter`.
@@ -126,7 +130,7 @@ class Batch:
         self.timestamps = [0.0, 0.0, 0.0, 0.0]
         """When the first stage began, and then when the stages of each `Timer` ended."""
 
-        # Kernels' working space.
+        # Scratch arrays for the kernels.
         self.faults: Ints = np.empty(rows, np.int64)
         self.registers: Matrix = np.empty((shape.registers, min(rows, LANES)))
         self.terms: Bits = np.empty((BLOCK_TERMS // 64 + 1, min(rows, LANES)), np.uint64)
@@ -135,24 +139,24 @@ class Batch:
         return len(self.values)
 
     def part(self, rows: slice) -> "Batch":
-        """Some of the rows, as a batch that shares their memory."""
+        """Return a slice of the rows as a batch that shares memory with this one."""
         part = copy.copy(self)
-        for name in (*_COPIED, "cells", "origins", "signals", "gates"):
+        for name in (*_COPIED_ARRAYS, "cells", "origins", "signals", "gates"):
             setattr(part, name, getattr(self, name)[rows])
         return part
 
     def copy(self, rows: Rows) -> "Batch":
-        """The inputs and the answers of some rows, whatever becomes of this batch."""
-        own = copy.copy(self)
-        for name in _COPIED:
-            setattr(own, name, getattr(self, name)[rows])
-        own.cells = [self.cells[row] for row in rows.tolist()] if self.cells else []
-        return own
+        """Copy the inputs and answers of some rows, so that they survive reuse of this batch."""
+        snapshot = copy.copy(self)
+        for name in _COPIED_ARRAYS:
+            setattr(snapshot, name, getattr(self, name)[rows])
+        snapshot.cells = [self.cells[row] for row in rows.tolist()] if self.cells else []
+        return snapshot
 
     def withdraw(self, rows: int | slice) -> None:
-        """Keep rows from being decided."""
+        """Mark rows as invalid, so that later stages do not decide them."""
         self.outcome["state"][rows] = INVALID
 
     def refuse(self, rows: slice) -> None:
-        """Keep decided rows from being counted or traced."""
+        """Mark decided rows as refused, so that they are neither counted nor traced."""
         self.outcome["state"][rows] = REFUSED

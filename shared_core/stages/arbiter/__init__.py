@@ -1,1 +1,1 @@
-"""From masks and scores to one action for each record, and the reasons for it."""
+"""Chooses each record's action from its mask and scores, and reports the reasons."""

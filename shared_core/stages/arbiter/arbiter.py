@@ -1,4 +1,4 @@
-"""The arbiter stage: the mask, the gates and the fallbacks have the last word."""
+"""The arbiter stage, which applies the mask, the gates and the fallbacks to the model's scores."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -13,51 +13,66 @@ from shared_core.stages.batch import NO_ACTION, Batch, Outcomes
 from shared_core.stages.rules.policy import Policy
 
 
-def _indices(names: Iterable[str | None], actions: Sequence[str]) -> NDArray[np.int64]:
+def _action_indices(names: Iterable[str | None], actions: Sequence[str]) -> NDArray[np.int64]:
     return np.array([actions.index(name) if name else NO_ACTION for name in names], np.int64)
 
 
 def weigher(
-    model: ModelSection, actions: Sequence[str], takes_logs: bool = False
+    model: ModelSection, actions: Sequence[str], needs_log_signals: bool = False
 ) -> Callable[..., None]:
-    """The `weigh_` kernel for a kind of model, given all but a batch's arrays."""
+    """Return the `select_` kernel for this kind of model, with its constant arguments bound.
+
+    The result is called with a batch's `(scores, allowed, outcome, signals)`. Set
+    `needs_log_signals` if a gate reads `logit_margin` or `entropy`.
+    """
     if model.kind == "classes":
-        # Scores are FP32, so a probability that equals the threshold is rounded as this is.
+        # Round the threshold to FP32 like the scores, so that an equal probability reaches it.
         threshold = np.nan if model.threshold is None else float(np.float32(model.threshold))
-        classes = _indices(model.classes, actions)
-        return partial(kernels.weigh_classes, classes, threshold, takes_logs)
+        classes = _action_indices(model.classes, actions)
+        return partial(kernels.select_class, classes, threshold, needs_log_signals)
     if model.kind == "labels":
         thresholds = np.array(model.each_threshold, np.float64)
-        return partial(kernels.weigh_labels, _indices(model.classes, actions), thresholds)
+        return partial(kernels.select_label, _action_indices(model.classes, actions), thresholds)
     bands = np.zeros(len(model.bands), kernels.BAND)
     bands["score"] = [model.classes.index(b.score or model.classes[0]) for b in model.bands]
     bands["below"] = [np.inf if b.below is None else b.below for b in model.bands]
-    bands["action"] = _indices((band.action for band in model.bands), actions)
-    return partial(kernels.weigh_scores, bands)
+    bands["action"] = _action_indices((band.action for band in model.bands), actions)
+    return partial(kernels.select_band, bands)
 
 
 def best_classes(model: ModelSection, scores: Scores) -> NDArray[np.intp]:
-    """The position of the class that the model picks for each row, before any rule or gate."""
+    """Return the index of the class that the model picks for each row, before any rule or gate."""
     if model.threshold is None:
         return scores.argmax(axis=1)  # type: ignore[no-any-return]
     return (scores[:, 1] >= np.float32(model.threshold)).astype(np.intp)
 
 
 class Arbiter:
-    def __init__(self, manifest: Manifest, policy: Policy, rules_rung: bool) -> None:
+    """Chooses each row's final action from its scores and mask, the gates and the fallbacks."""
+
+    def __init__(self, manifest: Manifest, policy: Policy, has_rules_rung: bool) -> None:
         model, actions = manifest.model, manifest.all_actions
-        read = {name for gate in policy.gates for name in gate.when.names()}
-        self._weigh = weigher(model, actions, not read.isdisjoint(("logit_margin", "entropy")))
+        gate_inputs = {name for gate in policy.gates for name in gate.when.names()}
+        self._select = weigher(
+            model, actions, not gate_inputs.isdisjoint(("logit_margin", "entropy"))
+        )
         self._gates = policy.gate_program
-        gates = _indices((gate.force for gate in policy.gates), actions)
-        fallbacks = _indices(manifest.fallback_actions, actions)
-        self._choose = partial(kernels.choose, gates, fallbacks, rules_rung, model.picks_one)
+        gate_actions = _action_indices((gate.force for gate in policy.gates), actions)
+        fallbacks = _action_indices(manifest.fallback_actions, actions)
+        self._apply_gates_and_fallbacks = partial(
+            kernels.apply_gates_and_fallbacks,
+            gate_actions,
+            fallbacks,
+            has_rules_rung,
+            model.picks_one,
+        )
 
     def decide(self, batch: Batch) -> None:
+        """Choose the action of every row of the batch, and count the rows that have none."""
         batch.failures = self.judge(batch, batch.scores, batch.outcome)
 
     def judge(self, batch: Batch, scores: Scores, outcome: Outcomes) -> int:
-        """Put in `outcome` the actions that `scores` lead to. Returns how many rows have none."""
-        self._weigh(scores, batch.allowed, outcome, batch.signals)
+        """Write the actions for `scores` to `outcome`. Return the number of failed rows."""
+        self._select(scores, batch.allowed, outcome, batch.signals)
         self._gates.run(batch, batch.gates)
-        return self._choose(batch.gates, batch.allowed, outcome)
+        return self._apply_gates_and_fallbacks(batch.gates, batch.allowed, outcome)

@@ -1,4 +1,4 @@
-"""Choosing each row's action, in the order that `docs/rules.md` gives."""
+"""Kernels that choose each row's action, in the order that `docs/rules.md` describes."""
 
 import math
 import sys
@@ -21,7 +21,8 @@ from shared_core.stages.batch import (
     Outcomes,
 )
 
-SUMMARIES: Final = 4
+SUMMARY_SIGNALS: Final = 4
+"""The number of signals before the class scores: confidence, margin, logit margin and entropy."""
 LARGEST: Final = sys.float_info.max
 
 BAND = np.dtype([("score", np.int64), ("below", np.float64), ("action", np.int64)])
@@ -29,7 +30,7 @@ BAND = np.dtype([("score", np.int64), ("below", np.float64), ("action", np.int64
 
 @inline
 def _is_scored(scores: Scores, outcome: Outcomes, row: int) -> bool:
-    """Whether the model answered a row. If it did not, the row's scores are blanked."""
+    """Return whether a row has model scores. Resets its confidence, and sets absent scores to NaN."""
     outcome[row].confidence = math.nan
     scored = MODEL <= outcome[row].state <= SIMILAR
     if not scored:
@@ -44,28 +45,31 @@ def _probability(scores: Scores, row: int, column: int) -> float:
 
 
 @inline
-def _surprise(probability: float) -> float:
+def _entropy_term(probability: float) -> float:
     return -probability * math.log(probability) if probability > 0 else 0.0
 
 
 @kernel
-def weigh_classes(
+def select_class(
     actions: Ints,
     threshold: float,
-    takes_logs: bool,
+    needs_log_signals: bool,
     scores: Scores,
     allowed: Mask,
     outcome: Outcomes,
     signals: Matrix,
 ) -> None:
-    """Give each scored row its best allowed class. Nothing is renormalised.
+    """Give each scored row its most probable allowed class, without renormalising.
 
-    `actions` is each class's action, and `allowed` is `[rows, actions]`. Unless it has no columns,
-    `signals` is written for the gates: confidence, margin, logit margin, entropy, and each score.
-    The two that need logarithms are left out unless it `takes_logs`.
+    `actions`, `[classes]`, holds each class's action. `scores` is `[rows, classes]` and `allowed`
+    is `[rows, actions]`.
 
-    `threshold` is NaN, or else the probability from which the second of two classes wins. The
-    margins are then measured from it.
+    `signals`, `[rows, 4 + classes]`, receives the inputs of the gates: confidence, margin, logit
+    margin, entropy and then each score. It may have no columns, and is then not written. Logit
+    margin and entropy need logarithms, so they are computed only if `needs_log_signals` is set.
+
+    `threshold` is NaN, or else the lowest probability at which the second of two classes wins. The
+    margins are then measured from the threshold.
     """
     for row in range(len(outcome)):
         if not _is_scored(scores, outcome, row):
@@ -87,15 +91,15 @@ def weigh_classes(
         if signals.shape[1]:
             signals[row, 0], signals[row, 1], signals[row, 3] = confidence, margin, 0.0
             for column in range(len(actions)):
-                signals[row, SUMMARIES + column] = _probability(scores, row, column)
-        if takes_logs:
+                signals[row, SUMMARY_SIGNALS + column] = _probability(scores, row, column)
+        if needs_log_signals:
             signals[row, 2] = min(math.log(best / second), LARGEST) if best else 0.0
             for column in range(len(actions)):
-                signals[row, 3] += _surprise(signals[row, SUMMARIES + column])
+                signals[row, 3] += _entropy_term(signals[row, SUMMARY_SIGNALS + column])
 
 
 @kernel
-def weigh_labels(
+def select_label(
     actions: Ints,
     thresholds: Floats,
     scores: Scores,
@@ -103,9 +107,10 @@ def weigh_labels(
     outcome: Outcomes,
     signals: Matrix,
 ) -> None:
-    """As `weigh_classes`, with the best allowed label that reaches its threshold, if any does.
+    """Give each scored row its most probable allowed label that reaches its threshold, if any.
 
-    Confidence and the margins are those of the allowed label that is least sure of its yes or no.
+    `thresholds` is `[classes]`, and the other arrays are as in `select_class`. Confidence and the
+    margins come from the allowed label whose yes-or-no answer is least certain.
     """
     for row in range(len(outcome)):
         if not _is_scored(scores, outcome, row):
@@ -113,9 +118,9 @@ def weigh_labels(
         best, confidence, margin, logit_margin, entropy = -1.0, 1.0, 1.0, LARGEST, 0.0
         for column, action in enumerate(actions):
             p, threshold = _probability(scores, row, column), thresholds[column]
-            entropy += _surprise(p) + _surprise(1 - p)
+            entropy += _entropy_term(p) + _entropy_term(1 - p)
             if signals.shape[1]:
-                signals[row, SUMMARIES + column] = p
+                signals[row, SUMMARY_SIGNALS + column] = p
             if allowed[row, action]:
                 if p >= threshold and p > best:
                     best, outcome[row].action = p, action
@@ -130,14 +135,18 @@ def weigh_labels(
 
 
 @kernel
-def weigh_scores(
+def select_band(
     bands: Annotated[Records, BAND, 1],
     scores: Scores,
     allowed: Mask,
     outcome: Outcomes,
     signals: Matrix,
 ) -> None:
-    """Give each scored row the action of its first band, if that is allowed."""
+    """Give each scored row the action of the first band that it falls in, if that is allowed.
+
+    `bands` has one `BAND` for each band, in manifest order. The other arrays are as in
+    `select_class`, except that only the score columns of `signals` are written.
+    """
     for row in range(len(outcome)):
         if not _is_scored(scores, outcome, row):
             continue
@@ -146,24 +155,26 @@ def weigh_scores(
                 if allowed[row, band.action]:
                     outcome[row].action = band.action
                 break
-        for column in range(signals.shape[1] - SUMMARIES):
-            signals[row, SUMMARIES + column] = scores[row, column]
+        for column in range(signals.shape[1] - SUMMARY_SIGNALS):
+            signals[row, SUMMARY_SIGNALS + column] = scores[row, column]
 
 
 @kernel
-def choose(
+def apply_gates_and_fallbacks(
     gate_actions: Ints,
     fallbacks: Ints,
-    rules_rung: bool,
+    has_rules_rung: bool,
     picks_one: bool,
     gates: Bits,
     allowed: Mask,
     outcome: Outcomes,
 ) -> int:
-    """Let gates, then fallbacks, have their say. Returns how many rows are left without an answer.
+    """Apply the gates and then the fallbacks. Return the number of rows left without an answer.
 
-    `gate_actions` is each gate's action or `NO_ACTION`, and `gates`, `[rows, words]`, has a bit for
-    each that matched. Those of a row that the model did not answer are cleared.
+    `gate_actions`, `[gates]`, holds each gate's action or `NO_ACTION`. `fallbacks` lists the
+    fallback actions in order of preference. `allowed` is `[rows, actions]`. `gates`, `[rows,
+    words]`, has a bit for each gate that matched, and is cleared for rows that have no model
+    scores.
     """
     failures = 0
     for row in range(len(outcome)):
@@ -183,7 +194,7 @@ def choose(
                 if allowed[row, action] and not scored:
                     result.state = UNAVAILABLE
             for action in fallbacks:
-                if allowed[row, action] and (scored or rules_rung):
+                if allowed[row, action] and (scored or has_rules_rung):
                     result.state, result.action = FALLBACK, action
                     break
         failures += result.state >= INVALID

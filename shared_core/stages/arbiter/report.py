@@ -1,4 +1,4 @@
-"""Reading a decided batch as `Decision`s, which are built only when they are asked for."""
+"""Converts a decided batch to `Decision` objects, each built only when it is accessed."""
 
 import itertools
 import secrets
@@ -18,21 +18,21 @@ from shared_core.stages.rules.policy import Policy
 from shared_core.stages.rules.tree import Rule
 from shared_core.system import forks
 
-_NAMED: dict[int, Source] = {
+_SOURCE_NAMES: dict[int, Source] = {
     states.MODEL: "model",
     states.EXACT: "exact",
     states.SIMILAR: "similar",
     states.RULE: "rule",
     states.FALLBACK: "fallback",
 }
-SOURCES = [_NAMED.get(state) for state in range(states.REFUSED + 1)]
+SOURCES = [_SOURCE_NAMES.get(state) for state in range(states.REFUSED + 1)]
 
 Answer = tuple[str | None, tuple[str, ...] | None]
-"""An action, and labels if the model gives those."""
+"""An action, and the labels if the model is a multi-label model."""
 
 
 class _BatchIds:
-    """Ids that are unique across processes, for the price of a counter."""
+    """The state for batch ids that are unique across processes: a random prefix and a counter."""
 
     def __init__(self) -> None:
         self._restart()
@@ -45,28 +45,30 @@ class _BatchIds:
 _ids = _BatchIds()
 
 
-def _matches(bits: bytes, rules: Sequence[Rule]) -> list[Rule]:
-    found = []
-    rest = int.from_bytes(bits, "little") & ((1 << len(rules)) - 1)
-    while rest:
-        lowest = rest & -rest
-        found.append(rules[lowest.bit_length() - 1])
-        rest ^= lowest
-    return found
+def _matched_rules(bits: bytes, rules: Sequence[Rule]) -> list[Rule]:
+    matched = []
+    remaining_bits = int.from_bytes(bits, "little") & ((1 << len(rules)) - 1)
+    while remaining_bits:
+        lowest_bit = remaining_bits & -remaining_bits
+        matched.append(rules[lowest_bit.bit_length() - 1])
+        remaining_bits ^= lowest_bit
+    return matched
 
 
 def _reasons(
     policy: Policy, rule_bits: bytes, gate_bits: bytes, action: str | None
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The names of the rules that matched, and the flags."""
-    rules = _matches(rule_bits, policy.rules)
-    flags = [flag for rule in rules + _matches(gate_bits, policy.gates) for flag in rule.flags]
+    """Return the names of the rules that matched, and the flags that rules and gates added."""
+    rules = _matched_rules(rule_bits, policy.rules)
+    flags = [
+        flag for rule in rules + _matched_rules(gate_bits, policy.gates) for flag in rule.flags
+    ]
     flags += [f"overruled:{rule.name}" for rule in rules if rule.force not in (None, action)]
     return tuple(rule.name for rule in rules if rule.name), tuple(dict.fromkeys(flags))
 
 
 class Reporter:
-    """Knows the names behind a batch's numbers."""
+    """Translates the codes in a decided batch to the names of actions, classes and rules."""
 
     def __init__(self, manifest: Manifest, policy: Policy, digest: str) -> None:
         self.actions = [*manifest.all_actions, None]  # NO_ACTION is -1
@@ -76,11 +78,11 @@ class Reporter:
         self._version = manifest.version
         self._digest = digest
         self._rules = policy.rules
-        self._spans = [span.name for span in policy.spans]
+        self._span_names = [span.name for span in policy.spans]
         self._reasons = lru_cache(4096)(partial(_reasons, policy))
 
-    def decision(self, batch: Batch, row: int, batch_id: str, number: int) -> Decision:
-        """`number` is the row as its caller counts it, for the error."""
+    def decision(self, batch: Batch, row: int, batch_id: str, row_number: int) -> Decision:
+        """Build a row's `Decision`. An error names the row as `row_number`, the caller's number."""
         state, rung, gated, truncated, choice, confidence = batch.outcome.item(row)
         action = self.actions[choice]
         rules, flags = (
@@ -108,16 +110,18 @@ class Reporter:
             (*flags, "truncated") if truncated else flags,
             self._version,
             self._digest,
-            str(at_row(self.error(batch, row), number)) if failed else None,
+            str(at_row(self.error(batch, row), row_number)) if failed else None,
         )
 
     def counts(self, batch: Batch, row: int) -> dict[str, float | None]:
-        """Each window's total, or `None` where it is missing."""
-        totals = batch.counts[row].tolist() if self._spans else ()
-        return {name: None if n != n else n for name, n in zip(self._spans, totals, strict=True)}
+        """Return each window's total for a row, or `None` where the total is missing."""
+        totals = batch.counts[row].tolist() if self._span_names else ()
+        return {
+            name: None if n != n else n for name, n in zip(self._span_names, totals, strict=True)
+        }
 
     def answer(self, batch: Batch, row: int) -> Answer:
-        """Of a row that has one."""
+        """Return the action and labels of a row. The row must have an answer."""
         _, rung, _, _, choice, _ = batch.outcome.item(row)
         action = self.actions[choice]
         if self._kind != "labels":
@@ -128,7 +132,7 @@ class Reporter:
     def _labels(
         self, batch: Batch, row: int, scores: dict[str, float] | None, action: str | None
     ) -> tuple[str, ...]:
-        if scores is None:  # a force or a fallback
+        if scores is None:  # a rule or a fallback gave the action
             return (str(action),)
         allowed = dict(zip(self.actions, batch.allowed[row].tolist(), strict=False))
         pairs = zip(scores.items(), self._thresholds, strict=True)
@@ -144,28 +148,42 @@ class Reporter:
                 "no rung of the model answered, and none of "
                 "fallback_actions could be given; the server's log has the cause"
             )
-        matched = _matches(batch.matched[row].tobytes(), self._rules)
-        masking = [rule.name for rule in matched if rule.forbid or rule.only]
-        left = [name for name, ok in zip(self.actions, batch.allowed[row], strict=False) if ok]
-        what = f"only {left}, which no model, gate or fallback gives" if left else "no action"
-        return RuleConflict(f"the rules {masking} leave {what}")
+        matched = _matched_rules(batch.matched[row].tobytes(), self._rules)
+        masking_rules = [rule.name for rule in matched if rule.forbid or rule.only]
+        allowed_actions = [
+            name
+            for name, is_allowed in zip(self.actions, batch.allowed[row], strict=False)
+            if is_allowed
+        ]
+        remaining = (
+            f"only {allowed_actions}, and no model, gate or fallback chose any of them"
+            if allowed_actions
+            else "no action"
+        )
+        return RuleConflict(f"the rules {masking_rules} leave {remaining}")
 
 
 def next_batch_id() -> str:
+    """Return a new batch id, which is unique across processes."""
     return f"{_ids.process}-{next(_ids.counter):x}"
 
 
 class BatchDecisions(Decisions):
-    """One caller's rows of a decided batch. `numbers` counts them as that caller does."""
+    """One caller's slice of a decided batch. `row_numbers` holds that caller's number for each row."""
 
     def __init__(
-        self, reporter: Reporter, batch: Batch, batch_id: str, rows: slice, numbers: Sequence[int]
+        self,
+        reporter: Reporter,
+        batch: Batch,
+        batch_id: str,
+        rows: slice,
+        row_numbers: Sequence[int],
     ) -> None:
         self._reporter = reporter
         self._batch = batch
         self._id = batch_id
         self._rows = rows
-        self._numbers = numbers
+        self._row_numbers = row_numbers
         self._probabilities = batch.scores[rows]
 
     @property
@@ -181,8 +199,8 @@ class BatchDecisions(Decisions):
         return self._batch.outcome["confidence"][self._rows]
 
     def _decision(self, row: int) -> Decision:
-        at = self._rows.start + row
-        return self._reporter.decision(self._batch, at, self._id, self._numbers[row])
+        batch_row = self._rows.start + row
+        return self._reporter.decision(self._batch, batch_row, self._id, self._row_numbers[row])
 
     def _errors(self) -> dict[int, LayaError]:
         return {row: self._error(row) for row in self._failed_rows()}
@@ -197,4 +215,6 @@ class BatchDecisions(Decisions):
         return np.flatnonzero(self._batch.outcome["state"][self._rows] >= states.INVALID).tolist()
 
     def _error(self, row: int) -> LayaError:
-        return at_row(self._reporter.error(self._batch, self._rows.start + row), self._numbers[row])
+        return at_row(
+            self._reporter.error(self._batch, self._rows.start + row), self._row_numbers[row]
+        )

@@ -1,1 +1,1 @@
-"""From a batch's raw values to the numbers that a model was trained on."""
+"""Encodes a batch's raw values as the numbers that a model was trained on."""

@@ -1,4 +1,4 @@
-"""The encode stage, for one input tensor of a model."""
+"""The encode stage. An encoder builds one input tensor of a model."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -16,21 +16,21 @@ NONE_OF_THEM = "\0unlisted"
 
 
 class Block(NamedTuple):
-    """Columns that are worked out apart from the kernel: embeddings, or rows of a table."""
+    """Columns that are computed outside the kernel: embeddings, or rows of a lookup table."""
 
     width: int
     read: Callable[[Batch, Rows], NDArray[Any]]
 
 
 class NumberEncoder:
-    """Some fields, side by side in one tensor of numbers."""
+    """Encodes fields as adjacent columns of one numeric tensor, `[rows, width]`."""
 
     def __init__(
         self, fields: Sequence[Field], dtype: DTypeLike, blocks: Mapping[Field, Block]
     ) -> None:
-        blocks = {**blocks, **{f: _lookup(f, f.table) for f in fields if f.table is not None}}
+        blocks = {**blocks, **{f: _lookup_block(f, f.table) for f in fields if f.table is not None}}
         edges: list[float] = []
-        steps = [_step(field, blocks.get(field), edges) for field in fields]
+        steps = [_encoding_step(field, blocks.get(field), edges) for field in fields]
         self.widths = {field.name: step.width for field, step in zip(fields, steps, strict=True)}
         self.width = sum(self.widths.values())
         starts = np.cumsum([0, *self.widths.values()]).tolist()
@@ -39,30 +39,31 @@ class NumberEncoder:
             for field, start in zip(fields, starts, strict=False)
             if field in blocks
         ]
-        self._tables = np.array(_joined(steps), kernels.STEP), np.array(edges, np.float64)
+        self._tables = np.array(_merge_copies(steps), kernels.STEP), np.array(edges, np.float64)
         self._dtype = np.dtype(dtype)
-        self._written_as = np.dtype(np.float32 if self._dtype == np.float32 else np.float64)
+        self._kernel_dtype = np.dtype(np.float32 if self._dtype == np.float32 else np.float64)
         self._encode: Any = kernels.encode32 if self._dtype == np.float32 else kernels.encode64
 
     def __call__(self, batch: Batch, rows: Rows) -> NDArray[Any]:
-        out = np.empty((len(rows), self.width), self._written_as)
+        out = np.empty((len(rows), self.width), self._kernel_dtype)
         self._encode(*self._tables, batch.values, rows, out)
         for columns, read in self._blocks:
             out[:, columns] = read(batch, rows)
-        if self._dtype is self._written_as:
+        if self._dtype is self._kernel_dtype:
             return out
         with np.errstate(invalid="ignore", over="ignore"):
             return out.astype(self._dtype)
 
 
 class StringEncoder:
-    """Categories as strings, for a graph that encodes them itself."""
+    """Encodes categories as strings, for an ONNX graph that does its own category encoding."""
 
     def __init__(self, fields: Sequence[Field]) -> None:
         self.widths = dict.fromkeys((field.name for field in fields), 1)
         self.width = len(fields)
         self._slots = [field.slot for field in fields]
-        # -1 picks one stand-in for all the unlisted values, as the cache takes them to be one.
+        # Index -2 is for a missing value. Index -1 is one placeholder for all unlisted values,
+        # because the cache treats them as equal.
         self._values = [np.array([*map(str, f.listed), "", NONE_OF_THEM], object) for f in fields]
 
     def __call__(self, batch: Batch, rows: Rows) -> NDArray[Any]:
@@ -70,19 +71,19 @@ class StringEncoder:
         return np.stack([values[codes[:, i]] for i, values in enumerate(self._values)], axis=1)
 
 
-def _joined(steps: Sequence[kernels.Step]) -> list[tuple[Any, ...]]:
-    """With each run of copies as one, which is many times faster."""
-    joined = [steps[0]]
+def _merge_copies(steps: Sequence[kernels.Step]) -> list[tuple[Any, ...]]:
+    """Merge each run of adjacent copy steps into one step, which is many times faster."""
+    merged = [steps[0]]
     for step in steps[1:]:
-        last = joined[-1]
+        last = merged[-1]
         if last.op == step.op == kernels.COPY and last.slot + last.width == step.slot:
-            joined[-1] = last._replace(width=last.width + step.width)
+            merged[-1] = last._replace(width=last.width + step.width)
         else:
-            joined.append(step)
-    return list(map(tuple, joined))
+            merged.append(step)
+    return list(map(tuple, merged))
 
 
-def _lookup(field: Field, table: NDArray[Any]) -> Block:
+def _lookup_block(field: Field, table: NDArray[Any]) -> Block:
     has_row_for_unlisted = len(table) > len(field.listed)
 
     def read(batch: Batch, rows: Rows) -> NDArray[Any]:
@@ -96,7 +97,8 @@ def _lookup(field: Field, table: NDArray[Any]) -> Block:
     return Block(table.shape[1], read)
 
 
-def _step(field: Field, block: Block | None, edges: list[float]) -> kernels.Step:
+def _encoding_step(field: Field, block: Block | None, edges: list[float]) -> kernels.Step:
+    """Return the encoding step for a field, and append its bucket edges to `edges`."""
     feature, step = field.feature, kernels.Step(kernels.COPY, field.slot, field.width)
     if block:
         return step._replace(op=kernels.SKIP, width=block.width)

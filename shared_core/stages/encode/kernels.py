@@ -1,4 +1,4 @@
-"""The encodings that are arithmetic, for chosen rows of a batch."""
+"""Kernels that apply the arithmetic encodings to selected rows of a batch."""
 
 import math
 from typing import Annotated, Any, Final, NamedTuple
@@ -13,7 +13,7 @@ SCALE: Final = 1
 ONE_HOT: Final = 2
 BUCKET: Final = 3  # one-hot, or the bucket's number if it is one column wide
 CYCLE: Final = 4  # sine and cosine, with `scale` as the period
-SKIP: Final = 5  # someone else fills these columns
+SKIP: Final = 5  # a `Block` fills these columns
 FLOOR: Final = 6  # a category's code, without the fraction that tells unlisted values apart
 
 
@@ -22,9 +22,9 @@ class Step(NamedTuple):
 
     op: int
     slot: int
-    """The first that it reads."""
+    """The first slot that the step reads."""
     width: int
-    """How many columns it writes."""
+    """The number of columns that the step writes."""
     first_edge: int = 0
     last_edge: int = 0
     low: float = -math.inf
@@ -39,51 +39,55 @@ Steps = Annotated[Records, STEP, 1]
 
 @inline
 def _encode(steps: Steps, edges: Floats, values: Matrix, rows: Rows, out: Any) -> None:
-    """Write `values[rows]`, encoded, to `out`: `[len(rows), total width of the steps]`.
+    """Encode `values[rows]` into `out`.
 
-    Each step fills the columns after those of the one before. A missing value fills its own with
-    NaN, and an unlisted category, -1, is hot in none. A bucket begins at its edge.
+    `values` is `[batch rows, slots]` and `out` is `[len(rows), total width of the steps]`. `edges`
+    holds the bucket edges of all steps. Each step writes the columns after those of the previous
+    step. A missing value gives NaN in all of its columns, and an unlisted category (-1) gives a
+    one-hot encoding of all zeros. A bucket includes its lower edge.
     """
-    for at in range(len(rows)):
-        source, target, column = values[rows[at]], out[at], 0
+    for out_row in range(len(rows)):
+        source, target, column = values[rows[out_row]], out[out_row], 0
         for step in steps:
-            value, part = source[step.slot], target[column : column + step.width]
+            value, columns = source[step.slot], target[column : column + step.width]
             column += step.width
             if step.op == COPY:
                 copied = source[step.slot :]
-                for offset in range(len(part)):
-                    part[offset] = copied[offset]
+                for offset in range(len(columns)):
+                    columns[offset] = copied[offset]
                 continue
-            cold = math.nan if math.isnan(value) else 0.0
-            for offset in range(len(part)):
-                part[offset] = cold
+            background = math.nan if math.isnan(value) else 0.0
+            for offset in range(len(columns)):
+                columns[offset] = background
             if math.isnan(value):
                 continue
             value = min(max(value, step.low), step.high)
             if step.op == ONE_HOT and value >= 0:
-                part[int(value)] = 1.0
+                columns[int(value)] = 1.0
             elif step.op == FLOOR:
-                part[0] = math.floor(value)
+                columns[0] = math.floor(value)
             elif step.op == SCALE:
-                part[0] = (value - step.shift) / step.scale
+                columns[0] = (value - step.shift) / step.scale
             elif step.op == CYCLE:
                 angle = 2 * math.pi * (value % step.scale / step.scale)
-                part[0], part[1] = math.sin(angle), math.cos(angle)
+                columns[0], columns[1] = math.sin(angle), math.cos(angle)
             elif step.op == BUCKET:
                 edge = step.first_edge
                 while edge < step.last_edge and edges[edge] <= value:
                     edge += 1
-                if len(part) == 1:
-                    part[0] = edge - step.first_edge
+                if len(columns) == 1:
+                    columns[0] = edge - step.first_edge
                 else:
-                    part[edge - step.first_edge] = 1.0
+                    columns[edge - step.first_edge] = 1.0
 
 
 @kernel
 def encode32(steps: Steps, edges: Floats, values: Matrix, rows: Rows, out: Matrix32) -> None:
+    """Run `_encode` with an FP32 `out`."""
     _encode(steps, edges, values, rows, out)
 
 
 @kernel
 def encode64(steps: Steps, edges: Floats, values: Matrix, rows: Rows, out: Matrix) -> None:
+    """Run `_encode` with an FP64 `out`."""
     _encode(steps, edges, values, rows, out)

@@ -1,1 +1,1 @@
-"""The fallback ladder: the ways of running a model, tried from the top."""
+"""The fallback ladder: the backends that can run a model, tried from the top down."""

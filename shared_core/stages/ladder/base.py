@@ -1,4 +1,4 @@
-"""All that the cache and the ladder know of a model."""
+"""The interface through which the cache and the ladder use a model."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
@@ -12,30 +12,39 @@ from shared_core.stages.batch import Batch
 from shared_core.stages.parse.fields import Field
 
 Scorer = Callable[[Batch, Rows], Scores]
-"""One way of running a model. It gives FP32 and C-contiguous, as kernels take it on trust, and no
-row's scores may depend on the other rows."""
+"""A function that scores some rows of a batch on one backend.
+
+The result must be FP32 and C-contiguous, because kernels do not check their arguments. A row's
+scores must not depend on the other rows.
+"""
 
 
 class RungDownError(Exception):
-    """A rung cannot run here. The text is the reason."""
+    """A rung cannot run on this machine or with these settings. The message gives the reason."""
 
 
 class Model(Protocol):
+    """A model that can be loaded on one or more rungs."""
+
     digest: str
-    """Of everything that shapes the scores."""
+    """A hash of everything that affects the scores."""
     is_pinned: bool
-    """Whether an equal digest is sure to mean equal scores, so that a reload can keep the cache."""
+    """Whether equal digests guarantee equal scores, so that a reload can keep the cache."""
     width: int
     """The number of scores for each record."""
     slots: NDArray[np.int64]
-    """The columns of `Batch.values` that settle the scores."""
+    """The columns of `Batch.values` that determine the scores."""
 
     def rungs(self, settings: Settings) -> Mapping[str, Callable[[], Scorer]]:
-        """How to load each rung, warmed up. A loader may raise `RungDownError`."""
+        """Return, by rung name, a function that loads the rung and warms it up.
+
+        A loader may raise `RungDownError`.
+        """
 
     def may_hang(self, rung: str) -> bool:
-        """Whether a call of this rung might not return. A server runs those off its event loop."""
+        """Return whether a call to this rung might hang. If so, servers keep it off the event loop."""
 
 
 def slots_of(fields: Sequence[Field]) -> NDArray[np.int64]:
+    """Return the columns of `Batch.values` that the fields occupy."""
     return np.concatenate([np.arange(field.width, dtype=np.int64) + field.slot for field in fields])

@@ -1,4 +1,4 @@
-"""Which rungs are in use: demoting them, and probing them in the background to bring them back."""
+"""The circuit breaker, which demotes failing or slow rungs and probes them until they recover."""
 
 import logging
 import time
@@ -16,31 +16,35 @@ from shared_core.system.tasks import PeriodicTask
 
 log = logging.getLogger("laya_plugins")
 
-SHARE_OF_BUDGET = 0.76
+SLOW_SHARE_OF_BUDGET = 0.76
+"""A call is slow if it takes more than this share of `budget_ms`."""
 SLOW_WINDOWS = 3
-CLEARLY = 0.8
-"""A time counts as lower only if it is below this share of the other, so that no move is undone."""
+"""How many slow one-second windows in a row make a rung a candidate for demotion."""
+HYSTERESIS_RATIO = 0.8
+"""A time counts as faster only below this share of the other time, so that rungs do not flap."""
 
-FIRST_DELAY = 0.25
-LONGEST_DELAY = 30.0
-PASSES = 3
-"""Probes in a row, `FIRST_DELAY` apart, that bring a rung back."""
-SETTLED_AFTER = 60.0
-"""A rung that fails sooner than this after its return waits twice as long as it last did."""
+FIRST_PROBE_DELAY = 0.25
+MAX_PROBE_DELAY = 30.0
+PROBES_TO_RECOVER = 3
+"""How many probes in a row, `FIRST_PROBE_DELAY` apart, a demoted rung must pass to return."""
+STABLE_AFTER_SECONDS = 60.0
+"""If a restored rung fails again within this many seconds, its probe delay is doubled."""
 
 POLL_SECONDS = 0.05
 
 
 class CircuitBreaker:
+    """Tracks the health of a ladder's rungs, and decides which of them receive traffic."""
+
     def __init__(
         self, name: str, rungs: Sequence[Rung], settings: Settings, has_fallback: bool
     ) -> None:
         self.rungs = self.active = tuple(rungs)
-        """All that have loaded, and those to ask now."""
+        """`rungs` holds every loaded rung, and `active` holds those to try now, in order."""
         self.moves: Counter[tuple[str, str]] = Counter()
-        """By rung and reason: a kind of fault, or "recovered"."""
+        """Demotions and recoveries, counted by rung and reason (a fault kind or "recovered")."""
         self.clock: Callable[[], float] = time.monotonic
-        self.slow = SHARE_OF_BUDGET * settings.budget_ms / 1000
+        self.slow_threshold = SLOW_SHARE_OF_BUDGET * settings.budget_ms / 1000
         self._name = name
         self._has_fallback = has_fallback
         self._slow_to_rules = settings.slow_to_rules and has_fallback
@@ -48,18 +52,26 @@ class CircuitBreaker:
         self._task = PeriodicTask("laya-probes", self.poll)
 
     def demote(self, rung: Rung, fault: Fault) -> None:
+        """Record a fault on a rung, update the active rungs, and start probing it."""
         with self._lock:
             if rung.fault and (rung.fault.kind != "slow" or fault.kind == "slow"):
                 return
-            is_settled = (now := self.clock()) - rung.returned_at > SETTLED_AFTER
-            rung.delay = FIRST_DELAY if is_settled else min(2 * rung.delay, LONGEST_DELAY)
-            rung.fault, rung.probe_at, rung.passes = fault, now + rung.delay, 0
-            self._move(rung, fault.kind)
+            was_stable = (now := self.clock()) - rung.restored_at > STABLE_AFTER_SECONDS
+            rung.probe_delay = (
+                FIRST_PROBE_DELAY if was_stable else min(2 * rung.probe_delay, MAX_PROBE_DELAY)
+            )
+            rung.fault, rung.next_probe_at, rung.passed_probes = fault, now + rung.probe_delay, 0
+            self._record_move(rung, fault.kind)
         log.warning("%s: rung %s is demoted (%s): %s", self._name, rung.name, *fault)
         self._task.start()
 
-    def took(self, rung: Rung, batch: Batch, rows: Rows, start: float, now: float) -> None:
-        """Note a call that has just ended. With no lock, since a lost count changes little."""
+    def record_latency(
+        self, rung: Rung, batch: Batch, rows: Rows, start: float, now: float
+    ) -> None:
+        """Record the latency of a call that has just ended.
+
+        This takes no lock, because a lost count has little effect.
+        """
         if now >= rung.window_ends:
             is_slow = rung.slow_calls > 0.05 * rung.calls and start < rung.window_ends + 1
             rung.slow_windows = rung.slow_windows + 1 if is_slow else 0
@@ -67,61 +79,75 @@ class CircuitBreaker:
             if rung.slow_windows >= SLOW_WINDOWS:
                 self._task.start()
         rung.calls += 1
-        if now - start > self.slow:
+        if now - start > self.slow_threshold:
             rung.slow_calls += 1
             if rung.slow_calls == 1 and not rung.fault:
                 rung.slow_sample = ProbeSample(batch.copy(rows), np.arange(len(rows)))
                 rung.slow_seconds = now - start
 
     def poll(self) -> float | None:
-        """Measure and probe the rungs that are due. Returns the pause, or None if all are well."""
+        """Probe the demoted rungs that are due, and check the rungs that have been slow.
+
+        Returns the seconds until the next poll, or None if every rung is healthy.
+        """
         for rung in self.rungs:
-            if rung.fault and self.clock() >= rung.probe_at:
+            if rung.fault and self.clock() >= rung.next_probe_at:
                 self._probe(rung, rung.fault)
             elif not rung.fault and rung.slow_windows >= SLOW_WINDOWS:
                 rung.slow_windows = 0
-                self._weigh(rung)
-        is_unwell = any(rung.fault or rung.slow_windows >= SLOW_WINDOWS for rung in self.rungs)
-        return POLL_SECONDS if is_unwell else None
+                self._demote_if_slow(rung)
+        needs_polling = any(rung.fault or rung.slow_windows >= SLOW_WINDOWS for rung in self.rungs)
+        return POLL_SECONDS if needs_polling else None
 
-    def _weigh(self, rung: Rung) -> None:
-        """Demote a rung that is slow, if the next is faster on a batch that it was slow on."""
-        sample, below = rung.slow_sample, self._next(rung)
-        taken = f"its p95 is over {1e3 * self.slow:.3g} ms"
+    def _demote_if_slow(self, rung: Rung) -> None:
+        """Demote a slow rung if the next rung is faster on a batch that this one was slow on.
+
+        With `slow_to_rules`, a slow rung is also demoted if there is no next rung.
+        """
+        sample, next_rung = rung.slow_sample, self._next_rung(rung)
+        slow_reason = f"its p95 is over {1e3 * self.slow_threshold:.3g} ms"
         if (
             sample
-            and below
-            and (seconds := self._time(below, sample)) < CLEARLY * rung.slow_seconds
+            and next_rung
+            and (seconds := self._measure(next_rung, sample)) < HYSTERESIS_RATIO * rung.slow_seconds
         ):
-            faster = f"{below.name} takes {1e3 * seconds:.3g} ms, not {1e3 * rung.slow_seconds:.3g}"
-            self.demote(rung, Fault("slow", f"{taken}, and {faster}"))
-        elif self._slow_to_rules and not below:
-            self.demote(rung, Fault("slow", f"{taken}, and slow_to_rules is set"))
+            comparison = (
+                f"{next_rung.name} takes {1e3 * seconds:.3g} ms, not {1e3 * rung.slow_seconds:.3g}"
+            )
+            self.demote(rung, Fault("slow", f"{slow_reason}, and {comparison}"))
+        elif self._slow_to_rules and not next_rung:
+            self.demote(rung, Fault("slow", f"{slow_reason}, and slow_to_rules is set"))
 
     def _probe(self, rung: Rung, fault: Fault) -> None:
-        is_well = not rung.fails(rung.probe)
-        if is_well and fault.kind == "slow" and (sample := rung.slow_sample):
-            seconds, below = self._time(rung, sample), self._next(rung)
-            is_well = seconds < CLEARLY * self.slow or bool(
-                below and seconds < self._time(below, sample)
+        is_healthy = not rung.check_sample(rung.probe)
+        if is_healthy and fault.kind == "slow" and (sample := rung.slow_sample):
+            seconds, next_rung = self._measure(rung, sample), self._next_rung(rung)
+            is_healthy = seconds < HYSTERESIS_RATIO * self.slow_threshold or bool(
+                next_rung and seconds < self._measure(next_rung, sample)
             )
         with self._lock:
-            rung.passes = rung.passes + 1 if is_well else 0
-            rung.delay = rung.delay if is_well else min(2 * rung.delay, LONGEST_DELAY)
-            rung.probe_at = self.clock() + (FIRST_DELAY if is_well else rung.delay)
-            if rung.passes < PASSES:
+            rung.passed_probes = rung.passed_probes + 1 if is_healthy else 0
+            rung.probe_delay = (
+                rung.probe_delay if is_healthy else min(2 * rung.probe_delay, MAX_PROBE_DELAY)
+            )
+            rung.next_probe_at = self.clock() + (
+                FIRST_PROBE_DELAY if is_healthy else rung.probe_delay
+            )
+            if rung.passed_probes < PROBES_TO_RECOVER:
                 return
-            rung.fault, rung.returned_at, rung.slow_sample = None, self.clock(), None
+            rung.fault, rung.restored_at, rung.slow_sample = None, self.clock(), None
             rung.slow_windows = rung.slow_calls = 0
-            self._move(rung, "recovered")
-        log.warning("%s: rung %s is back, after %d good probes", self._name, rung.name, PASSES)
+            self._record_move(rung, "recovered")
+        log.warning(
+            "%s: rung %s is back, after %d good probes", self._name, rung.name, PROBES_TO_RECOVER
+        )
 
-    def _next(self, rung: Rung) -> Rung | None:
-        """The one that would take its traffic. `reference` is for faults only."""
+    def _next_rung(self, rung: Rung) -> Rung | None:
+        """Return the rung that would take this one's traffic. `reference` is used only for faults."""
         below = (r for r in self.rungs[self.rungs.index(rung) + 1 :] if r.name != "reference")
         return next((r for r in below if not r.fault), None)
 
-    def _time(self, rung: Rung, sample: ProbeSample) -> float:
+    def _measure(self, rung: Rung, sample: ProbeSample) -> float:
         start = self.clock()
         try:
             rung.score(*sample)
@@ -129,23 +155,27 @@ class CircuitBreaker:
             return np.inf
         return self.clock() - start
 
-    def _move(self, rung: Rung, reason: str) -> None:
+    def _record_move(self, rung: Rung, reason: str) -> None:
+        """Count a demotion or a recovery, and recompute the active rungs."""
         self.moves[rung.name, reason] += 1
-        well = [r for r in self.rungs if not r.fault]
+        healthy = [r for r in self.rungs if not r.fault]
         slow = [r for r in self.rungs if r.fault and r.fault.kind == "slow"]
-        if self._slow_to_rules:  # and so not to `reference` either
-            self.active = tuple(r for r in well if not slow or r.name != "reference")
+        if self._slow_to_rules:  # a slow rung's traffic must not go to `reference` either
+            self.active = tuple(r for r in healthy if not slow or r.name != "reference")
             return
-        # A slow rung is still better than `reference` or `rules`, and a failing one than an error.
-        ranked = sorted([*well, *slow], key=lambda r: (r.name == "reference", bool(r.fault)))
+        # A slow rung is still better than `reference` or `rules`. If there is no fallback, trying
+        # a failing rung is better than returning an error.
+        ranked = sorted([*healthy, *slow], key=lambda r: (r.name == "reference", bool(r.fault)))
         self.active = tuple(ranked) or (() if self._has_fallback else self.rungs)
 
 
 class NullCircuitBreaker:
-    """In the place of a `CircuitBreaker`, it takes no notice."""
+    """A stand-in for `CircuitBreaker` that ignores faults and latencies."""
 
     def demote(self, rung: Rung, fault: Fault) -> None:
         pass
 
-    def took(self, rung: Rung, batch: Batch, rows: Rows, start: float, now: float) -> None:
+    def record_latency(
+        self, rung: Rung, batch: Batch, rows: Rows, start: float, now: float
+    ) -> None:
         pass

@@ -1,4 +1,4 @@
-"""The ladder stage. Rows that one rung fails go to the next, and the others keep their answer."""
+"""The ladder stage. Rows that fail on one rung go to the next, and the rest keep their scores."""
 
 import copy
 import logging
@@ -25,7 +25,10 @@ SECONDS_BETWEEN_WARNINGS = 10
 
 
 class Ladder:
-    """A model's rungs. The last, `rules`, is the arbiter's: it answers the rows left pending."""
+    """A model's rungs, in fallback order.
+
+    The last rung, `rules`, is implemented by the arbiter, which answers the rows left pending.
+    """
 
     def __init__(
         self,
@@ -36,108 +39,124 @@ class Ladder:
         settings: Settings,
     ) -> None:
         self._batch_rows = settings.batch_rows or BATCH_ROWS
-        self._at_load: dict[str, str] = {}
-        wanted, rungs = settings.rungs or RUNGS, []
+        self._status_at_load: dict[str, str] = {}
+        requested, rungs = settings.rungs or RUNGS, []
         loaders = model.rungs(settings)
-        for name in (name for name in RUNGS if name in wanted and name in loaders):
+        for name in (name for name in RUNGS if name in requested and name in loaders):
             try:
                 self_test.check(score := loaders[name]())
-                rungs.append(_mount(name, score, examples))
-                self._at_load[name] = "up"
+                rungs.append(_create_rung(name, score, examples))
+                self._status_at_load[name] = "up"
             except RungDownError as reason:
-                self._at_load[name] = f"down: {reason}"
-                is_asked_for = wanted != RUNGS[-len(wanted) :] or name == wanted[0] != RUNGS[0]
-                is_news = is_asked_for or isinstance(reason, SelfTestError)
+                self._status_at_load[name] = f"down: {reason}"
+                is_explicitly_requested = (
+                    requested != RUNGS[-len(requested) :] or name == requested[0] != RUNGS[0]
+                )
+                should_warn = is_explicitly_requested or isinstance(reason, SelfTestError)
                 log.log(
-                    logging.WARNING if is_news else logging.INFO,
+                    logging.WARNING if should_warn else logging.INFO,
                     "rung %s is down: %s",
                     name,
                     reason,
                 )
         self.may_hang = any(model.may_hang(rung.name) for rung in rungs)
-        self.ends_in_rules = "rules" in wanted
-        # Serving without the model is never a default, and a model that the CPU fails is broken.
-        if not rungs and ("cpu" in wanted or not self.ends_in_rules):
-            reasons = "; ".join(f"{name} is {state}" for name, state in self._at_load.items())
+        self.ends_in_rules = "rules" in requested
+        # A model that cannot run on the CPU is broken. Serving without a model is allowed only if
+        # the settings ask for it, by including `rules` and leaving out `cpu`.
+        if not rungs and ("cpu" in requested or not self.ends_in_rules):
+            reasons = "; ".join(
+                f"{name} is {state}" for name, state in self._status_at_load.items()
+            )
             raise BundleError(f"no rung can run the model: {reasons}")
         if self.ends_in_rules:
-            self._at_load["rules"] = "up"
+            self._status_at_load["rules"] = "up"
         has_fallback = self.ends_in_rules and bool(manifest.fallback_actions)
         self.breaker = CircuitBreaker(manifest.name, rungs, settings, has_fallback)
         self._observer: CircuitBreaker | NullCircuitBreaker = self.breaker
 
     def dry_run(self) -> Self:
-        """The same rungs, for calls that must not count for or against them."""
-        other = copy.copy(self)
-        other._observer = NullCircuitBreaker()
-        return other
+        """Return a ladder with the same rungs, whose calls do not affect the circuit breaker."""
+        ladder = copy.copy(self)
+        ladder._observer = NullCircuitBreaker()
+        return ladder
 
     @property
     def status(self) -> dict[str, str]:
-        """For each rung that was wanted: "up", or "down: " and the reason."""
+        """The state of each requested rung: "up", or "down: " and the reason."""
         faults = {rung.name: rung.fault for rung in self.breaker.rungs}
-        return self._at_load | {n: f"down: {f.kind}: {f.detail}" for n, f in faults.items() if f}
+        return self._status_at_load | {
+            n: f"down: {f.kind}: {f.detail}" for n, f in faults.items() if f
+        }
 
     def stats(self) -> dict[str, Any]:
+        """Return the top active rung, and the counts of demotions and recoveries."""
         active, moves = self.breaker.active, self.breaker.moves.copy()
         return {
             "rung": active[0].name if active else "rules",
-            "moves": [{"rung": r, "reason": why, "count": n} for (r, why), n in moves.items()],
+            "moves": [
+                {"rung": rung, "reason": reason, "count": count}
+                for (rung, reason), count in moves.items()
+            ],
         }
 
     def score(self, batch: Batch, rows: Rows) -> None:
-        """Score `rows` on the highest rung that answers each."""
-        step = self._batch_rows
+        """Score each of `rows` on the highest rung that can answer it."""
+        max_rows = self._batch_rows
         for rung in self.breaker.active:
-            if 0 < len(rows) <= step:
-                answered = self._ask(rung, batch, rows)
+            if 0 < len(rows) <= max_rows:
+                answered = self._score_on_rung(rung, batch, rows)
             else:
-                answered = self._ask_each(rung, batch, np.split(rows, range(step, len(rows), step)))
+                answered = self._score_parts(
+                    rung, batch, np.split(rows, range(max_rows, len(rows), max_rows))
+                )
             if answered == len(rows):
                 return
             rows = rows[batch.outcome["state"][rows] == PENDING]
 
-    def _ask_each(self, rung: Rung, batch: Batch, parts: list[Rows]) -> int:
-        """Until the rung is demoted: it should not hang once for each part."""
-        answered, before = 0, rung.fault
+    def _score_parts(self, rung: Rung, batch: Batch, parts: list[Rows]) -> int:
+        """Score each part, but stop if the rung is demoted, so that it cannot hang on each one."""
+        answered, initial_fault = 0, rung.fault
         for part in parts:
-            if len(part) and rung.fault is before:
-                answered += self._ask(rung, batch, part)
+            if len(part) and rung.fault is initial_fault:
+                answered += self._score_on_rung(rung, batch, part)
         return answered
 
-    def _ask(self, rung: Rung, batch: Batch, rows: Rows) -> int:
-        """Returns how many rows were answered."""
+    def _score_on_rung(self, rung: Rung, batch: Batch, rows: Rows) -> int:
+        """Score rows on a rung, bisecting to isolate bad records. Return how many were answered."""
         clock = self.breaker.clock
         start = clock()
         try:
             scores = rung.score(batch, rows)
         except Exception as error:
             batch.model_seconds += clock() - start
-            if self._blames_a_record(rung, Fault.of(error)) and len(rows) > 1:
-                return self._ask_each(rung, batch, np.array_split(rows, 2))
+            if self._is_record_at_fault(rung, Fault.of(error)) and len(rows) > 1:
+                return self._score_parts(rung, batch, np.array_split(rows, 2))
             return 0
         batch.model_seconds += (now := clock()) - start
-        self._observer.took(rung, batch, rows, start, now)
+        self._observer.record_latency(rung, batch, rows, start, now)
         answered = accept(scores, rows, rung.code, batch.scores, batch.outcome)
         if answered < len(rows):
-            self._blames_a_record(rung, NOT_FINITE)
+            self._is_record_at_fault(rung, NOT_FINITE)
         return answered
 
-    def _blames_a_record(self, rung: Rung, fault: Fault) -> bool:
-        """If the rung also fails a record that it is known to answer, it is demoted instead."""
-        if rung.fails(rung.probe):
+    def _is_record_at_fault(self, rung: Rung, fault: Fault) -> bool:
+        """Return whether a record caused the fault. If the rung fails its probe too, demote it."""
+        if rung.check_sample(rung.probe):
             self._observer.demote(rung, fault)
             return False
         if (now := self.breaker.clock()) - rung.warned_at >= SECONDS_BETWEEN_WARNINGS:
             rung.warned_at = now
             log.warning(
-                "rung %s failed on a record, which went to the next: %s", rung.name, fault.detail
+                "rung %s failed on a record, which was passed to the next rung: %s",
+                rung.name,
+                fault.detail,
             )
         return True
 
 
-def _mount(name: str, score: Scorer, examples: Batch) -> Rung:
+def _create_rung(name: str, score: Scorer, examples: Batch) -> Rung:
+    """Create a rung whose probe is the first example that it can answer."""
     probes = [ProbeSample(examples, row) for row in np.arange(len(examples))[:, None]]
     rung = Rung(name, score, probes[0])
-    rung.probe = next((probe for probe in probes if not rung.fails(probe)), rung.probe)
+    rung.probe = next((probe for probe in probes if not rung.check_sample(probe)), rung.probe)
     return rung

@@ -1,4 +1,4 @@
-"""One rung, and what is known of its health."""
+"""A rung of the ladder, and the health state that the circuit breaker keeps for it."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,19 +13,22 @@ from shared_core.system.timeouts import HangError
 
 
 class ProbeSample(NamedTuple):
-    """Rows that can be scored again, at any time."""
+    """Rows that can be scored again at any time, to test a rung."""
 
     batch: Batch
     rows: Rows
 
 
 class Fault(NamedTuple):
+    """Why a rung failed or was demoted."""
+
     kind: str
     """One of "error", "memory", "hang", "nan" and "slow"."""
     detail: str
 
     @classmethod
     def of(cls, error: Exception) -> "Fault":
+        """Classify an exception that a rung raised."""
         if isinstance(error, HangError):
             return cls("hang", str(error))
         text = f"{type(error).__name__}: {error}"[:500]
@@ -40,35 +43,38 @@ NOT_FINITE = Fault("nan", "it gave NaN or infinity")
 
 @dataclass(slots=True, eq=False)
 class Rung:
+    """One backend for scoring records, with its latency and fault state."""
+
     name: str
     score: Scorer
     probe: ProbeSample
-    """An example that it answered at load."""
+    """An example that the rung answered at load time."""
     code: int = 0
-    """Its code in `RUNG_CODES`."""
+    """The rung's code in `RUNG_CODES`."""
     warned_at: float = -np.inf
 
-    # Its latency, in the present window of a second.
+    # Latency in the current one-second window.
     window_ends: float = -np.inf
     calls: int = 0
     slow_calls: int = 0
     slow_windows: int = 0
-    """In a row, before this one."""
+    """The number of consecutive slow windows before the current one."""
     slow_sample: ProbeSample | None = None
     slow_seconds: float = 0.0
-    """What that sample took."""
+    """How long the rung took on `slow_sample`."""
 
-    # While it is demoted.
+    # Demotion and recovery.
     fault: Fault | None = None
-    probe_at: float = 0.0
-    delay: float = 0.0
-    passes: int = 0
-    returned_at: float = -np.inf
+    next_probe_at: float = 0.0
+    probe_delay: float = 0.0
+    passed_probes: int = 0
+    restored_at: float = -np.inf
 
     def __post_init__(self) -> None:
         self.code = RUNG_CODES[self.name]
 
-    def fails(self, sample: ProbeSample) -> Fault | None:
+    def check_sample(self, sample: ProbeSample) -> Fault | None:
+        """Score a sample. Return the fault, or None if all scores are finite."""
         try:
             return None if np.isfinite(self.score(*sample)).all() else NOT_FINITE
         except Exception as error:

@@ -1,4 +1,4 @@
-"""Checking at load that a rung gives the scores that the original model gave when it was packed."""
+"""The load-time check that a rung gives the scores that the original model gave when packed."""
 
 import logging
 from collections.abc import Sequence
@@ -16,20 +16,20 @@ from shared_core.stages.parse.parser import Parser
 
 log = logging.getLogger("laya_plugins")
 
-FEWEST_EXAMPLES = 8
+MIN_EXAMPLES = 8
 
 _REMEDY = f"pack the model again or, if it was changed on purpose, delete {FILE}"
 
 
 class SelfTestError(RungDownError):
-    """A rung runs, and does not answer as the original did."""
+    """A rung failed the self-test: it does not reproduce the original model's scores."""
 
 
 class SelfTest:
-    """A bundle's made-up records, parsed. Without any, every rung passes.
+    """A bundle's synthetic test records, parsed. If it has none, every rung passes.
 
-    The manifest is the user's to edit. A record is left out if an edit has changed what the model
-    is given for it: a new bound, default or clip, or a category's value that has been renamed.
+    Users may edit the manifest after packing. A record is skipped if such an edit changed the
+    model's input for it, through a new bound, default or clip, or a renamed category value.
     """
 
     def __init__(self, folder: Folder, parser: Parser) -> None:
@@ -37,16 +37,18 @@ class SelfTest:
         self.rows = np.empty(0, np.int64)
         if answers is None:
             return
-        inputs = _inputs(answers, list(parser.fields.values()))
+        inputs = _match_fields(answers, list(parser.fields.values()))
         random = np.random.default_rng(0)
-        for_rules = {f.name: f.example(random) for f in parser.fields.values() if not f.in_model}
+        rule_only_values = {
+            f.name: f.example(random) for f in parser.fields.values() if not f.in_model
+        }
         names = [field.name for field in inputs]
-        records = [for_rules | dict(zip(names, row, strict=True)) for row in answers.records]
+        records = [rule_only_values | dict(zip(names, row, strict=True)) for row in answers.records]
         self.batch = batch = parser.records(records)
         unchanged = [
             row
             for row in range(len(batch))
-            if row not in batch.problems and _is_as_packed(answers, batch, row, inputs)
+            if row not in batch.problems and _is_input_unchanged(answers, batch, row, inputs)
         ]
         self.rows = np.array(unchanged, np.int64)
         if not unchanged:
@@ -57,12 +59,12 @@ class SelfTest:
                 FILE,
             )
 
-    def examples(self, most: int) -> Batch | None:
-        """Some to warm the model up on, which it is known to answer; unless there are too few."""
-        return self.batch.copy(self.rows[:most]) if len(self.rows) >= FEWEST_EXAMPLES else None
+    def examples(self, max_rows: int) -> Batch | None:
+        """Return up to `max_rows` known-good records for warm-up, or None if there are too few."""
+        return self.batch.copy(self.rows[:max_rows]) if len(self.rows) >= MIN_EXAMPLES else None
 
     def check(self, score: Scorer) -> None:
-        """Raises `SelfTestError` unless `score` gives the original's scores."""
+        """Raise `SelfTestError` unless `score` gives the original model's scores."""
         if self.answers is None or not len(self.rows):
             return
         expected = np.array(self.answers.scores)[self.rows]
@@ -72,28 +74,35 @@ class SelfTest:
             raise SelfTestError(f"it fails on the records in {FILE} ({error}); {_REMEDY}") from None
         if scores.shape != expected.shape:
             raise SelfTestError(f"it gives more or fewer scores than {FILE} has; {_REMEDY}")
-        gaps = np.nan_to_num(np.abs(scores - expected), nan=np.inf)
-        if wrong := int((gaps > self.answers.tolerance).any(axis=1).sum()):
+        differences = np.nan_to_num(np.abs(scores - expected), nan=np.inf)
+        if wrong_rows := int((differences > self.answers.tolerance).any(axis=1).sum()):
             raise SelfTestError(
-                f"its scores differ from the packed model's by up to {gaps.max():.2g}, on {wrong} "
-                f"of the {len(gaps)} records in {FILE}; {_REMEDY}"
+                f"its scores differ from the packed model's by up to {differences.max():.2g}, on {wrong_rows} "
+                f"of the {len(differences)} records in {FILE}; {_REMEDY}"
             )
 
 
-def _inputs(answers: KnownAnswers, fields: Sequence[Field]) -> list[Field]:
-    """The field for each stored value: by name, which shows a change of order, or else by place."""
+def _match_fields(answers: KnownAnswers, fields: Sequence[Field]) -> list[Field]:
+    """Return the field for each stored column.
+
+    Fields are matched by name, so that reordered features fail the test. Renamed fields are matched
+    by position.
+    """
     inputs = [field for field in fields if field.in_model]
     if len(inputs) != len(answers.features):
         raise BundleError(
             f"the model was packed with {len(answers.features)} features, and now reads "
-            f"{len(inputs)}; give those for rules `model = false`, or {_REMEDY}"
+            f"{len(inputs)}; set `model = false` on features that only rules read, or {_REMEDY}"
         )
     by_name = {field.name: field for field in inputs}
     renamed = (field for field in inputs if field.name not in answers.features)
     return [by_name.get(name) or next(renamed) for name in answers.features]
 
 
-def _is_as_packed(answers: KnownAnswers, batch: Batch, row: int, inputs: Sequence[Field]) -> bool:
+def _is_input_unchanged(
+    answers: KnownAnswers, batch: Batch, row: int, inputs: Sequence[Field]
+) -> bool:
+    """Return whether the model still gets the same input for this record as when it was packed."""
     for field, value in zip(inputs, answers.records[row], strict=True):
         number = batch.values[row, field.slot]
         clip: Any = getattr(field.feature, "clip", None)

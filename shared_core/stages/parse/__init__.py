@@ -1,1 +1,1 @@
-"""Records in, validated columns out."""
+"""Parses and validates records, and stores them as the columns of a batch."""

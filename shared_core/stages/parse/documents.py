@@ -1,4 +1,4 @@
-"""Callers' JSON, with a limit on how deep it nests."""
+"""Parses callers' JSON with a limit on nesting depth, and looks up dotted names in it."""
 
 import json
 import re
@@ -10,21 +10,30 @@ import numpy as np
 from shared_core.api.errors import InvalidInput, too_large
 
 _ESCAPES = re.compile(rb"\\.", re.DOTALL)
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_NON_DELIMITERS = bytes(set(range(256)) - set(b'"[]{}'))
 
 
 def is_too_deep(document: bytes, limit: int) -> bool:
+    """Return whether JSON nests deeper than `limit` levels, without parsing it."""
     if document.count(b"{") + document.count(b"[") <= limit:
         return False
-    marks = np.frombuffer(_ESCAPES.sub(b"", document).translate(None, _NOT_STRUCTURE), np.uint8)
-    in_string = np.logical_xor.accumulate(marks == ord('"'))
-    brackets = marks[~in_string & (marks != ord('"'))]
-    opens = (brackets == ord("[")) | (brackets == ord("{"))
-    return bool(np.cumsum(opens.astype(np.int8) * 2 - 1, dtype=np.int32).max(initial=0) > limit)
+    delimiters = np.frombuffer(
+        _ESCAPES.sub(b"", document).translate(None, _NON_DELIMITERS), np.uint8
+    )
+    in_string = np.logical_xor.accumulate(delimiters == ord('"'))
+    brackets = delimiters[~in_string & (delimiters != ord('"'))]
+    is_opening = (brackets == ord("[")) | (brackets == ord("{"))
+    return bool(
+        np.cumsum(is_opening.astype(np.int8) * 2 - 1, dtype=np.int32).max(initial=0) > limit
+    )
 
 
 def load(document: bytes, max_depth: int) -> Any:
-    """Parse as leniently as Python does, since its `json.dumps` writes NaN."""
+    """Parse JSON with Python's lenient parser, because Python's `json.dumps` writes NaN.
+
+    Raises:
+        InvalidInput: The document is not JSON in UTF-8, or nests deeper than `max_depth`.
+    """
     if is_too_deep(document, max_depth):
         raise too_large(f"JSON nests deeper than {max_depth} levels (max_json_depth)")
     try:
@@ -34,7 +43,10 @@ def load(document: bytes, max_depth: int) -> Any:
 
 
 def reach(record: Any, name: str) -> Iterator[Any]:
-    """Each value that a dotted name stands for, wherever its dots are taken as nesting."""
+    """Yield every value found under a dotted name, whether each dot is literal or means nesting.
+
+    For example, `a.b` finds both `record["a.b"]` and `record["a"]["b"]`.
+    """
     if not isinstance(record, Mapping):
         return
     if name in record:
@@ -45,4 +57,5 @@ def reach(record: Any, name: str) -> Iterator[Any]:
 
 
 def parents(name: str) -> list[str]:
-    return [name[:at] for at, char in enumerate(name) if char == "."]
+    """Return the prefixes of a dotted name: `a` and `a.b` for `a.b.c`."""
+    return [name[:index] for index, char in enumerate(name) if char == "."]

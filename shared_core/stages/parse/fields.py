@@ -1,7 +1,8 @@
-"""What each feature type accepts, and how it is held in a batch. Strings are in `strings.py`.
+"""What each feature type accepts, and how a batch stores it. String types are in `strings.py`.
 
-A value is first read into a *cell*, either by msgspec, where it has the type that `hint` names, or
-else by `clean`. Cells then become the field's slots of `Batch.values`.
+A value is first read into a *cell*. msgspec does this if the value has the field's `decode_type`,
+and `clean` does it otherwise. Cells are then converted to the field's *slots*, which are its
+columns of `Batch.values`.
 """
 
 import datetime
@@ -22,7 +23,7 @@ from shared_core.stages.parse import scalars
 NAN = math.nan
 LARGEST = sys.float_info.max
 END_OF_YEAR_9999 = 253_402_400_000.0
-"""In seconds since 1970, in any time zone. Any time after 1978 is more, in milliseconds."""
+"""In seconds since 1970, for any time zone. A time in milliseconds after 1978 exceeds this."""
 
 _UNITS = {
     "s": ("seconds", 1),
@@ -33,34 +34,34 @@ _UNITS = {
 
 
 class PastLimitError(ValueError):
-    """A value is of the right type, and too large."""
+    """A value has the right type but exceeds a size limit."""
 
 
 class Field:
-    """A feature, placed in the batch."""
+    """A feature, with its position in the batch and the code that parses its values."""
 
-    direct: ClassVar[bool] = True
-    """Whether a cell is the slot's number already. If not, `numbers` converts a column of them."""
+    cell_is_number: ClassVar[bool] = True
+    """Whether a cell is already the slot's number. If not, `numbers` converts the cells."""
     numeric: ClassVar[bool] = True
-    """Whether it can come as a column of an array."""
+    """Whether callers can send the field as a column of a numeric array."""
 
-    hint: Any
+    decode_type: Any
     expected: str
     width = 1
     low, high = -LARGEST, LARGEST
     default = NAN
     listed: Sequence[str | int] = ()
-    """A category's values. If it has any, its slot holds a position among them, or `UNLISTED`."""
+    """A category's values. If there are any, the slot holds an index into them, or `UNLISTED`."""
     keeps_unlisted = False
-    """Whether its slot tells unlisted values apart: see `UNLISTED`."""
+    """Whether different unlisted values get different codes. See `UNLISTED`."""
     is_strict = True
-    """Whether values that are probably mistakes are refused. An audit takes what a server took."""
+    """Whether probable mistakes are refused. An audit accepts whatever the server accepted."""
     per_second = 1
-    """For a time: how many of the unit that callers give it in make a second."""
+    """For a time field, the number of the caller's time units in one second."""
     table: NDArray[Any] | None = None
-    """A row of numbers for each of those, for the lookup encoding."""
+    """For the lookup encoding, a row of numbers for each listed value."""
     digest = ""
-    """Of the files that it has read."""
+    """A hash of the files that the field was loaded from, if any."""
 
     def __init__(self, feature: Any, index: int, slot: int) -> None:
         self.feature = feature
@@ -78,49 +79,51 @@ class Field:
         return float(self.clean(self.feature.default))
 
     def take_anything(self) -> None:
+        """Turn off the checks for probable mistakes, including the bounds on a time."""
         self.is_strict = False
         if self.type == "time":
             self.low, self.high = -LARGEST, LARGEST
 
     def is_missing(self, value: object) -> bool:
+        """Return whether a caller's value counts as missing for this field."""
         return scalars.is_missing(value)
 
     def clean(self, value: object) -> Any:
-        """The cell for a value that is not missing. Raises `ValueError` or `TypeError`."""
+        """Convert a value that is not missing to a cell. Raises `ValueError` or `TypeError`."""
         raise TypeError
 
     def numbers(self, cells: Sequence[Any]) -> Any:
-        """The slots for a column of cells, as something that broadcasts to `[width, rows]`."""
+        """Convert a column of cells to slot values that broadcast to `[width, rows]`."""
         return cells
 
     def strings_in(self, batch: Batch, rows: Rows | None = None) -> list[str]:
-        """The column of a text, id or category; `""` where it is missing."""
+        """Return the column of a text, id or category as strings, with `""` for missing."""
         records = batch.cells if rows is None else map(batch.cells.__getitem__, rows.tolist())
         return self.strings([cells[self.index] for cells in records])
 
     def values_in(self, batch: Batch, rows: Rows) -> list[Any]:
-        """The column of a category, as its model knows the values."""
+        """Return the column of a category, with the values in the form that the model expects."""
         raise TypeError(f"{self.name} is a {self.type}")
 
     def strings(self, cells: Sequence[Any]) -> list[str]:
-        """A column of cells as rules see it, for the types that are strings."""
+        """Convert a column of cells to the strings that rules see. For string types only."""
         raise TypeError(f"{self.name} is a {self.type}")
 
     def key(self, text: str) -> str:
-        """What two strings of this field must share to be equal."""
+        """Return the comparison key of a string. Two values are equal if their keys are equal."""
         return text
 
     def example(self, random: np.random.Generator) -> Any:
-        """A valid value, for warming up and probing a model."""
+        """Return a valid value, for warming up and probing a model."""
         return 0.0
 
 
 class NumberField(Field):
-    hint = float
+    decode_type = float
     feature: features.Number
 
-    def __init__(self, feature: features.Number, *place: Any) -> None:
-        super().__init__(feature, *place)
+    def __init__(self, feature: features.Number, *placement: Any) -> None:
+        super().__init__(feature, *placement)
         self.low = -LARGEST if feature.min is None else feature.min
         self.high = LARGEST if feature.max is None else feature.max
         bounds = [f"at least {feature.min:.15g}"] if feature.min is not None else []
@@ -135,7 +138,7 @@ class NumberField(Field):
 
 
 class BoolField(Field):
-    hint = bool
+    decode_type = bool
     expected = "true or false"
     low, high = 0.0, 1.0
 
@@ -147,14 +150,14 @@ class BoolField(Field):
 
 
 class VectorField(Field):
-    direct = False
+    cell_is_number = False
     low, high = float(np.finfo(np.float32).min), float(np.finfo(np.float32).max)
 
-    def __init__(self, feature: features.Vector, *place: Any) -> None:
+    def __init__(self, feature: features.Vector, *placement: Any) -> None:
         self.width = size = feature.size
-        self.hint = Annotated[list[float], msgspec.Meta(min_length=size, max_length=size)]
+        self.decode_type = Annotated[list[float], msgspec.Meta(min_length=size, max_length=size)]
         self.expected = f"a list of {size} finite numbers"
-        super().__init__(feature, *place)
+        super().__init__(feature, *placement)
 
     def _default_number(self) -> float:
         return float(self.feature.default)
@@ -169,27 +172,27 @@ class VectorField(Field):
         return [NAN if scalars.is_missing(item) else scalars.to_number(item) for item in value]
 
     def numbers(self, cells: Sequence[Any]) -> Any:
-        absent = np.full(self.width, NAN)
-        return np.array([absent if cell is None else cell for cell in cells], np.float64).T
+        missing_row = np.full(self.width, NAN)
+        return np.array([missing_row if cell is None else cell for cell in cells], np.float64).T
 
     def example(self, random: np.random.Generator) -> Any:
         return random.normal(size=self.width)
 
 
 class TimeField(Field):
-    """Its slot holds seconds since the Unix epoch."""
+    """A time. Its slot holds seconds since the Unix epoch."""
 
-    direct = False
-    hint = float | datetime.datetime
+    cell_is_number = False
+    decode_type = float | datetime.datetime
 
-    def __init__(self, feature: features.Time, *place: Any) -> None:
+    def __init__(self, feature: features.Time, *placement: Any) -> None:
         unit, self.per_second = _UNITS[feature.unit or "s"]
         self.expected = f"an ISO 8601 time, or {unit} since 1970"
         if feature.unit != "s":
             self.low, self.high = -END_OF_YEAR_9999, END_OF_YEAR_9999
         if feature.unit is None:
             self.expected += '; if this is milliseconds, give the feature `unit = "ms"`'
-        super().__init__(feature, *place)
+        super().__init__(feature, *placement)
 
     def _default_number(self) -> float:
         return scalars.to_seconds(self.feature.default)

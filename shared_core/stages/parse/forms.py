@@ -1,4 +1,4 @@
-"""The forms in which Python callers give records, reduced to two: a list or an array."""
+"""Converts the input forms that Python callers use to one of two: a list of records or an array."""
 
 from collections import Counter
 from collections.abc import Container, Mapping
@@ -14,54 +14,54 @@ RecordsOrArray = list[Any] | NDArray[Any]
 
 
 def single(record: Any) -> RecordsOrArray:
-    """One record, as a batch of one."""
+    """Wrap one record as a batch of one."""
     if isinstance(record, np.ndarray):
         return record[None]
     return [record.to_dict() if hasattr(record, "to_numpy") else record]  # a pandas Series
 
 
 def rows(
-    given: Any, columns: Container[str] | None = None, candidate_columns: Container[str] = ()
+    data: Any, columns: Container[str] | None = None, candidate_columns: Container[str] = ()
 ) -> RecordsOrArray:
     """Reduce records, a DataFrame or an array to a list of records or a 2-D array.
 
     Args:
-        given: What the caller passed.
+        data: What the caller passed.
         columns: The columns of a DataFrame to read; None for all.
         candidate_columns: More columns, which only a shadow or canary reads. They cause no error.
 
     Raises:
-        InvalidInput: It is none of those forms.
+        InvalidInput: `data` has none of these forms.
     """
-    if isinstance(given, np.ma.MaskedArray):
-        return np.ma.filled(given.astype(np.float64), np.nan)
-    if isinstance(given, np.ndarray):
-        return given if given.dtype.kind in "fiub" else _numbers(given)
-    if hasattr(given, "columns") and hasattr(given, "to_numpy"):
-        return _frame(given, columns, candidate_columns)
-    if isinstance(given, Mapping | str | bytes) or not hasattr(given, "__iter__"):
-        raise InvalidInput(f"got {show(given)}; expected records, a DataFrame or a 2-D array")
-    items = given if isinstance(given, list) else list(given)
+    if isinstance(data, np.ma.MaskedArray):
+        return np.ma.filled(data.astype(np.float64), np.nan)
+    if isinstance(data, np.ndarray):
+        return data if data.dtype.kind in "fiub" else _to_float_array(data)
+    if hasattr(data, "columns") and hasattr(data, "to_numpy"):
+        return _frame_to_records(data, columns, candidate_columns)
+    if isinstance(data, Mapping | str | bytes) or not hasattr(data, "__iter__"):
+        raise InvalidInput(f"got {show(data)}; expected records, a DataFrame or a 2-D array")
+    items = data if isinstance(data, list) else list(data)
     if items and hasattr(items[0], "_asdict"):  # named tuples, as a DataFrame's itertuples gives
         return [item._asdict() if hasattr(item, "_asdict") else item for item in items]
     is_array = items and all(isinstance(item, list | tuple | np.ndarray) for item in items)
-    return _numbers(items) if is_array else items
+    return _to_float_array(items) if is_array else items
 
 
-def _numbers(items: Any) -> NDArray[np.float64]:
+def _to_float_array(items: Any) -> NDArray[np.float64]:
     try:
         return np.array(items, np.float64)
     except (TypeError, ValueError, OverflowError) as error:
         raise InvalidInput(f"expected mappings, or an array of numbers: {error}") from None
 
 
-def _frame(
+def _frame_to_records(
     frame: Any, columns: Container[str] | None, candidate_columns: Container[str]
 ) -> list[dict[str, Any]]:
     labels = [label for label in frame.columns if columns is None or str(label) in columns]
     if len(set(labels)) < len(labels):
-        twice = next(label for label in labels if labels.count(label) > 1)
-        raise InvalidInput(f"the DataFrame has two columns named {twice!r}; drop one")
+        duplicate = next(label for label in labels if labels.count(label) > 1)
+        raise InvalidInput(f"the DataFrame has two columns named {duplicate!r}; drop one")
     if not labels:
         return [dict.fromkeys(map(str, frame.columns[:1]))] * len(frame)
     if candidate_columns:

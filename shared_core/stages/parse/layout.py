@@ -1,4 +1,4 @@
-"""From a manifest's features to fields, each with its slots and the files that it needs."""
+"""Builds the fields for a manifest's features, assigns their slots and loads their files."""
 
 import hashlib
 from collections.abc import Sequence
@@ -20,9 +20,9 @@ from shared_core.stages.parse.strings import (
 )
 
 MAX_ENUM_VALUES = 2000
-MAPPED_FROM_BYTES = 16 * 1024 * 1024
+MIN_MMAP_BYTES = 16 * 1024 * 1024
 
-_PLAIN: dict[type, type[Field]] = {
+_SIMPLE_FIELD_CLASSES: dict[type, type[Field]] = {
     features.Number: NumberField,
     features.Bool: BoolField,
     features.Vector: VectorField,
@@ -32,25 +32,30 @@ _PLAIN: dict[type, type[Field]] = {
 
 
 def lay_out(
-    listed: Sequence[features.Feature],
+    declared_features: Sequence[features.Feature],
     folder: Folder,
     settings: Settings,
     for_python_model: bool = False,
 ) -> list[Field]:
+    """Create a field for each feature, with consecutive slots in manifest order.
+
+    Raises:
+        BundleError: A category's file of values or its lookup table is invalid.
+    """
     fields: list[Field] = []
-    for index, feature in enumerate(listed):
-        place = index, fields[-1].slots.stop if fields else 0
+    for index, feature in enumerate(declared_features):
+        placement = index, fields[-1].slots.stop if fields else 0
         if isinstance(feature, features.Category):
-            fields.append(_category(feature, folder, for_python_model, *place))
+            fields.append(_category_field(feature, folder, for_python_model, *placement))
         elif isinstance(feature, features.Text):
-            fields.append(TextField(feature, settings.max_text_chars, *place))
+            fields.append(TextField(feature, settings.max_text_chars, *placement))
         else:
-            fields.append(_PLAIN[type(feature)](feature, *place))
+            fields.append(_SIMPLE_FIELD_CLASSES[type(feature)](feature, *placement))
     return fields
 
 
-def _category(
-    feature: features.Category, folder: Folder, for_python_model: bool, *place: Any
+def _category_field(
+    feature: features.Category, folder: Folder, for_python_model: bool, *placement: Any
 ) -> Field:
     digest = hashlib.sha256()
     values: Sequence[str | int] = feature.values
@@ -62,15 +67,15 @@ def _category(
             raise BundleError(
                 f"{feature.values}: a line is blank or repeated; list each value once"
             )
-    kind = CategoryField if 0 < len(values) <= MAX_ENUM_VALUES else OpenCategoryField
-    unlisted = vocabulary.shared_code
+    field_class = CategoryField if 0 < len(values) <= MAX_ENUM_VALUES else OpenCategoryField
+    unlisted_code = vocabulary.shared_code
     if feature.encoding == "catboost":
-        unlisted = vocabulary.catboost_code
-    elif for_python_model and feature.model and values:  # it is given the caller's own values
-        unlisted = vocabulary.distinct_code
-    field = kind(feature, values, unlisted, *place)
+        unlisted_code = vocabulary.catboost_code
+    elif for_python_model and feature.model and values:  # the model sees unlisted values too
+        unlisted_code = vocabulary.distinct_code
+    field = field_class(feature, values, unlisted_code, *placement)
     if feature.table:
-        field.table = _table(folder, feature.table, len(values))
+        field.table = _load_table(folder, feature.table, len(values))
         with folder.path(feature.table).open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
     if feature.table or isinstance(feature.values, str):
@@ -78,16 +83,16 @@ def _category(
     return field
 
 
-def _table(folder: Folder, name: str, values: int) -> Any:
+def _load_table(folder: Folder, name: str, value_count: int) -> Any:
     path = folder.path(name)
     try:
-        table = np.load(path, "r" if path.stat().st_size >= MAPPED_FROM_BYTES else None)
-        fits = table.dtype.kind in "fiu" and table.ndim in (1, 2) and table.size > 0
+        table = np.load(path, "r" if path.stat().st_size >= MIN_MMAP_BYTES else None)
+        is_valid = table.dtype.kind in "fiu" and table.ndim in (1, 2) and table.size > 0
     except (ValueError, OSError, EOFError, AttributeError):
-        fits = False
-    if not fits or len(table) not in (values, values + 1):
+        is_valid = False
+    if not is_valid or len(table) not in (value_count, value_count + 1):
         raise BundleError(
-            f"{name}: expected a .npy file of numbers with a row for each of the {values} values, "
-            "and perhaps one more for the unlisted"
+            f"{name}: expected a .npy file of numbers with a row for each of the {value_count} values, "
+            "and optionally one more row for unlisted values"
         )
     return table.reshape(len(table), -1)

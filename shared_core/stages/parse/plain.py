@@ -1,4 +1,4 @@
-"""A parsed batch as plain records again, which parse to the same batch."""
+"""Converts a parsed batch back to plain records, which parse to the same batch."""
 
 import json
 from collections.abc import Sequence
@@ -12,25 +12,26 @@ from shared_core.stages.parse.strings import Turns
 
 
 def records(batch: Batch, fields: Sequence[Field]) -> list[dict[str, Any]]:
-    """With defaults filled in, times as numbers, and `None` for what is missing."""
+    """Return the records, with defaults filled in, times as numbers and `None` for missing."""
     names, columns = [field.name for field in fields], [column(batch, f) for f in fields]
     rows = zip(*columns, strict=True) if columns else [()] * len(batch)
     return [dict(zip(names, row)) for row in rows]  # noqa: B905
 
 
 def column(batch: Batch, field: Field) -> list[Any]:
+    """Return one field's value for every row, in the form that `records` describes."""
     numbers = batch.values[:, field.slots if field.type == "vector" else field.slot]
-    is_known = np.isfinite(numbers)
+    is_present = np.isfinite(numbers)
     if field.per_second != 1:
         scaled = numbers * field.per_second
         numbers = np.where(scaled.round() / field.per_second == numbers, scaled.round(), scaled)
-    if field.keeps_unlisted:  # with their spaces and case, as the model is given them
+    if field.keeps_unlisted:  # keep spaces and case, because the model sees them
         values = np.array(list(map(str, field.values_in(batch, np.arange(len(batch))))), object)
     elif field.numeric:
         values = np.asarray(numbers == 1 if field.type == "bool" else numbers, object)
     else:
         values = np.array(field.strings_in(batch), object)
-    values[~is_known] = None
+    values[~is_present] = None
     if getattr(field.feature, "structured", False):
-        return [json.loads(own) if isinstance(own, Turns) else own for own in values]
+        return [json.loads(text) if isinstance(text, Turns) else text for text in values]
     return list(values.tolist())

@@ -1,8 +1,8 @@
-"""From records (mappings, or JSON as bytes) to rows of cells.
+"""Reads records (mappings, or JSON as bytes) into rows of cells.
 
-Most records are read by msgspec, in C, into a struct made from the schema. One that does not fit it
-(a numeric string, a NumPy scalar, a mistake) is read again in Python, which defines what is valid
-and words the errors.
+Most records are decoded by msgspec, in C, into a struct built from the schema. A record that does
+not fit the struct (because of a numeric string, a NumPy scalar or a mistake) is read again in
+Python. That slow path defines what is valid, and produces the error messages.
 """
 
 import contextlib
@@ -21,23 +21,24 @@ from shared_core.stages.parse.fields import NAN, Field, PastLimitError
 Cells = tuple[Any, ...]
 
 # Lone surrogates raise UnicodeError, which is a ValueError like msgspec's own errors.
-_DOES_NOT_FIT = (msgspec.DecodeError, ValueError, OverflowError, RecursionError)
+_DECODE_ERRORS = (msgspec.DecodeError, ValueError, OverflowError, RecursionError)
 
 
-class _Shape:
-    """A struct for records that spell dotted names in one way: all flat, or all nested."""
+class _StructDecoder:
+    """A msgspec decoder for records whose dotted names are either all flat or all nested."""
 
     def __init__(self, fields: Sequence[Field], *, nest: bool) -> None:
         names = {field.name for field in fields}
         paths = {tuple(f.name.split(".")) if nest else (f.name,): f for f in fields}
-        # A record that also has another spelling must not fit, or a clash would go unseen.
+        # A record that also spells a name another way must fail to decode, so that the slow path
+        # can detect conflicting values.
         parents = {parent for name in names for parent in documents.parents(name)}
         attributes: dict[Field, str] = {}
         self.struct = self._define(paths, () if nest else parents - names, "", attributes)
         self.decode = msgspec.json.Decoder(self.struct).decode
         self.cells: Callable[[Any], Cells] = msgspec.structs.astuple
         if parents:
-            # With one name attrgetter gives no tuple, so ask for one more and drop it.
+            # attrgetter returns a tuple only for several names, so add one more and drop it.
             getter = attrgetter(*(attributes[field] for field in fields), "__class__")
             self.cells = lambda struct: getter(struct)[:-1]
 
@@ -54,13 +55,17 @@ class _Shape:
             attribute = f"a{len(members)}"
             if field := paths.get((head,)):
                 attributes[field] = prefix + attribute
-                members[head] = (attribute, field.hint | None, NAN if field.direct else None)
+                members[head] = (
+                    attribute,
+                    field.decode_type | None,
+                    NAN if field.cell_is_number else None,
+                )
             else:
-                below = {path[1:]: f for path, f in paths.items() if path[0] == head}
-                inner = cls._define(below, (), f"{prefix}{attribute}.", attributes)
+                child_paths = {path[1:]: f for path, f in paths.items() if path[0] == head}
+                inner = cls._define(child_paths, (), f"{prefix}{attribute}.", attributes)
                 members[head] = (attribute, inner, inner())
-        joined = {".".join(path[:end]) for path in paths for end in range(2, len(path) + 1)}
-        for key in {*forbidden, *joined}:
+        dotted_keys = {".".join(path[:end]) for path in paths for end in range(2, len(path) + 1)}
+        for key in {*forbidden, *dotted_keys}:
             members[key] = (f"a{len(members)}", None, None)
         keys = {member[0]: key for key, member in members.items()}
         return msgspec.defstruct("Record", members.values(), rename=keys, frozen=True, gc=False)
@@ -77,31 +82,31 @@ class RecordReader:
     def __init__(self, fields: Sequence[Field], max_json_depth: int) -> None:
         self._fields = fields
         self._max_depth = max_json_depth
-        self._shapes = []
+        self._decoders = []
         self._names = names = {field.name for field in fields}
         parents = {parent for name in names for parent in documents.parents(name)}
         # msgspec cannot name a member with these characters.
         if not any(char in '"\\' or char < " " for name in names for char in name):
             if parents and not parents & names:
-                self._shapes.append(_Shape(fields, nest=True))
-            self._shapes.append(_Shape(fields, nest=False))
+                self._decoders.append(_StructDecoder(fields, nest=True))
+            self._decoders.append(_StructDecoder(fields, nest=False))
 
     def read(self, records: Sequence[Any]) -> tuple[list[Cells], dict[int, Problem]]:
-        """Each record's cells, and the problems of those that could not be read."""
+        """Return each record's cells, and the problem of each row that could not be read."""
         if (rows := self._read_typed(records)) is not None:
             return rows, {}
         rows, problems = [], {}
         for row, record in enumerate(records):
             typed = self._read_typed([record]) if len(records) > 1 else None
             try:
-                rows.append(typed[0] if typed else self.read_carefully(record))
+                rows.append(typed[0] if typed else self._read_in_python(record))
             except InvalidInput as error:
-                rows.append(self._ids_of(record))
+                rows.append(self._id_cells(record))
                 problems[row] = Problem(error.message, past_limit=error.http_status == 413)
         return rows, problems
 
-    def _ids_of(self, record: Any) -> Cells:
-        """What a trace can find an invalid record by."""
+    def _id_cells(self, record: Any) -> Cells:
+        """Return cells that hold only a record's ids, so that an invalid record can be traced."""
         cells: list[Any] = [None] * len(self._fields)
         with contextlib.suppress(InvalidInput):
             for field in (field for field in self._fields if field.type == "id"):
@@ -114,26 +119,27 @@ class RecordReader:
         return tuple(cells)
 
     def read_typed_one(self, record: Any) -> Cells | None:
-        """A mapping's cells, if it fits the schema's types as it is."""
-        for shape in self._shapes:
+        """Return a mapping's cells if it already has the schema's types, or else None."""
+        for decoder in self._decoders:
             try:
-                return shape.cells(msgspec.convert(record, shape.struct))
-            except _DOES_NOT_FIT:
+                return decoder.cells(msgspec.convert(record, decoder.struct))
+            except _DECODE_ERRORS:
                 continue
         return None
 
     def _read_typed(self, records: Sequence[Any]) -> list[Cells] | None:
         as_json = bool(records) and type(records[0]) is bytes
-        for shape in self._shapes:
+        for decoder in self._decoders:
             try:
                 if as_json and any(map(documents.is_too_deep, records, repeat(self._max_depth))):
                     return None
-                return shape.read(records, as_json)
-            except (*_DOES_NOT_FIT, TypeError, AttributeError, LookupError):  # of several forms
+                return decoder.read(records, as_json)
+            except (*_DECODE_ERRORS, TypeError, AttributeError, LookupError):  # mixed record types
                 continue
         return None
 
-    def read_carefully(self, record: Any) -> Cells:
+    def _read_in_python(self, record: Any) -> Cells:
+        """Read one record in Python, converting its values. Raises `InvalidInput`."""
         if isinstance(record, bytes):
             record = documents.load(record, self._max_depth)
         if not isinstance(record, Mapping):
@@ -143,19 +149,22 @@ class RecordReader:
     def _cell(self, field: Field, record: Mapping[str, Any]) -> Any:
         if "." not in field.name:
             return _clean(field, record.get(field.name))
-        given = [v for v in documents.reach(record, field.name) if not field.is_missing(v)]
-        cells = [_clean(field, value) for value in given]
+        values = [v for v in documents.reach(record, field.name) if not field.is_missing(v)]
+        cells = [_clean(field, value) for value in values]
         if any(_comparable(cell) != _comparable(cells[0]) for cell in cells[1:]):
             raise InvalidInput(
-                f"field {field.name!r} is {show(given[0])} as a dotted key and "
-                f"{show(given[-1])} when nested; expected one value"
+                f"field {field.name!r} is {show(values[0])} as a dotted key and "
+                f"{show(values[-1])} when nested; expected one value"
             )
-        # Taken for missing, a parent of the wrong shape would let a default slip past a rule.
+        # A parent that is not an object is an error. If it counted as missing, the default would
+        # be used and the record could evade a rule.
         for parent in () if cells else set(documents.parents(field.name)) - self._names:
             for value in documents.reach(record, parent):
                 if not isinstance(value, Mapping) and not scalars.is_missing(value):
-                    found = f"field {parent!r} is {show(value)}"
-                    raise InvalidInput(f"{found}; expected an object that holds {field.name!r}")
+                    description = f"field {parent!r} is {show(value)}"
+                    raise InvalidInput(
+                        f"{description}; expected an object that holds {field.name!r}"
+                    )
         return cells[0] if cells else None
 
 

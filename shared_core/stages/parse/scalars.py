@@ -1,6 +1,6 @@
-"""What counts as missing, as a number, a truth value, a time or a name.
+"""Defines which values are missing, and converts values to numbers, bools, times and names.
 
-Each `to_` function raises `ValueError` or `TypeError` for a value that it does not take.
+Each `to_` function raises `ValueError` or `TypeError` for a value that it does not accept.
 """
 
 import datetime
@@ -11,11 +11,11 @@ from decimal import Decimal
 
 import numpy as np
 
-_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_BOOL_WORDS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
 def is_missing(value: object) -> bool:
-    """`None`, `""`, NaN, and the missing values of NumPy and pandas."""
+    """Return whether a value is `None`, a blank string, NaN, or a NumPy or pandas missing value."""
     if isinstance(value, str):
         return not value.strip()
     if isinstance(value, float | np.floating):
@@ -26,9 +26,12 @@ def is_missing(value: object) -> bool:
 
 
 def to_number(value: object) -> float:
+    """Convert a real number, a `Decimal` or a numeric string to a float. A bool is refused."""
     if isinstance(value, bool) or not isinstance(value, str | numbers.Real | Decimal):
         raise TypeError
-    if isinstance(value, str) and "_" in value:  # Python alone reads "1_000"
+    if (
+        isinstance(value, str) and "_" in value
+    ):  # `float` would accept "1_000", which is Python syntax
         raise ValueError
     try:
         return float(value)
@@ -37,16 +40,17 @@ def to_number(value: object) -> float:
 
 
 def to_bool(value: object) -> bool:
+    """Convert a bool, 1 or 0, or "true", "false", "yes" or "no" in any case, to a bool."""
     if isinstance(value, bool | np.bool_):
         return bool(value)
-    truth = _TRUTH.get(to_name(value).strip().lower().removesuffix(".0"))
+    truth = _BOOL_WORDS.get(to_name(value).strip().lower().removesuffix(".0"))
     if truth is None:
         raise ValueError
     return truth
 
 
 def to_time(value: object) -> datetime.datetime | float:
-    """A date and time, or else a number, whose unit the caller knows."""
+    """Convert a value to a datetime, or else to a number whose unit the caller knows."""
     if isinstance(value, str):
         if len(value) == 8 and value.isdigit():  # 20260131 is a date, and not a moment in 1970
             return datetime.datetime.fromisoformat(value)
@@ -64,7 +68,7 @@ def to_time(value: object) -> datetime.datetime | float:
 
 
 def to_seconds(value: object) -> float:
-    """Seconds since the Unix epoch. A time without an offset is in UTC."""
+    """Convert a time to seconds since the Unix epoch. A time without an offset is in UTC."""
     time = to_time(value)
     if isinstance(time, datetime.datetime):
         return (time if time.tzinfo else time.replace(tzinfo=datetime.UTC)).timestamp()
@@ -72,9 +76,9 @@ def to_seconds(value: object) -> float:
 
 
 def to_name(value: object) -> str:
-    """A string as it is, or a number as its digits, so that 7, 7.0 and "7" are one category."""
+    """Return a string unchanged or a number as its digits, so that 7, 7.0 and "7" are equal."""
     if isinstance(value, str):
-        return str.__str__(value)  # of a subclass, such as an enum, the plain string
+        return str.__str__(value)  # gives the plain string for a subclass, such as an enum
     if isinstance(value, uuid.UUID):
         return str(value)
     if isinstance(value, numbers.Integral) and not isinstance(value, bool):

@@ -28,7 +28,7 @@ from shared_core.stages.parse.vocabulary import (
 
 
 class BaseCategoryField(Field):
-    """What both kinds of category have: a list of values, and a code for those outside it."""
+    """The base of both category fields: a list of values, and a code for unlisted values."""
 
     numeric = False
     expected = "a string or a number"
@@ -37,34 +37,42 @@ class BaseCategoryField(Field):
         self,
         feature: features.Category,
         values: Sequence[str | int],
-        unlisted: UnlistedCode,
-        *place: Any,
+        unlisted_code: UnlistedCode,
+        *placement: Any,
     ) -> None:
-        self.listed, self.keeps_unlisted = values, unlisted is not shared_code
-        self._lists_blank = any(isinstance(value, str) and not value.strip() for value in values)
-        self._lists_integers = bool(values) and all(isinstance(value, int) for value in values)
-        self._unlisted = (lambda text: unlisted(trim(text))) if self._lists_integers else unlisted
+        self.listed, self.keeps_unlisted = values, unlisted_code is not shared_code
+        self._has_blank_value = any(
+            isinstance(value, str) and not value.strip() for value in values
+        )
+        self._has_integer_values = bool(values) and all(isinstance(value, int) for value in values)
+        self._unlisted_code = (
+            (lambda text: unlisted_code(trim(text))) if self._has_integer_values else unlisted_code
+        )
         self._index_values()
-        super().__init__(feature, *place)
+        super().__init__(feature, *placement)
 
     def _index_values(self) -> None:
-        """Build whatever finds a value's code."""
+        """Build the lookup from a value to its code."""
 
     def is_missing(self, value: object) -> bool:
-        return not (self._lists_blank and isinstance(value, str)) and scalars.is_missing(value)
+        return not (self._has_blank_value and isinstance(value, str)) and scalars.is_missing(value)
 
     def values_in(self, batch: Batch, rows: Rows) -> list[Any]:
-        """The listed values, the caller's own where they are not listed, and NaN if missing."""
+        """Return each row's listed value, the caller's value if unlisted, or NaN if missing."""
         codes = batch.values[rows, self.slot].tolist()
         return [
-            self.listed[int(code)] if code >= 0 else self._given(batch, row) if code < 0 else NAN
+            self.listed[int(code)]
+            if code >= 0
+            else self._caller_value(batch, row)
+            if code < 0
+            else NAN
             for row, code in zip(rows.tolist(), codes, strict=True)
         ]
 
-    def _given(self, batch: Batch, row: int) -> str | int:
+    def _caller_value(self, batch: Batch, row: int) -> str | int:
         cell = batch.cells[row][self.index]
         text = str(getattr(cell, "text", cell))
-        if not self._lists_integers:
+        if not self._has_integer_values:
             return text
         return int(trim(text)) if re.fullmatch(r"-?[0-9]{1,30}", trim(text)) else trim(text)
 
@@ -73,22 +81,24 @@ class CategoryField(BaseCategoryField):
     """A category whose values are few enough to be decoded as an enum."""
 
     def _index_values(self) -> None:
-        self.hint = vocabulary(self.listed, self._unlisted)
-        self._codes = {code.text: code for code in self.hint}
+        self.decode_type = vocabulary(self.listed, self._unlisted_code)
+        self._codes = {code.text: code for code in self.decode_type}
 
     def clean(self, value: object) -> Any:
         name = scalars.to_name(value)
-        return self._codes[name] if name in self._codes else self.hint(name)
+        return self._codes[name] if name in self._codes else self.decode_type(name)
 
     def strings(self, cells: Sequence[Any]) -> list[str]:
-        absent = "" if self.feature.default is None else str(self.feature.default)
+        default_text = "" if self.feature.default is None else str(self.feature.default)
         texts = (
-            absent if c is None or c != c else c.text if c >= 0 else c.text.strip() for c in cells
+            default_text if c is None or c != c else c.text if c >= 0 else c.text.strip()
+            for c in cells
         )
         return list(texts)
 
     def key(self, text: str) -> str:
-        # The space keeps a value that folds to several listed ones apart from each of them.
+        # An unlisted value may fold to the same text as several listed ones. The leading space
+        # keeps its key distinct from theirs.
         code = self.clean(text)
         return code.text if code >= 0 else f" {fold(text)}"
 
@@ -97,11 +107,11 @@ class CategoryField(BaseCategoryField):
 
 
 class StringField(Field):
-    """An id. Its slot says only whether it is there; rules get the string from the cells."""
+    """An id. Its slot records only whether it is present. Rules read the string from the cells."""
 
-    direct = False
+    cell_is_number = False
     numeric = False
-    hint: Any = (
+    decode_type: Any = (
         Annotated[str, msgspec.Meta(pattern=r"\S")]
         | Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
     )
@@ -117,8 +127,8 @@ class StringField(Field):
         return list(map({None: NAN}.get, cells, repeat(0.0)))
 
     def strings(self, cells: Sequence[Any]) -> list[str]:
-        absent = "" if self.feature.default is None else self.feature.default
-        return [trim(str(absent if cell is None else cell)) for cell in cells]
+        default_text = "" if self.feature.default is None else self.feature.default
+        return [trim(str(default_text if cell is None else cell)) for cell in cells]
 
     def key(self, text: str) -> str:
         return trim(text)
@@ -128,30 +138,36 @@ class StringField(Field):
 
 
 class OpenCategoryField(BaseCategoryField, StringField):
-    """A category read as a string: it has a great many values, is hashed, or lists none."""
+    """A category that is decoded as a string, because it has many values, is hashed or lists none."""
 
     def _index_values(self) -> None:
-        self._exact = {str(value): position for position, value in enumerate(self.listed)}
-        spellings = Counter(map(fold, self._exact))
-        self._folded = {fold(v): at for v, at in self._exact.items() if spellings[fold(v)] == 1}
+        self._exact_codes = {str(value): position for position, value in enumerate(self.listed)}
+        fold_counts = Counter(map(fold, self._exact_codes))
+        self._folded_codes = {
+            fold(v): code for v, code in self._exact_codes.items() if fold_counts[fold(v)] == 1
+        }
 
     def _default_number(self) -> float:
-        return self._number(self.feature.default)
+        return self._code(self.feature.default)
 
-    def _number(self, cell: str | int | None) -> float:
+    def _code(self, cell: str | int | None) -> float:
         if cell is None:
             return NAN
         text = str(cell)
         if self.feature.size:
             return float(zlib.crc32(fold(text).encode(errors="replace")) % self.feature.size)
-        position = self._exact[text] if text in self._exact else self._folded.get(fold(text))
-        return self._unlisted(text) if position is None else position
+        position = (
+            self._exact_codes[text]
+            if text in self._exact_codes
+            else self._folded_codes.get(fold(text))
+        )
+        return self._unlisted_code(text) if position is None else position
 
     def numbers(self, cells: Sequence[Any]) -> Any:
-        return list(map(self._number, cells))
+        return list(map(self._code, cells))
 
     def key(self, text: str) -> str:
-        is_listed = self.listed and (position := self._number(text)) >= 0
+        is_listed = self.listed and (position := self._code(text)) >= 0
         return str(self.listed[int(position)]) if is_listed else f" {fold(text)}"
 
     def example(self, random: np.random.Generator) -> Any:
@@ -163,21 +179,24 @@ class OpenCategoryField(BaseCategoryField, StringField):
 
 
 class Turns(str):
-    """The JSON of a list, such as a conversation. A model may read it unlike that same text."""
+    """The JSON text of a list, such as a conversation.
+
+    It has its own type because a model may treat a list differently from the same text as a string.
+    """
 
     __slots__ = ()
 
 
 class TextField(StringField):
-    """If the model reads it, its slots hold 144 bits of its hash, for the cache to key on."""
+    """A text. If the model reads it, its slots hold a 144-bit hash of it, as the cache key."""
 
-    def __init__(self, feature: features.Text, limit: int, *place: Any) -> None:
+    def __init__(self, feature: features.Text, max_chars: int, *placement: Any) -> None:
         self.width = 3 if feature.model else 1
-        self._limit = limit
-        self.hint = Annotated[str, msgspec.Meta(max_length=limit)]
+        self._max_chars = max_chars
+        self.decode_type = Annotated[str, msgspec.Meta(max_length=max_chars)]
         kinds = "a text, an object or a list" if feature.structured else "a text"
-        self.expected = f"{kinds} of at most {limit:,} characters (max_text_chars)"
-        super().__init__(feature, *place)
+        self.expected = f"{kinds} of at most {max_chars:,} characters (max_text_chars)"
+        super().__init__(feature, *placement)
 
     def is_missing(self, value: object) -> bool:
         return not isinstance(value, str) and scalars.is_missing(value)
@@ -190,13 +209,13 @@ class TextField(StringField):
             text = scalars.to_name(value)
         else:
             raise TypeError
-        if len(text) > self._limit:
+        if len(text) > self._max_chars:
             raise PastLimitError
         return text
 
     def strings(self, cells: Sequence[Any]) -> list[str]:
-        absent = self.feature.default or ""
-        return [absent if cell is None else cell for cell in cells]
+        default_text = self.feature.default or ""
+        return [default_text if cell is None else cell for cell in cells]
 
     def key(self, text: str) -> str:
         return normal(text)
@@ -204,7 +223,7 @@ class TextField(StringField):
     def numbers(self, cells: Sequence[Any]) -> Any:
         if not self.in_model:
             return super().numbers(cells)
-        texts = (  # no text holds that byte
+        texts = (  # the byte 0xff never occurs in UTF-8, so it marks a list unambiguously
             text.encode(errors="surrogatepass") + b"\xff" * (type(text) is Turns)
             for text in self.strings(cells)
         )

@@ -1,5 +1,6 @@
-"""The rule language: from text, through a graph of shared conditions, to tables of bitsets.
+"""The rule compiler: from text, through a graph of shared conditions, to tables of bitsets.
 
-`syntax` parses. `values` and `conditions` check types and build the `graph`, `program` lays it out
-in arrays, and `kernels` runs them. `policy` ties these together for one bundle.
+`syntax` parses the text. `values`, `atoms` and `conditions` check types and build the `graph`.
+`program` converts the graph to arrays, and `kernels` runs them. `policy` combines these steps for
+one bundle.
 """

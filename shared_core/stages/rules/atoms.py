@@ -1,4 +1,4 @@
-"""The simple conditions (comparisons, membership, text tests), each checked and made one test."""
+"""Type-checks atomic conditions (comparisons, membership, text tests) and compiles each to a test."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -17,7 +17,7 @@ from shared_core.stages.rules.values import Scope, Value, finite, type_of
 
 _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "==": "=="}
 _SIGNS = {"<": [-1], "<=": [-1, 0], ">": [1], ">=": [0, 1], "==": [0]}
-_NEEDLES = {
+_NEEDLE_TEMPLATES = {
     "contains()": "{}",
     "contains_any()": "{}",
     "starts_with()": probes.START + "{}",
@@ -28,28 +28,33 @@ _TRUE = Region.codes([1])
 
 @dataclass(frozen=True, slots=True)
 class Atom:
-    """True where an operand is in a region."""
+    """A condition that is true when an operand is in a region."""
 
     operand: Operand
     region: Region
     unknown_if: frozenset[str] = frozenset()
-    """If any, a missing operand makes the result unknown. If none, `region` says what it is."""
-    needs_set: tuple[Operand, ...] = ()
-    """Names that rules set. While one is unset the result is false, whatever else is missing."""
+    """The names whose absence makes the result unknown.
+
+    If there are none, `region.missing` gives the result for a missing operand.
+    """
+    required_set_names: tuple[Operand, ...] = ()
+    """Names that rules set. If one is unset, the result is false even if other values are missing.
+    """
 
 
-class Atoms:
-    """Makes atoms from nodes."""
+class AtomCompiler:
+    """Compiles syntax tree nodes to atoms."""
 
     def __init__(self, scope: Scope, lists: Lists) -> None:
         self._scope = scope
         self._lists = lists
         self.unlisted: dict[str, list[str]] = {}
-        """By category, the values that conditions name and its `values` do not."""
+        """For each category, the values that conditions mention but its `values` do not list."""
         self._codes: Callable[[Field], probes.Codes] = functools.cache(probes.Codes)
         self._points: Callable[[frozenset[float]], Region] = functools.cache(Region.points)
 
     def make(self, node: Node) -> Atom:
+        """Compile a node that has no logical operator. Raises `RuleError` if it is invalid."""
         op, args = node.op, node.args
         if op in _MIRRORED:
             return self._compare(op, *map(self._scope.value, args))
@@ -59,10 +64,12 @@ class Atoms:
             if len(args) != 1 or args[0].op != "name":
                 raise RuleError("missing() takes one name, as in missing(amount)")
             return Atom(self._scope.value(args[0]).operand, MISSING)
-        if op in _NEEDLES:
+        if op in _NEEDLE_TEMPLATES:
             return self._search(op, args)
         if op.endswith("()"):
-            raise RuleError(f"unknown function {op}; {suggest(op, ['missing()', *_NEEDLES])}")
+            raise RuleError(
+                f"unknown function {op}; {suggest(op, ['missing()', *_NEEDLE_TEMPLATES])}"
+            )
         value = self._scope.value(node)
         if value.type != "bool":
             raise RuleError(f"{value} is not true or false; compare it with something")
@@ -81,7 +88,9 @@ class Atoms:
             raise RuleError(f"{left} has no order; use ==, != or in")
         if left.type == "string":
             if not (left.field and right.field):
-                raise RuleError(f"{left} and {right}: compare a set name with a quoted string")
+                raise RuleError(
+                    f"{left} and {right}: a name from `set` can only be compared with a quoted string"
+                )
             return self._probe(probes.Same(left.field, right.field), _TRUE, left, right)
         sides = (left.operand, right.operand)
         domain = Region.codes([-1, 0, 1], any(side.domain.missing for side in sides))
@@ -101,8 +110,8 @@ class Atoms:
             )
         if value.type == "number":
             is_strict = value.field is None or value.field.is_strict
-            read = _exact_listed_number if is_strict else _listed_number
-            return _atom(value, self._points(self._lists.read(items.value, read)))
+            parse_entry = _parse_exact_list_number if is_strict else _parse_list_number
+            return _atom(value, self._points(self._lists.read(items.value, parse_entry)))
         if value.field and value.type == "string":
             keys = self._lists.read(items.value, value.field.key)
             return self._probe(probes.Member(value.field, keys), _TRUE, value)
@@ -110,15 +119,15 @@ class Atoms:
 
     def _one_of(self, value: Value, items: Iterable[Constant]) -> Atom:
         if value.type == "number":
-            numbers = (self._number(value, _exact(value, item)) for item in items)
+            numbers = (self._number(value, _check_precision(value, item)) for item in items)
             return _atom(value, Region.points(numbers))
         if value.type == "bool":
-            return _atom(value, Region.codes(bool(_checked(value, item)) for item in items))
+            return _atom(value, Region.codes(bool(_check_type(value, item)) for item in items))
         takes_numbers = value.field is not None and value.field.type in ("category", "id")
         names = [
             scalars.to_name(finite(item) if isinstance(item, float) else item)
             if takes_numbers and type_of(item) == "number"
-            else str(_checked(value, item))
+            else str(_check_type(value, item))
             for item in items
         ]
         if value.codes is not None:
@@ -130,8 +139,10 @@ class Atoms:
             if all(position >= 0 for position in positions):
                 return _atom(value, Region.codes(positions))
             if value.field.listed:
-                others = (name for name, at in zip(names, positions, strict=True) if at < 0)
-                self.unlisted.setdefault(value.field.name, []).extend(others)
+                unlisted_names = (
+                    name for name, code in zip(names, positions, strict=True) if code < 0
+                )
+                self.unlisted.setdefault(value.field.name, []).extend(unlisted_names)
         codes = self._codes(value.field)
         return self._probe(codes, Region.codes(map(codes.code, names)), value)
 
@@ -141,28 +152,28 @@ class Atoms:
                 return finite(scalars.to_seconds(item))
             except (ValueError, OverflowError):
                 raise RuleError(f'{show(item)} is not a time; write "2026-01-31T09:00Z"') from None
-        number = finite(_checked(value, item))
+        number = finite(_check_type(value, item))
         if value.field and value.field.type == "time" and abs(number) > value.field.high:
             raise RuleError(
-                f"rules see {value} in seconds, and {item} is then past the year 9999; "
+                f"rules see {value} in seconds, and {item} seconds is past the year 9999; "
                 'write seconds, or a time such as "2026-01-31T09:00Z"'
             )
         return number
 
     def _search(self, op: str, args: tuple[Node, ...]) -> Atom:
-        value, wanted = self._scope.value(args[0]), args[-1]
+        value, needle_node = self._scope.value(args[0]), args[-1]
         if value.field is None or value.type != "string":
             raise RuleError(f"{op} works on a text, an id or a category, and not on {value}")
-        if wanted.op == "@":
-            strings = list(self._lists.read(wanted.value, str))
+        if needle_node.op == "@":
+            strings = list(self._lists.read(needle_node.value, str))
         else:
-            strings = list(wanted.value) if wanted.op == "list" else [wanted.value]
-        well_formed = len(args) == 2 and wanted.op in ("@", "list", "constant")
+            strings = list(needle_node.value) if needle_node.op == "list" else [needle_node.value]
+        well_formed = len(args) == 2 and needle_node.op in ("@", "list", "constant")
         if not well_formed or not all(isinstance(item, str) and item for item in strings):
             raise RuleError(f"{op} takes a name, then a string that is not empty or a list of them")
         if not strings:
             return _atom(value, Region())
-        needles = frozenset(map(_NEEDLES[op].format, strings))
+        needles = frozenset(map(_NEEDLE_TEMPLATES[op].format, strings))
         return self._probe(probes.TextSearch(value.field, needles), _TRUE, value)
 
     def _probe(self, probe: probes.Probe, region: Region, *values: Value) -> Atom:
@@ -177,14 +188,14 @@ def _atom(value: Value, region: Region) -> Atom:
     return Atom(value.operand, region, value.unknown_if)
 
 
-def _checked(value: Value, item: Constant) -> Constant:
+def _check_type(value: Value, item: Constant) -> Constant:
     if type_of(item) != value.type:
         raise RuleError(f"{value} cannot be compared with {show(item)} (a {type_of(item)})")
     return item
 
 
-def _exact(value: Value | str, item: Constant) -> Constant:
-    """Past 2**53, one float stands for many integers, so equality would match the neighbours."""
+def _check_precision(value: Value | str, item: Constant) -> Constant:
+    """Refuse integers from 2**53 up, where float equality would also match neighbouring integers."""
     is_strict = isinstance(value, str) or value.field is None or value.field.is_strict
     if is_strict and isinstance(item, int) and abs(item) >= 2**53:
         raise RuleError(
@@ -194,13 +205,13 @@ def _exact(value: Value | str, item: Constant) -> Constant:
     return item
 
 
-def _exact_listed_number(entry: str) -> float:
+def _parse_exact_list_number(entry: str) -> float:
     if entry.lstrip("+-").isdecimal():
-        _exact("a number", int(entry))
-    return _listed_number(entry)
+        _check_precision("a number", int(entry))
+    return _parse_list_number(entry)
 
 
-def _listed_number(entry: str) -> float:
+def _parse_list_number(entry: str) -> float:
     number = scalars.to_number(entry)
     if not -kernels.LARGEST <= number <= kernels.LARGEST:
         raise ValueError

@@ -1,4 +1,4 @@
-"""Compiling a bundle's rules and gates: their checks, and the order to decide them in."""
+"""Compiles a bundle's rules and gates: validates them, and orders them by their dependencies."""
 
 import graphlib
 from collections import defaultdict
@@ -10,8 +10,8 @@ from shared_core.bundle.manifest import ModelSection
 from shared_core.stages.parse.fields import LARGEST, Field
 from shared_core.stages.parse.vocabulary import UNLISTED
 from shared_core.stages.rules import kernels
-from shared_core.stages.rules.atoms import Atoms
-from shared_core.stages.rules.conditions import Conditions
+from shared_core.stages.rules.atoms import AtomCompiler
+from shared_core.stages.rules.conditions import ConditionCompiler
 from shared_core.stages.rules.graph import Condition, ConditionGraph
 from shared_core.stages.rules.lists import Lists
 from shared_core.stages.rules.region import MISSING, Region
@@ -20,12 +20,13 @@ from shared_core.stages.rules.tree import Constant, Rule, RuleError
 from shared_core.stages.rules.values import Scope, Value, finite, type_of
 
 SIGNALS = ("confidence", "margin", "logit_margin", "entropy")
-"""What gates read of the model's answer, in the arbiter's order. Each `p.<class>` follows."""
+"""The model signals that gates can read, in the arbiter's column order. Each `p.<class>` follows.
+"""
 
 
 @contextmanager
-def blame(place: str) -> Iterator[None]:
-    """Report a mistake with the rule or gate that it is in."""
+def errors_located_at(place: str) -> Iterator[None]:
+    """Convert a `RuleError` to a `BundleError` that names the rule or gate at `place`."""
     try:
         yield
     except RuleError as error:
@@ -33,25 +34,28 @@ def blame(place: str) -> Iterator[None]:
 
 
 def by_precedence(rules: Sequence[Rule]) -> list[int]:
-    """The rules' indices: by priority, highest first, then in file order."""
+    """Return the rules' indices, ordered by priority (highest first) and then by file order."""
     return sorted(range(len(rules)), key=lambda index: -rules[index].priority)
 
 
 class Compiler:
-    """Turns rules, and then gates, into conditions over one graph."""
+    """Compiles rules, and then gates, to conditions over one shared graph."""
 
     def __init__(
         self, fields: Sequence[Field], lists: Lists, max_depth: int, spans: Sequence[Span]
     ) -> None:
         self._graph = ConditionGraph()
         self._scope = Scope(self._graph, fields, spans)
-        atoms = Atoms(self._scope, lists)
-        self._conditions, self.unlisted_values = Conditions(self._graph, atoms), atoms.unlisted
+        atoms = AtomCompiler(self._scope, lists)
+        self._conditions, self.unlisted_values = (
+            ConditionCompiler(self._graph, atoms),
+            atoms.unlisted,
+        )
         self._max_depth = max_depth
         self.names, self.where = self._scope.names, self._conditions.where
 
     def rules(self, rules: Sequence[Rule]) -> list[Condition]:
-        """Each rule's condition. A name is defined once all the rules that set it are compiled."""
+        """Return each rule's condition. A `set` name is defined after all the rules that set it."""
         self._check_depth(rules)
         setters: dict[str, list[tuple[int, Constant]]] = defaultdict(list)
         for index in by_precedence(rules):
@@ -61,45 +65,55 @@ class Compiler:
                 setters[name].append((index, constant))
 
         compiled: dict[int, Condition] = {}
-        for step in _order(rules, setters):
-            with blame(rules[setters[step][-1][0] if isinstance(step, str) else step].place):
+        for step in _dependency_order(rules, setters):
+            with errors_located_at(
+                rules[setters[step][-1][0] if isinstance(step, str) else step].place
+            ):
                 if isinstance(step, str):
-                    self._define(step, [(compiled[i], constant) for i, constant in setters[step]])
+                    self._define_set_name(
+                        step, [(compiled[i], constant) for i, constant in setters[step]]
+                    )
                 else:
                     compiled[step] = self._conditions.compile(rules[step])
         return [compiled[index] for index in range(len(rules))]
 
     def unlisted(self, field: Field) -> Condition:
+        """Return the condition that a category has an unlisted value."""
         operand = self._scope.names[field.name].operand
         return Condition(self._graph.test(operand, Region.codes([UNLISTED])))
 
     def missing(self, span: Span) -> Condition:
+        """Return the condition that a window's total is missing."""
         return Condition(self._graph.test(self._scope.names[span.name].operand, MISSING))
 
     def gates(self, gates: Sequence[Rule], model: ModelSection) -> list[Condition]:
+        """Add the model's signals to the scope, and return each gate's condition."""
         self._check_depth(gates)
         if model.kind == "scores":
             signals = {f"score.{name}": Region.between(-LARGEST, LARGEST) for name in model.classes}
         else:
-            tops = {"logit_margin": LARGEST, "entropy": LARGEST}
+            upper_bounds = {"logit_margin": LARGEST, "entropy": LARGEST}
             names = [*SIGNALS, *(f"p.{name}" for name in model.classes)]
-            signals = {name: Region.between(0, tops.get(name, 1)) for name in names}
-        first = len(SIGNALS) + len(model.classes) - len(signals)
+            signals = {name: Region.between(0, upper_bounds.get(name, 1)) for name in names}
+        first_column = len(SIGNALS) + len(model.classes) - len(signals)
         clashes = self._scope.names.keys() & signals
-        for index, (name, domain) in enumerate(signals.items(), first):
+        for index, (name, domain) in enumerate(signals.items(), first_column):
             operand = self._graph.operand(kernels.SIGNAL, (index,), domain)
             self._scope.names[name] = Value("number", name, operand)
         if model.kind == "scores" and len(signals) == 1:
             self._scope.names.setdefault("score", self._scope.names[name])
         conditions = []
         for gate in gates:
-            with blame(gate.place):
-                if both := clashes.intersection(gate.when.names()):
-                    raise RuleError(f"{min(both)} is both your name and the model's; rename yours")
+            with errors_located_at(gate.place):
+                if ambiguous := clashes.intersection(gate.when.names()):
+                    raise RuleError(
+                        f"{min(ambiguous)} is the name of a model signal, and also of a feature or a "
+                        "`set` name; rename the feature or the `set` name"
+                    )
                 conditions.append(self._conditions.compile(gate))
         return conditions
 
-    def _define(self, name: str, choices: list[tuple[Condition, Constant]]) -> None:
+    def _define_set_name(self, name: str, choices: list[tuple[Condition, Constant]]) -> None:
         kinds = sorted({type_of(constant) for _, constant in choices})
         if len(kinds) > 1:
             raise RuleError(f"{name} is set to a {kinds[0]} and to a {kinds[1]}; keep to one type")
@@ -121,10 +135,10 @@ class Compiler:
                 )
 
 
-def _order(
+def _dependency_order(
     rules: Sequence[Rule], setters: dict[str, list[tuple[int, Constant]]]
 ) -> list[int | str]:
-    """Rules (by index) and set names, each after those that it depends on."""
+    """Sort rules (as indices) and `set` names so that each comes after its dependencies."""
     sorter: graphlib.TopologicalSorter[int | str] = graphlib.TopologicalSorter()
     for index, rule in enumerate(rules):
         sorter.add(index, *(name for name in rule.when.names() if name in setters))

@@ -1,31 +1,33 @@
-"""Rules as text again, in one spelling: for explanations, and for digests that ignore layout."""
+"""Formats rules as canonical text, for explanations and for digests that ignore layout."""
 
 import json
 import re
 
 from shared_core.stages.rules.tree import WINDOW, Constant, Node, Rule
 
-_BINDING = {"||": 1, "&&": 2, "!": 3, "+": 5, "-": 5, "*": 6, "/": 6}
-_BINDING |= dict.fromkeys(("==", "!=", "<", "<=", ">", ">=", "in"), 4)
-_TIGHTEST = 7
-_PLAIN = re.compile(r"(?!(?:true|false|in|not)\Z)[^\W\d][\w.]*\Z")
+_PRECEDENCE = {"||": 1, "&&": 2, "!": 3, "+": 5, "-": 5, "*": 6, "/": 6}
+_PRECEDENCE |= dict.fromkeys(("==", "!=", "<", "<=", ">", ">=", "in"), 4)
+_MAX_PRECEDENCE = 7
+_BARE_NAME = re.compile(r"(?!(?:true|false|in|not)\Z)[^\W\d][\w.]*\Z")
 
 
 def constant(value: Constant) -> str:
-    whole = isinstance(value, float) and value.is_integer() and abs(value) < 1e15
-    return json.dumps(int(value) if whole else value, ensure_ascii=False)
+    """Format a constant as a literal, without `.0` on a whole number."""
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 1e15
+    return json.dumps(int(value) if is_whole else value, ensure_ascii=False)
 
 
 def name(text: str) -> str:
+    """Format a name, in backticks if it is a keyword or has special characters."""
     if parts := re.fullmatch(f"(.+)({WINDOW})", text):
         return name(parts[1]) + parts[2]
-    return text if _PLAIN.match(text) else f"`{text}`"
+    return text if _BARE_NAME.match(text) else f"`{text}`"
 
 
-def condition(node: Node, least: int = 0) -> str:
-    """In parentheses, if it binds less tightly than `least`."""
+def condition(node: Node, min_precedence: int = 0) -> str:
+    """Format a condition, in parentheses if its precedence is below `min_precedence`."""
     op, args = node.op, node.args
-    binding = _BINDING.get(op, _TIGHTEST)
+    precedence = _PRECEDENCE.get(op, _MAX_PRECEDENCE)
     if op in ("name", "@"):
         text = op.removeprefix("name") + name(node.value)
     elif op == "constant":
@@ -35,18 +37,20 @@ def condition(node: Node, least: int = 0) -> str:
     elif op.endswith("()"):
         text = f"{op[:-1]}{', '.join(map(condition, args))})"
     elif op == "!" and args[0].op == "in":
-        text = " not in ".join(condition(arg, _BINDING["+"]) for arg in args[0].args)
+        text = " not in ".join(condition(arg, _PRECEDENCE["+"]) for arg in args[0].args)
     elif op == "!":
-        text = f"!{condition(args[0], _TIGHTEST)}"
+        text = f"!{condition(args[0], _MAX_PRECEDENCE)}"
     else:
-        first = condition(args[0], binding + (binding < _BINDING["+"]))
-        text = f" {op} ".join([first, *(condition(arg, binding + 1) for arg in args[1:])])
-    return f"({text})" if binding < least else text
+        first = condition(args[0], precedence + (precedence < _PRECEDENCE["+"]))
+        text = f" {op} ".join([first, *(condition(arg, precedence + 1) for arg in args[1:])])
+    return f"({text})" if precedence < min_precedence else text
 
 
 def effects(rule: Rule) -> str:
+    """Format the `then` clause of a rule."""
+
     def label(text: str) -> str:
-        return text if _PLAIN.match(text) else constant(text)
+        return text if _BARE_NAME.match(text) else constant(text)
 
     def labels(names: tuple[str, ...]) -> str:
         return label(names[0]) if len(names) == 1 else f"[{', '.join(map(label, names))}]"
@@ -59,7 +63,7 @@ def effects(rule: Rule) -> str:
 
 
 def clauses(rule: Rule) -> str:
-    """All of a rule but its name."""
+    """Format all the clauses of a rule, without its name."""
     parts = [f"priority: {constant(rule.priority)}"] if rule.priority else []
     parts += [f"when: {condition(rule.when)}"]
     parts += [f"if_missing: {rule.if_missing}"] if rule.if_missing else []

@@ -1,8 +1,8 @@
 """The AND-OR graph that conditions compile to.
 
-Its leaves are *operands*: numbers worked out once for each record, however many rules read them.
-A *formula* is an OR of terms, and a term is an AND of "this operand is in that region". There is no
-NOT and no third truth value, since both are folded into the regions.
+Its leaves are *operands*: numbers that are computed once for each record, however many rules read
+them. A *formula* is an OR of terms, and a *term* is an AND of tests of the form "this operand is in
+that region". There is no NOT and no third truth value, because both are folded into the regions.
 """
 
 from collections.abc import Hashable, Iterable, Sequence
@@ -13,20 +13,22 @@ from shared_core.stages.rules.kernels import PICK
 from shared_core.stages.rules.region import Region
 
 MAX_TERMS = 64
-"""An AND that would multiply out to more terms has a part worked out first, as an operand."""
+"""If an AND would expand to more terms than this, one part is hoisted into its own operand."""
 
 MAX_EDGES = 256
-"""A region with more edges (a long list) is tested once, and not in each rule's table."""
+"""A region with more edges (from a long list) is tested once, instead of in each rule's table."""
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Operand:
+    """A number computed for each record. `op` is an opcode from `kernels`."""
+
     op: int
     args: tuple[Any, ...]
     domain: Region
-    """Every value that it can take."""
+    """Every value that the operand can take."""
     stage: int
-    """How many rounds of conditions must be decided before it is known."""
+    """How many rounds of conditions must be evaluated before the operand is known."""
 
 
 Term = dict[Operand, Region]
@@ -37,7 +39,7 @@ NEVER: Formula = ()
 
 
 class Condition:
-    """A formula whose result is kept, as one bit for each record."""
+    """A formula whose result is stored, as one bit for each record."""
 
     def __init__(self, formula: Formula) -> None:
         self.terms = formula
@@ -45,25 +47,29 @@ class Condition:
 
 
 class ConditionGraph:
-    """Hands out one operand for each distinct thing to work out."""
+    """Builds operands and formulas. Equal operands are shared, so each is computed only once."""
 
     def __init__(self) -> None:
         self._operands: dict[Hashable, Operand] = {}
         self._hoisted: dict[Hashable, Operand] = {}
 
     def operand(self, op: int, args: tuple[Hashable, ...], domain: Region) -> Operand:
+        """Return the operand for an opcode and its arguments, creating it on first use."""
         if (op, args) not in self._operands:
             stage = max((arg.stage for arg in args if isinstance(arg, Operand)), default=0)
             self._operands[op, args] = Operand(op, args, domain, stage)
         return self._operands[op, args]
 
     def pick(self, choices: Sequence[tuple[Condition, float]]) -> Operand:
-        """The value beside the first condition that holds; missing if none does."""
-        live = tuple(choice for choice in choices if choice[0].terms)
-        stage = 1 + max((condition.stage for condition, _ in live), default=0)
-        return Operand(PICK, live, Region.points((value for _, value in live), True), stage)
+        """Return an operand with the value of the first true condition, or missing if none is."""
+        satisfiable = tuple(choice for choice in choices if choice[0].terms)
+        stage = 1 + max((condition.stage for condition, _ in satisfiable), default=0)
+        return Operand(
+            PICK, satisfiable, Region.points((value for _, value in satisfiable), True), stage
+        )
 
     def test(self, operand: Operand, region: Region) -> Formula:
+        """Return the formula for "`operand` is in `region`", simplified if it is constant."""
         possible = region & operand.domain
         if not possible:
             return NEVER
@@ -73,6 +79,7 @@ class ConditionGraph:
         return self._hoist(formula) if len(region.edges) > MAX_EDGES else formula
 
     def any_of(self, formulas: Iterable[Formula]) -> Formula:
+        """Return the OR of the formulas, without duplicate terms."""
         terms: dict[Hashable, Term] = {}
         for term in (term for formula in formulas for term in formula):
             if not term:
@@ -81,6 +88,7 @@ class ConditionGraph:
         return tuple(terms.values())
 
     def all_of(self, formulas: Iterable[Formula]) -> Formula:
+        """Return the AND of the formulas, expanded to an OR of terms."""
         result = ALWAYS
         for formula in formulas:
             if len(result) * len(formula) > MAX_TERMS:
@@ -90,6 +98,7 @@ class ConditionGraph:
         return result
 
     def _hoist(self, formula: Formula) -> Formula:
+        """Replace a formula with a single test of an operand that holds the formula's result."""
         key = frozenset(frozenset(term.items()) for term in formula)
         if key not in self._hoisted:
             self._hoisted[key] = self.pick([(Condition(formula), 1.0)])
@@ -97,7 +106,7 @@ class ConditionGraph:
 
 
 def both(left: Term, right: Term) -> Term | None:
-    """The AND of two terms, or `None` if no record can satisfy it."""
+    """Return the AND of two terms, or `None` if no record can satisfy it."""
     term = left | right
     for operand in left.keys() & right.keys():
         term[operand] = left[operand] & right[operand]

@@ -1,4 +1,4 @@
-"""Running a compiled program over a batch, and turning the matches into masks."""
+"""Kernels that run a compiled rule program over a batch, and turn the matches into masks."""
 
 import math
 import sys
@@ -12,8 +12,8 @@ from shared_core.native.intrinsics import pick
 from shared_core.native.jit import ONE, has_bit, inline, kernel, lowest_bit, set_bit
 from shared_core.stages.batch import NO_ACTION, PENDING, RULE, Outcomes
 
-# An instruction is `[op, a, b, c, d]`. Those that give a number put it in the register that has
-# the instruction's own index, and NaN stands for missing.
+# An instruction is `[op, a, b, c, d]`. An instruction that computes a number stores it in the
+# register with the same index as the instruction. NaN means missing.
 FEATURE: Final = 0  # values[row, a]
 PROBE: Final = 1  # probes[row, a], unless register b or c is missing
 SIGNAL: Final = 2  # signals[row, a]
@@ -24,12 +24,12 @@ MULTIPLY: Final = 6
 DIVIDE: Final = 7
 COMPARE: Final = 8  # -1, 0 or 1
 PICK: Final = 9  # numbers[c + i] for the first i < b whose condition, links[a + i], matched
-# These three decide a block of terms at once, with a bit for each.
-BEGIN: Final = 10  # start with a terms, all true
+# These three evaluate a block of terms at once, with a bit for each.
+BEGIN: Final = 10  # start a block of `a` terms, all true
 TEST: Final = 11  # find register a among the c edges at numbers[b]; AND that row of bitsets[d:]
 FINISH: Final = 12  # each term i that is still true matches its condition, links[a + i]
 
-FEW_EDGES: Final = 12
+LINEAR_SCAN_EDGES: Final = 12
 LARGEST: Final = sys.float_info.max
 
 
@@ -40,28 +40,36 @@ def _calculate(op: int, x: float, y: float) -> float:
     if op == COMPARE:
         return 1.0 if x > y else -1.0 if x < y else 0.0
     result = x + y if op == ADD else x - y if op == SUBTRACT else x * y if op == MULTIPLY else x / y
-    # With no infinity, no overflow can make an unknown that the rule did not provide for.
+    # Clamp overflows. Infinities could give NaN (inf - inf), an unknown that no rule has handled.
     return min(max(result, -LARGEST), LARGEST)
 
 
 @inline
-def _find_pieces(numbers: Floats, first: int, count: int, values: Floats, pieces: Words) -> None:
-    """For each value: 0 if it is missing, else 1 + how many of the edges are at or below it."""
-    if count <= FEW_EDGES and len(values) >= FEW_EDGES:  # try each edge on all values in parallel
+def _find_intervals(
+    numbers: Floats, first: int, count: int, values: Floats, intervals: Words
+) -> None:
+    """Find the interval of each value among the `count` sorted edges at `numbers[first:]`.
+
+    `values` and `intervals` have an element for each lane. The result is 0 for a missing value, and
+    otherwise 1 plus the number of edges at or below the value.
+    """
+    if (
+        count <= LINEAR_SCAN_EDGES and len(values) >= LINEAR_SCAN_EDGES
+    ):  # try each edge on all values in parallel
         for lane in range(len(values)):
-            pieces[lane] = values[lane] == values[lane]
+            intervals[lane] = values[lane] == values[lane]
         for edge in numbers[first : first + count]:
             for lane in range(len(values)):
-                pieces[lane] += np.uint64(edge <= values[lane])
+                intervals[lane] += np.uint64(edge <= values[lane])
         return
     for lane in range(len(values)):
-        value, at, left = values[lane], np.uint64(first), np.uint64(count)
-        while left > ONE:
-            half = left >> ONE
-            at = pick(numbers[at + half - ONE] <= value, at + half, at)
-            left -= half
-        below = at - np.uint64(first) + np.uint64(numbers[at] <= value)
-        pieces[lane] = below + np.uint64(value == value)
+        value, base, remaining = values[lane], np.uint64(first), np.uint64(count)
+        while remaining > ONE:
+            half = remaining >> ONE
+            base = pick(numbers[base + half - ONE] <= value, base + half, base)
+            remaining -= half
+        edges_below = base - np.uint64(first) + np.uint64(numbers[base] <= value)
+        intervals[lane] = edges_below + np.uint64(value == value)
 
 
 @kernel
@@ -79,24 +87,31 @@ def match(
 ) -> None:
     """Run `code`, which is `[instructions, 5]`, on each row of `values`, `probes` and `signals`.
 
-    `matched`, `[rows, words]`, gets a bit for each condition that holds. `numbers`, `bitsets` and
-    `links` are flat pools that instructions point into. `registers` and `terms` are scratch, with
-    a column for each *lane*: each instruction is run on that many rows before the next.
+    `matched`, `[rows, words]`, receives a bit for each condition that holds. `numbers`, `bitsets`
+    and `links` are flat pools that instructions index into. `registers`, `[instructions, lanes]`,
+    and `terms`, `[block words + 1, lanes]`, are scratch arrays. A *lane* is one of the rows that
+    are processed together: each instruction runs on all lanes before the next instruction starts.
     """
-    words, pieces = 0, terms[-1]
+    words, intervals = 0, terms[-1]
     for row in range(len(matched)):
         for word in range(matched.shape[1]):
             matched[row, word] = 0
     for start in range(0, len(values), max(terms.shape[1], 1)):
         lanes = min(terms.shape[1], len(values) - start)
-        for at in range(len(code)):
-            op, a, b, c, out = code[at, 0], code[at, 1], code[at, 2], code[at, 3], registers[at]
+        for instruction in range(len(code)):
+            op, a, b, c, out = (
+                code[instruction, 0],
+                code[instruction, 1],
+                code[instruction, 2],
+                code[instruction, 3],
+                registers[instruction],
+            )
             if op == TEST:
-                _find_pieces(numbers, b, c, registers[a, :lanes], pieces)
+                _find_intervals(numbers, b, c, registers[a, :lanes], intervals)
                 for word in range(words):
-                    table, own = bitsets[code[at, 4] + word :], terms[word]
+                    table, term_bits = bitsets[code[instruction, 4] + word :], terms[word]
                     for lane in range(lanes):
-                        own[lane] &= table[pieces[lane] * np.uint64(words)]
+                        term_bits[lane] &= table[intervals[lane] * np.uint64(words)]
             elif op == FEATURE:
                 for lane in range(lanes):
                     out[lane] = values[np.uint64(start + lane), np.uint64(a)]
@@ -114,8 +129,8 @@ def match(
                             bits &= bits - ONE
             elif op == PROBE:
                 for lane in range(lanes):
-                    absent = math.isnan(registers[b, lane]) or math.isnan(registers[c, lane])
-                    out[lane] = math.nan if absent else probes[start + lane, a]
+                    is_missing = math.isnan(registers[b, lane]) or math.isnan(registers[c, lane])
+                    out[lane] = math.nan if is_missing else probes[start + lane, a]
             elif op == SIGNAL:
                 for lane in range(lanes):
                     out[lane] = signals[start + lane, a]
@@ -135,7 +150,7 @@ def match(
 
 
 @kernel
-def constrain(
+def apply_effects(
     permits: Mask,
     forces: IntMatrix,
     picks_one: bool,
@@ -144,14 +159,16 @@ def constrain(
     outcome: Outcomes,
     pending: Rows,
 ) -> int:
-    """Fill the masks, answer the rows that rules settle alone, and list those left for the model.
+    """Fill the masks, answer the rows that rules alone decide, and list the rest for the model.
 
-    `permits` is `[conditions, actions]`: what each allows when it matches. `forces` is
-    `[conditions, 2]`: the forced action or `NO_ACTION`, and its rank, lowest first. `matched` is
-    `[rows, words]`. Unless the model `picks_one` action, the last one left settles nothing.
-    Writes `allowed`, `[rows, actions]`, and `pending`, and returns its length.
+    `permits`, `[conditions, actions]`, says which actions each condition allows when it matches.
+    `forces`, `[conditions, 2]`, holds the forced action or `NO_ACTION`, and its rank (the lowest
+    wins). `matched` is `[rows, words]`. A single remaining action decides a row only if the model
+    `picks_one` action.
+
+    Writes `allowed`, `[rows, actions]`, and the rows to score to `pending`. Returns their number.
     """
-    count = 0
+    pending_count = 0
     actions = allowed.shape[1]
     for row in range(len(outcome)):
         outcome[row].action, outcome[row].rung, outcome[row].gated = NO_ACTION, NO_RUNG, False
@@ -169,7 +186,7 @@ def constrain(
                     if not permits[np.uint64(rule), action]:
                         allowed[row, action] = False
 
-        answer, best_rank = NO_ACTION, len(forces)
+        forced_action, best_rank = NO_ACTION, len(forces)
         for word in range(matched.shape[1]):
             bits = matched[row, word]
             while bits:
@@ -177,16 +194,16 @@ def constrain(
                 bits &= bits - ONE
                 action, rank = forces[rule, 0], forces[rule, 1]
                 if action != NO_ACTION and rank < best_rank and allowed[row, action]:
-                    answer, best_rank = action, rank
+                    forced_action, best_rank = action, rank
 
-        left, last = 0, NO_ACTION
+        allowed_count, last_allowed = 0, NO_ACTION
         for action in range(actions):
             if allowed[row, action]:
-                left, last = left + 1, action
-        if answer != NO_ACTION or (picks_one and left == 1):
+                allowed_count, last_allowed = allowed_count + 1, action
+        if forced_action != NO_ACTION or (picks_one and allowed_count == 1):
             outcome[row].state = RULE
-            outcome[row].action = answer if answer != NO_ACTION else last
-        elif left or not picks_one:
-            pending[count] = row
-            count += 1
-    return count
+            outcome[row].action = forced_action if forced_action != NO_ACTION else last_allowed
+        elif allowed_count or not picks_one:
+            pending[pending_count] = row
+            pending_count += 1
+    return pending_count

@@ -16,54 +16,63 @@ log = logging.getLogger("laya_plugins")
 Item = TypeVar("Item")
 
 _COMMENT = re.compile(r"(\s#\s+[^\W\d]|(\s\s|\t)\s*#).*")
-"""After two spaces or a tab; or between single spaces and before a word, unlike in `flat # 5`."""
+"""A trailing comment in a list file.
+
+Its `#` follows two spaces or a tab, or else stands between spaces and before a word. An entry such
+as `flat # 5` therefore has no comment.
+"""
 
 
 class Lists:
-    """The lists that a bundle's rules have read."""
+    """Loads and caches the list files that a bundle's rules read."""
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         self._sets: dict[tuple[str, Hashable], frozenset[Any]] = {}
         self.entries: dict[str, dict[int, str]] = {}
-        """Of each list, by line, as they are written."""
+        """For each list, its entries as written, by line number."""
 
     def read(self, name: str, convert: Callable[[str], Item]) -> frozenset[Item]:
-        """Each entry of a list, converted. Rules that read it in the same way share the result."""
+        """Return a list's converted entries. Calls with the same `convert` share one result.
+
+        Raises:
+            RuleError: The file does not exist, or an entry cannot be converted.
+        """
         if (name, convert) not in self._sets:
-            file = self._find(name)
+            file = self._find_file(name)
             if name not in self.entries:
                 lines = map(str.strip, self._folder.text(file, f"@{name}").split("\n"))
                 numbered = enumerate(lines, start=1)
                 self.entries[name] = {
                     n: e for n, e in numbered if e and not f"{e} ".startswith("# ")
                 }
-                _warn_of_ranges(file, self.entries[name])
-                _warn_of_hashes(file, self.entries[name])
+                _warn_about_ip_ranges(file, self.entries[name])
+                _warn_about_unclear_comments(file, self.entries[name])
             items = set()
-            for number, entry in self.entries[name].items():
+            for line_number, entry in self.entries[name].items():
                 try:
                     items.add(convert(_COMMENT.sub("", entry) if "#" in entry else entry))
                 except RuleError as error:
-                    raise RuleError(f"{file}:{number}: {error}") from None
+                    raise RuleError(f"{file}:{line_number}: {error}") from None
                 except ValueError:
-                    found = f"{file}:{number} has {show(entry)}"
-                    raise RuleError(f"{found}; expected one number on each line") from None
+                    description = f"{file}:{line_number} has {show(entry)}"
+                    raise RuleError(f"{description}; expected one number on each line") from None
             self._sets[name, convert] = frozenset(items)
         return self._sets[name, convert]
 
     def name_of(self, entries: frozenset[Any]) -> str:
-        return next(name for (name, _), own in self._sets.items() if own == entries)
+        """Return the name of the list for which `read` returned these entries."""
+        return next(name for (name, _), items in self._sets.items() if items == entries)
 
-    def _find(self, name: str) -> str:
+    def _find_file(self, name: str) -> str:
         for file in (f"lists/{name}.txt", f"{name}.txt"):
             if self._folder.has(file):
                 return file
         raise RuleError(f"@{name} has no file; add lists/{name}.txt, with one entry on each line")
 
 
-def _warn_of_ranges(file: str, entries: dict[int, str]) -> None:
-    for number, entry in entries.items():
+def _warn_about_ip_ranges(file: str, entries: dict[int, str]) -> None:
+    for line_number, entry in entries.items():
         if "/" in entry:
             with contextlib.suppress(ValueError):
                 network = ipaddress.ip_network(_COMMENT.sub("", entry), strict=False)
@@ -71,19 +80,19 @@ def _warn_of_ranges(file: str, entries: dict[int, str]) -> None:
                     "%s:%d: %s is a range, and an entry matches only its own text, so no address "
                     "in it will match; list the addresses, or use starts_with",
                     file,
-                    number,
+                    line_number,
                     network,
                 )
                 return
 
 
-def _warn_of_hashes(file: str, entries: dict[int, str]) -> None:
-    for number, entry in entries.items():
+def _warn_about_unclear_comments(file: str, entries: dict[int, str]) -> None:
+    for line_number, entry in entries.items():
         if " #" in entry and not _COMMENT.search(entry):
             log.warning(
                 "%s:%d: all of %s is taken as the entry; for a comment, put two spaces before #",
                 file,
-                number,
+                line_number,
                 show(entry),
             )
             return

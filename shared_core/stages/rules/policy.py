@@ -1,4 +1,4 @@
-"""The rules stage: a bundle's rules and gates, compiled, and the masks that they give a batch."""
+"""The rules stage, which compiles a bundle's rules and gates, and computes each batch's masks."""
 
 import logging
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from shared_core.bundle.provenance import Leaves
 from shared_core.stages.batch import NO_ACTION, Batch
 from shared_core.stages.parse.fields import Field
 from shared_core.stages.rules import kernels
-from shared_core.stages.rules.compiler import Compiler, blame, by_precedence
+from shared_core.stages.rules.compiler import Compiler, by_precedence, errors_located_at
 from shared_core.stages.rules.formatter import clauses
 from shared_core.stages.rules.lists import Lists
 from shared_core.stages.rules.program import RuleProgram
@@ -27,7 +27,7 @@ log = logging.getLogger("laya_plugins")
 
 
 class Policy:
-    """All that a bundle says about actions, apart from its model."""
+    """A bundle's compiled rules and gates."""
 
     def __init__(
         self, folder: Folder, manifest: Manifest, fields: Sequence[Field], settings: Settings
@@ -37,10 +37,10 @@ class Policy:
         text = folder.text(manifest.rules.path) if manifest.rules else ""
         rules = parse_rules(text, manifest.rules.path, settings.max_rules) if manifest.rules else []
         _check_names(rules)
-        self.gates = [_as_rule(gate, index) for index, gate in enumerate(manifest.gate)]
+        self.gates = [_gate_as_rule(gate, index) for index, gate in enumerate(manifest.gate)]
 
         self.names = {name for rule in [*rules, *self.gates] for name in rule.when.names()}
-        """All that rules and gates read."""
+        """Every name that a rule or gate reads."""
         self.spans = spans_in(self.names, manifest.windowed_features)
         _check_windows([*rules, *self.gates], manifest)
 
@@ -57,12 +57,12 @@ class Policy:
         for rule in self.never_match:
             log.warning("%s: %s can never match, and is left out", manifest.name, rule.place)
 
-        # An unlisted category is flagged by a rule like any other, but for its having no name.
+        # Unlisted category values and missing windows are flagged by generated, unnamed rules.
         for field in fields:
             if field.listed:
                 rules.append(Rule("", "", Node("constant"), flags=(f"unlisted:{field.name}",)))
                 conditions.append(compiler.unlisted(field))
-        for span in self.spans:  # and so is a window that is missing
+        for span in self.spans:
             rules.append(Rule("", "", Node("constant"), flags=(f"missing:{span.name}",)))
             conditions.append(compiler.missing(span))
 
@@ -75,8 +75,9 @@ class Policy:
             self._add_effects(index, rank)
 
     def leaves(self) -> Leaves:
+        """Return the provenance entries of the lists, rules and gates, by label."""
         entries = sorted(self.lists.entries.items())
-        leaves = {f"list {name}": digest_of(sorted(set(own.values()))) for name, own in entries}
+        leaves = {f"list {name}": digest_of(sorted(set(lines.values()))) for name, lines in entries}
         leaves |= {f"rule {rule.name}": clauses(rule) for rule in self.rules if rule.name}
         return leaves | {f"gate[{index}]": clauses(gate) for index, gate in enumerate(self.gates)}
 
@@ -84,7 +85,7 @@ class Policy:
         """Match the rules, mask the actions, and note which rows still need the model."""
         self.program.run(batch, batch.matched)
         rows = batch.row_buffer
-        count = kernels.constrain(
+        count = kernels.apply_effects(
             self._permits,
             self._forces,
             self._picks_one,
@@ -112,19 +113,19 @@ class Policy:
             self._forces[index] = action(rule.force), rank
 
 
-def _as_rule(gate: Gate, index: int) -> Rule:
+def _gate_as_rule(gate: Gate, index: int) -> Rule:
     place = f"{MANIFEST}: gate[{index}]"
-    with blame(place):
+    with errors_located_at(place):
         when = parse_condition(gate.when)
     flags = (gate.flag,) if gate.flag else ()
     return Rule("", place, when, gate.if_missing, force=gate.action, flags=flags)
 
 
 def _check_names(rules: Sequence[Rule]) -> None:
-    first: dict[str, Rule] = {}
+    first_by_name: dict[str, Rule] = {}
     for rule in rules:
-        if not rule.name or first.setdefault(rule.name, rule) is not rule:
-            raise BundleError(f"{rule.place}: its name is empty or taken; give it one of its own")
+        if not rule.name or first_by_name.setdefault(rule.name, rule) is not rule:
+            raise BundleError(f"{rule.place}: its name is empty or taken; give it a unique name")
 
 
 def _check_windows(rules: Sequence[Rule], manifest: Manifest) -> None:

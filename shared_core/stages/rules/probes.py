@@ -1,4 +1,4 @@
-"""What kernels cannot read for themselves, which is mostly strings, turned into numbers."""
+"""Probes compute, in Python, the values that kernels cannot read (mostly strings) as numbers."""
 
 import operator
 from collections import defaultdict
@@ -24,12 +24,13 @@ def _keys(batch: Batch, source: Field) -> Iterable[str]:
 
 @dataclass(frozen=True, eq=False)
 class Codes:
-    """Which of the strings written in rules a field equals, or -1: one look-up for them all."""
+    """The code of the rule literal that a field equals, or -1. One lookup serves all the literals."""
 
     source: Field
     codes: dict[str, int] = field(default_factory=dict)
 
     def code(self, text: str) -> int:
+        """Return the code of a literal, assigning the next code if it is new."""
         return self.codes.setdefault(self.source.key(text), len(self.codes))
 
     def read(self, batch: Batch) -> Iterable[float]:
@@ -49,7 +50,7 @@ class Member:
 
 @dataclass(frozen=True)
 class Same:
-    """Whether two fields are equal: without regard to case, if either is a category."""
+    """Whether two fields are equal. Case is ignored if either is a category."""
 
     source: Field
     other: Field
@@ -63,15 +64,15 @@ class Same:
 
 @dataclass(frozen=True)
 class TextSearch:
-    """Whether a field contains any of some strings."""
+    """Whether a field contains any of the `needles`."""
 
     source: Field
     needles: frozenset[str]
 
 
 @dataclass(frozen=True)
-class Total:
-    """A window's, which has been worked out already."""
+class WindowTotal:
+    """A window's total, which the windows stage has already computed."""
 
     column: int
 
@@ -79,11 +80,11 @@ class Total:
         return batch.counts[:, self.column].tolist()  # type: ignore[no-any-return]
 
 
-Probe = Codes | Member | Same | TextSearch | Total
+Probe = Codes | Member | Same | TextSearch | WindowTotal
 
 
 class _Scanner:
-    """Every search in one field, as one pass of an Aho-Corasick automaton."""
+    """Runs all the searches in one field as a single pass of an Aho-Corasick automaton."""
 
     def __init__(self, searches: dict[int, TextSearch]) -> None:
         columns = defaultdict(list)
@@ -91,8 +92,8 @@ class _Scanner:
             for needle in search.needles:
                 columns[normal(needle)].append(column)
         self._automaton = ahocorasick.Automaton()
-        for needle, found_by in columns.items():
-            self._automaton.add_word(needle, tuple(found_by))
+        for needle, needle_columns in columns.items():
+            self._automaton.add_word(needle, tuple(needle_columns))
         self._automaton.make_automaton()
 
     def mark(self, texts: list[str], results: NDArray[np.float64]) -> None:
@@ -103,7 +104,7 @@ class _Scanner:
 
 
 class Probes:
-    """The string tests of one program."""
+    """All the probes of one rule program."""
 
     def __init__(self, probes: Sequence[Probe]) -> None:
         self._count = len(probes)
@@ -112,10 +113,12 @@ class Probes:
         for column, probe in enumerate(probes):
             if isinstance(probe, TextSearch):
                 searches[probe.source][column] = probe
-        self._scanners = {source: _Scanner(found) for source, found in searches.items()}
+        self._scanners = {
+            source: _Scanner(field_searches) for source, field_searches in searches.items()
+        }
 
     def read(self, batch: Batch) -> NDArray[np.float64]:
-        """`[rows, probes]`. The value for a missing field means nothing."""
+        """Return the results as `[rows, probes]`. The result for a missing field is undefined."""
         results = np.zeros((len(batch), self._count))
         for column, probe in self._lookups.items():
             results[:, column] = list(probe.read(batch))

@@ -1,8 +1,9 @@
-"""Laying the graph out in arrays, for `kernels.match` to run.
+"""Converts the condition graph to the arrays that `kernels.match` runs.
 
-Terms go in blocks, with a bit for each. For each operand that a block reads, the edges of all its
-terms cut the number line into pieces, and each piece has the bitset of the terms that it satisfies.
-A record costs one binary search and one AND for each operand, whatever the number of rules.
+Terms are grouped in blocks, with one bit for each term. For each operand that a block reads, the
+edges of all the block's terms divide the number line into intervals. Each interval has a bitset of
+the terms that it satisfies. A record therefore costs one binary search and one AND for each operand
+of a block, however many rules the block holds.
 """
 
 import copy
@@ -22,7 +23,7 @@ from shared_core.stages.rules.probes import Probe, Probes
 from shared_core.stages.rules.region import INF, Region
 
 BLOCK_EDGES = 16_384
-"""A table is edges by terms. Bounding both keeps memory linear in the number of rules."""
+"""A table's size is edges times terms. Limiting both keeps memory linear in the number of rules."""
 
 NO_PROBES = np.zeros((0, 0))
 
@@ -30,92 +31,97 @@ Block = list[tuple[int, Term]]
 
 
 class RuleProgram:
-    """Decides some conditions for each record. Bit `i` of its result is the `i`th of them."""
+    """Evaluates a list of conditions for each record. Bit `i` of the result is condition `i`."""
 
     def __init__(self, conditions: Sequence[Condition]) -> None:
-        writer = _Writer(_with_dependencies(conditions))
-        self.size = len(writer.bits)
-        """The number of bits: the conditions asked for, then those that they depend on."""
+        generator = _CodeGenerator(_assign_bits(conditions))
+        self.size = len(generator.bits)
+        """The number of bits: the requested conditions, followed by those that they depend on."""
         self.words = (self.size + 63) // 64
-        self.registers = len(writer.code)
-        self._probes = Probes(writer.probes) if writer.probes else None
+        self.registers = len(generator.code)
+        self._probes = Probes(generator.probes) if generator.probes else None
         self._match = partial(
             kernels.match,
-            np.array(writer.code, np.int64).reshape(-1, 5),
-            np.array(writer.numbers, np.float64),
-            np.concatenate([np.empty(0, np.uint64), *writer.bitsets]),
-            np.array(writer.links, np.int64),
+            np.array(generator.code, np.int64).reshape(-1, 5),
+            np.array(generator.numbers, np.float64),
+            np.concatenate([np.empty(0, np.uint64), *generator.bitsets]),
+            np.array(generator.links, np.int64),
         )
 
     def run(self, batch: Batch, matched: Bits) -> None:
+        """Write a bit for each true condition to `matched`, which is `[rows, words]`."""
         probes = self._probes.read(batch) if self._probes else NO_PROBES
         self._match(batch.values, probes, batch.signals, batch.registers, batch.terms, matched)
 
     def holds(self, batch: Batch) -> Mask:
-        """`[rows, bits]`, for a batch that was not made with room for this program."""
-        own, matched = copy.copy(batch), np.empty((len(batch), self.words), np.uint64)
-        own.registers = np.empty((self.registers, batch.registers.shape[1]))
-        self.run(own, matched)
+        """Return the results as `[rows, bits]` bools. The batch needs no registers for this
+        program.
+        """
+        scratch_batch, matched = copy.copy(batch), np.empty((len(batch), self.words), np.uint64)
+        scratch_batch.registers = np.empty((self.registers, batch.registers.shape[1]))
+        self.run(scratch_batch, matched)
         return unpack(matched)
 
 
 def unpack(bits: Bits) -> Mask:
+    """Convert `[rows, words]` bitsets to `[rows, 64 * words]` bools."""
     return np.unpackbits(bits.astype("<u8").view(np.uint8), axis=1, bitorder="little").view(
         np.bool_
     )
 
 
-def _with_dependencies(conditions: Sequence[Condition]) -> dict[Condition, int]:
+def _assign_bits(conditions: Sequence[Condition]) -> dict[Condition, int]:
+    """Assign a bit to each condition, and then to each condition that those depend on."""
     bits = {condition: bit for bit, condition in enumerate(conditions)}
-    waiting: list[object] = list(conditions)
+    stack: list[object] = list(conditions)
     seen = set()
-    while waiting:
-        item = waiting.pop()
+    while stack:
+        item = stack.pop()
         if isinstance(item, Condition):
             bits.setdefault(item, len(bits))
-            waiting.extend(operand for term in item.terms for operand in term)
+            stack.extend(operand for term in item.terms for operand in term)
         elif isinstance(item, Operand) and item not in seen:
             seen.add(item)
-            waiting.extend(arg[0] if item.op == kernels.PICK else arg for arg in item.args)
+            stack.extend(arg[0] if item.op == kernels.PICK else arg for arg in item.args)
     return bits
 
 
-def _blocks(terms: Iterable[tuple[int, Term]]) -> Iterator[Block]:
+def _split_into_blocks(terms: Iterable[tuple[int, Term]]) -> Iterator[Block]:
     block: Block = []
     edges = 0
     for bit, term in terms:
-        added = sum(len(region.edges) for region in term.values())
-        if block and (len(block) == BLOCK_TERMS or edges + added > BLOCK_EDGES):
+        term_edges = sum(len(region.edges) for region in term.values())
+        if block and (len(block) == BLOCK_TERMS or edges + term_edges > BLOCK_EDGES):
             yield block
             block, edges = [], 0
         block.append((bit, term))
-        edges += added
+        edges += term_edges
     if block:
         yield block
 
 
-def _table(regions: dict[int, Region], words: int) -> tuple[list[float], NDArray[np.uint64]]:
-    """The edges, and a bitset for the missing value followed by one for each piece.
+def _bitset_table(regions: dict[int, Region], words: int) -> tuple[list[float], NDArray[np.uint64]]:
+    """Return the sorted edges, and a table with a bitset for missing and one for each interval.
 
-    `regions` holds the terms that test this operand. Every other term is true throughout.
+    `regions` holds the terms that test this operand. All other terms are true in every bitset.
     """
     edges = sorted({edge for region in regions.values() for edge in region.edges} - {-INF}) or [INF]
     row_of = {edge: row for row, edge in enumerate([-INF, *edges], start=1)}
     flips = [0] * (len(edges) + 2)  # Python's integers are bitsets of any length
-    everything = (1 << 64 * words) - 1
-    flips[1] = rows_missing = everything
+    all_terms = (1 << 64 * words) - 1
+    flips[1] = missing_bitset = all_terms
     for term, region in regions.items():
         flips[1] ^= 1 << term
-        rows_missing ^= (not region.missing) << term
+        missing_bitset ^= (not region.missing) << term
         for edge in region.edges:
             flips[row_of[edge]] ^= 1 << term
-    flips[0], flips[1] = rows_missing, flips[1] ^ rows_missing
+    flips[0], flips[1] = missing_bitset, flips[1] ^ missing_bitset
     packed = b"".join(flip.to_bytes(8 * words, "little") for flip in flips)
     return edges, np.bitwise_xor.accumulate(np.frombuffer(packed, "<u8").reshape(-1, words)).ravel()
 
 
-class _Writer:
-    """Writes the instructions and their pools, a stage at a time."""
+class _CodeGenerator:
+    """Emits the instructions and their constant pools, one dependency stage at a time."""
 
     def __init__(self, bits: dict[Condition, int]) -> None:
         self.bits = bits
@@ -127,7 +133,7 @@ class _Writer:
         self._bitsets_size = 0
         self._registers: dict[Operand, int] = {}
         for _, stage in groupby(sorted(bits, key=lambda c: c.stage), key=lambda c: c.stage):
-            for block in _blocks((bits[c], term) for c in stage for term in c.terms):
+            for block in _split_into_blocks((bits[c], term) for c in stage for term in c.terms):
                 self._write_block(block)
 
     def _write_block(self, block: Block) -> None:
@@ -138,7 +144,7 @@ class _Writer:
         self._write(kernels.BEGIN, len(block))
         for operand, regions in tests.items():
             register = self._register(operand)
-            edges, table = _table(regions, (len(block) + 63) // 64)
+            edges, table = _bitset_table(regions, (len(block) + 63) // 64)
             self._write(kernels.TEST, register, len(self.numbers), len(edges), self._bitsets_size)
             self.numbers += edges
             self.bitsets.append(table)

@@ -1,4 +1,4 @@
-"""Sets of numbers. Every test in a rule comes down to "this operand is in that region"."""
+"""Sets of numbers. Every test in a rule compiles to "this operand is in that region"."""
 
 import math
 import operator
@@ -9,15 +9,16 @@ from dataclasses import dataclass
 INF = math.inf
 
 
-def _after(number: float) -> float:
+def _next_float(number: float) -> float:
     return math.nextafter(number, INF)
 
 
 @dataclass(frozen=True, slots=True)
 class Region:
-    """Half-open intervals, and perhaps the missing value (NaN).
+    """A union of half-open intervals, which may also include the missing value (NaN).
 
-    Membership starts outside and flips at each edge: `(1, 2, 5)` is `1 <= x < 2 or x >= 5`.
+    The numbers below the first edge are outside, and membership flips at each edge. For example,
+    `(1, 2, 5)` is `1 <= x < 2 or x >= 5`.
     """
 
     edges: tuple[float, ...] = ()
@@ -25,30 +26,38 @@ class Region:
 
     @staticmethod
     def compared(op: str, bound: float) -> "Region":
-        """The numbers `x` for which `x op bound` holds, where `op` is `<`, `<=`, `>` or `>=`."""
-        edge = bound if op in ("<", ">=") else _after(bound)
+        """Return the numbers `x` for which `x op bound` holds. `op` is `<`, `<=`, `>` or `>=`."""
+        edge = bound if op in ("<", ">=") else _next_float(bound)
         return Region((edge,) if op[0] == ">" else (-INF, edge))
 
     @staticmethod
     def between(low: float, high: float, missing: bool = False) -> "Region":
-        return Region((low, _after(high)), missing)
+        """Return the numbers from `low` to `high`, inclusive."""
+        return Region((low, _next_float(high)), missing)
 
     @staticmethod
     def points(numbers: Iterable[float], missing: bool = False) -> "Region":
-        return Region._of(numbers, _after, missing)
+        """Return the region that holds exactly these numbers."""
+        return Region._from_intervals(numbers, _next_float, missing)
 
     @staticmethod
     def codes(codes: Iterable[float], missing: bool = False) -> "Region":
-        """Whole numbers, each owning the gap to the next, so that no gap looks like a value."""
-        return Region._of(codes, lambda code: code + 1, missing)
+        """Return the region of some integer codes.
+
+        Each code covers `[code, code + 1)`, so that the gaps between codes are not mistaken for
+        possible values.
+        """
+        return Region._from_intervals(codes, lambda code: code + 1, missing)
 
     @staticmethod
-    def _of(starts: Iterable[float], end: Callable[[float], float], missing: bool) -> "Region":
+    def _from_intervals(
+        starts: Iterable[float], end: Callable[[float], float], missing: bool
+    ) -> "Region":
         unique = set(map(float, starts))
         return Region(tuple(sorted(unique ^ set(map(end, unique)))), missing)
 
     def opposite(self) -> "Region":
-        """The other numbers, without the missing value."""
+        """Return the complement among the numbers. It never includes the missing value."""
         return Region(self.edges[1:] if self.edges[:1] == (-INF,) else (-INF, *self.edges))
 
     def with_missing(self, missing: bool) -> "Region":
@@ -66,12 +75,12 @@ class Region:
     def __or__(self, other: "Region") -> "Region":
         return self._merge(other, operator.or_)
 
-    def _merge(self, other: "Region", keep: Callable[[bool, bool], bool]) -> "Region":
+    def _merge(self, other: "Region", combine: Callable[[bool, bool], bool]) -> "Region":
         edges: list[float] = []
         for edge in sorted({*self.edges, *other.edges}):
-            if keep(edge in self, edge in other) != len(edges) % 2:
+            if combine(edge in self, edge in other) != len(edges) % 2:
                 edges.append(edge)
-        return Region(tuple(edges), keep(self.missing, other.missing))
+        return Region(tuple(edges), combine(self.missing, other.missing))
 
 
 NUMBERS = Region((-INF,))

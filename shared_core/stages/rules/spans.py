@@ -1,4 +1,4 @@
-"""Which windows a bundle's rules read."""
+"""Finds the windows, such as `logins[60m]`, that a bundle's rules read."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -7,22 +7,24 @@ from typing import NamedTuple
 from shared_core.bundle.features import Windowed
 from shared_core.stages.rules.tree import WINDOW
 
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+_SECONDS_PER_UNIT = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
 class Span(NamedTuple):
+    """A windowed feature, read over one length of time."""
+
     name: str
-    """As rules write it."""
+    """The name as written in rules, such as `logins[60m]`."""
     feature: Windowed
     seconds: float
 
 
 def spans_in(names: Iterable[str], features: Sequence[Windowed]) -> list[Span]:
-    """In the order of the columns of `Batch.counts`."""
-    found = [parts for name in sorted(names) if (parts := re.fullmatch(f"(.+){WINDOW}", name))]
+    """Return the spans among `names`, in the order of the columns of `Batch.counts`."""
+    matches = [parts for name in sorted(names) if (parts := re.fullmatch(f"(.+){WINDOW}", name))]
     return [
-        Span(parts[0], feature, float(parts[2]) * _SECONDS[parts[3]])
+        Span(parts[0], feature, float(parts[2]) * _SECONDS_PER_UNIT[parts[3]])
         for feature in features
-        for parts in found
+        for parts in matches
         if parts[1] == feature.name
     ]

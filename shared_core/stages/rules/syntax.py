@@ -1,4 +1,4 @@
-"""Parsing the rule language, whose grammar is in `grammar.lark`."""
+"""The parser of the rule language, whose grammar is in `grammar.lark`."""
 
 import functools
 import itertools
@@ -22,29 +22,41 @@ _HINTS = {
 }
 
 
-def parse_rules(text: str, file: str, most: int) -> list[Rule]:
+def parse_rules(text: str, file: str, max_rules: int) -> list[Rule]:
+    """Parse the text of a rules file. `file` is its name, for error messages.
+
+    Raises:
+        BundleError: The text has a syntax error, or more than `max_rules` rules.
+    """
     try:
-        if text.count("{") > most:  # some may be in strings. Stop at the limit, however far past it
+        # Some braces may be inside strings, so count the tokens. Stop at the first one past the
+        # limit, however long the file is.
+        if text.count("{") > max_rules:
             tokens = _parser().parse_interactive(text, "rules").iter_parse()
-            if past := next(itertools.islice((t for t in tokens if t == "{"), most, None), None):
+            if excess_brace := next(
+                itertools.islice((t for t in tokens if t == "{"), max_rules, None), None
+            ):
                 raise BundleError(
-                    f"{file}:{past.line}: more than {most:,} rules; "
+                    f"{file}:{excess_brace.line}: more than {max_rules:,} rules; "
                     "move values to a list file, or raise max_rules"
                 )
-        written: Any = _parser().parse(text, start="rules")
+        tree: Any = _parser().parse(text, start="rules")
     except UnexpectedInput as error:
-        raise BundleError(f"{file}:{error.line}:{error.column}: {_explain(error, text)}") from None
-    return [_rule(name, clauses, file) for name, *clauses in written.children]
+        raise BundleError(
+            f"{file}:{error.line}:{error.column}: {_describe_error(error, text)}"
+        ) from None
+    return [_build_rule(name, clauses, file) for name, *clauses in tree.children]
 
 
 def parse_condition(text: str) -> Node:
+    """Parse a single condition. Raises `RuleError` if it has a syntax error."""
     try:
         return _parser().parse(text, start="condition")  # type: ignore[return-value]
     except UnexpectedInput as error:
-        raise RuleError(f"column {error.column}: {_explain(error, text)}") from None
+        raise RuleError(f"column {error.column}: {_describe_error(error, text)}") from None
 
 
-def _rule(name: Token, clauses: list[tuple[str, Any]], file: str) -> Rule:
+def _build_rule(name: Token, clauses: list[tuple[str, Any]], file: str) -> Rule:
     place = f"{file}:{name.line}: rule {name}"
     parts = dict(clauses)
     if len(parts) < len(clauses) or not {"when", "then"} <= parts.keys():
@@ -53,10 +65,12 @@ def _rule(name: Token, clauses: list[tuple[str, Any]], file: str) -> Rule:
         raise BundleError(f"{place}: write `if_missing: match` or `if_missing: skip`")
 
     def effects(kind: str) -> tuple[Any, ...]:
-        return tuple(effect for found, effect in parts["then"] if found == kind)
+        return tuple(effect for effect_kind, effect in parts["then"] if effect_kind == kind)
 
     if len(effects("force")) > 1 or len(dict(effects("set"))) < len(effects("set")):
-        raise BundleError(f"{place}: it forces twice, or sets one name twice; keep one")
+        raise BundleError(
+            f"{place}: it has two `force` effects, or sets one name twice; remove one"
+        )
     return Rule(
         name=str(name),
         place=place,
@@ -71,28 +85,28 @@ def _rule(name: Token, clauses: list[tuple[str, Any]], file: str) -> Rule:
     )
 
 
-def _explain(error: UnexpectedInput, text: str) -> str:
+def _describe_error(error: UnexpectedInput, text: str) -> str:
     if isinstance(error, UnexpectedToken):
         found, expected = str(error.token), error.accepts or error.expected
     else:
         found, expected = text[error.pos_in_stream or 0], getattr(error, "allowed", set())
-    words = sorted(_terminal(name) for name in expected if name != "$END")
+    words = sorted(_describe_terminal(name) for name in expected if name != "$END")
     remedy = _HINTS.get(found.lower(), f"expected {', '.join(words) or 'nothing more'}")
     return f"unexpected {show(found) if found else 'end'}; {remedy}"
 
 
-def _terminal(name: str) -> str:
+def _describe_terminal(name: str) -> str:
     pattern = _parser().get_terminal(name).pattern
     return f"`{pattern.value}`" if pattern.type == "str" else f"a {name.lower()}"
 
 
 def _text(token: Token) -> str:
-    """A name without its backticks, or a string without its quotes and escapes."""
+    """Return a name without its backticks, or a string without its quotes and escapes."""
     if token.type != "STRING":
         return token.strip("`")
 
-    def unescape(found: re.Match[str]) -> str:
-        escape = found[0]
+    def unescape(match: re.Match[str]) -> str:
+        escape = match[0]
         if escape[1] in "ntr" or len(escape) > 2:
             return json.loads(f'"{escape}"')  # type: ignore[no-any-return]
         return escape[1] if escape[1] in "\\\"'" else escape
@@ -105,7 +119,7 @@ def _node(op: str, *args: Node) -> Node:
 
 
 def _number(text: str) -> float:
-    """Whole numbers stay exact, since an id of 19 digits does not fit a float."""
+    """Parse a number. Integers stay exact, because a 19-digit id does not fit in a float."""
     number = float(text)
     return (
         int(text)
@@ -115,8 +129,8 @@ def _number(text: str) -> float:
 
 
 @v_args(inline=True)
-class _Builder(Transformer[Token, Any]):
-    """Builds nodes while parsing, so that no depth of nesting recurses."""
+class _SyntaxTreeBuilder(Transformer[Token, Any]):
+    """Builds nodes during parsing, so that deep nesting needs no recursion."""
 
     def rule(self, name: Token, *clauses: Any) -> tuple[Any, ...]:
         return (name, *clauses)
@@ -217,5 +231,5 @@ def _parser() -> Lark:
         rel_to=__file__,
         parser="lalr",
         start=["rules", "condition"],
-        transformer=_Builder(),
+        transformer=_SyntaxTreeBuilder(),
     )

@@ -1,4 +1,4 @@
-"""Rules as they were written, before any name is looked up."""
+"""The syntax tree of rules, before any name is resolved."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,19 +9,20 @@ from shared_core.bundle.features import IfMissing
 Constant = bool | float | str
 
 WINDOW = r"\[([0-9]+)([smhd])\]"
-"""How a name ends that reads a windowed feature."""
+"""The suffix of a name that reads a windowed feature, such as `[60m]`."""
 
 
 class RuleError(Exception):
-    """A mistake in one rule or gate. Whoever catches it adds which."""
+    """A mistake in a rule or gate. The code that catches it adds the location."""
 
 
 @dataclass(frozen=True, slots=True)
 class Node:
-    """Part of a condition.
+    """A node of a condition's syntax tree.
 
-    `op` is an operator such as "&&" or a function such as "missing()", with operands in `args`.
-    Or it is a leaf, with its content in `value`: "constant", "name", "list" or "@" (a list file).
+    For an inner node, `op` is an operator such as "&&" or a function such as "missing()", and
+    `args` holds the operands. For a leaf, `op` is "constant", "name", "list" or "@" (a list file),
+    and `value` holds the content.
     """
 
     op: str
@@ -30,13 +31,15 @@ class Node:
     depth: int = 1
 
     def names(self) -> Iterator[str]:
-        waiting = [self]  # its depth may not have been checked yet
-        while waiting:
-            if (node := waiting.pop()).op == "name":
+        """Yield every name that the condition reads, from left to right."""
+        stack = [self]  # no recursion, because the depth may not have been checked yet
+        while stack:
+            if (node := stack.pop()).op == "name":
                 yield node.value
-            waiting += reversed(node.args)
+            stack += reversed(node.args)
 
     def constants(self) -> Iterator[Constant]:
+        """Yield every constant in the condition, including the items of inline lists."""
         if self.op in ("constant", "list"):
             yield from self.value if self.op == "list" else [self.value]
         for arg in self.args:
@@ -45,9 +48,11 @@ class Node:
 
 @dataclass(frozen=True, slots=True)
 class Rule:
+    """A parsed rule or gate."""
+
     name: str
     place: str
-    """Where it was written, for messages."""
+    """Where the rule was written, for error messages."""
     when: Node
     if_missing: IfMissing | None = None
     priority: float = 0
@@ -58,4 +63,5 @@ class Rule:
     flags: tuple[str, ...] = ()
 
     def permits(self, action: str) -> bool:
+        """Return whether this rule's `forbid` and `only` effects allow an action."""
         return action not in self.forbid and all(action in names for names in self.only)

@@ -1,4 +1,4 @@
-"""What the names and the arithmetic in a condition stand for, with their types."""
+"""Resolves the names and arithmetic in a condition to typed values."""
 
 import dataclasses
 import math
@@ -13,7 +13,7 @@ from shared_core.stages.parse.fields import LARGEST, Field
 from shared_core.stages.parse.vocabulary import UNLISTED
 from shared_core.stages.rules import kernels
 from shared_core.stages.rules.graph import ConditionGraph, Operand
-from shared_core.stages.rules.probes import Total
+from shared_core.stages.rules.probes import WindowTotal
 from shared_core.stages.rules.region import Region
 from shared_core.stages.rules.spans import Span
 from shared_core.stages.rules.tree import Constant, Node, RuleError
@@ -26,12 +26,12 @@ _ARITHMETIC = {
 }
 
 DIVISION = "/"
-"""Among the reasons for which a value can be unknown: a divisor that can be zero."""
+"""The entry in `unknown_if` which means that a divisor can be zero."""
 
 
 @dataclass(frozen=True, slots=True)
 class Value:
-    """A checked expression."""
+    """A type-checked expression."""
 
     type: str
     """"number", "bool", "string" or "vector"."""
@@ -43,17 +43,19 @@ class Value:
     """For a name that rules `set` to strings: the number that stands for each."""
     can_be_unset: bool = False
     unknown_if: frozenset[str] = frozenset()
-    """The names whose absence makes it unknown, and perhaps `DIVISION`."""
+    """The names whose absence makes the value unknown. It may also contain `DIVISION`."""
 
     def __str__(self) -> str:
         return f"{self.label} (a {self.field.type if self.field else self.type})"
 
 
 def type_of(constant: Constant) -> str:
+    """Return a constant's type in the rule language: "bool", "string" or "number"."""
     return {bool: "bool", str: "string"}.get(type(constant), "number")
 
 
 def finite(number: Any) -> float:
+    """Return a number as a float. Raises `RuleError` if it is not finite."""
     if not math.isfinite(number):
         raise RuleError("a number is too large; the limit is about 1.8e308")
     return float(number)
@@ -67,9 +69,12 @@ class Scope:
     ) -> None:
         self.graph = graph
         self.names = {field.name: self._feature(field) for field in fields}
-        self.names |= {span.name: self._total(span, column) for column, span in enumerate(spans)}
+        self.names |= {
+            span.name: self._window_total(span, column) for column, span in enumerate(spans)
+        }
 
     def value(self, node: Node) -> Value:
+        """Type-check an expression and return its value. Raises `RuleError` if it is invalid."""
         if node.op == "name":
             if node.value not in self.names:
                 remedy = suggest(node.value, self.names)
@@ -82,7 +87,7 @@ class Scope:
         if node.op in _ARITHMETIC:
             return self._arithmetic(node.op, *map(self.value, node.args))
         found = "a list" if node.op in ("list", "@") else f"`{node.op}`"
-        raise RuleError(f"{found} stands where a name, a number or a string is expected")
+        raise RuleError(f"found {found} where a name, a number or a string is expected")
 
     def constant(self, constant: Constant) -> Value:
         number = 0.0 if isinstance(constant, str) else finite(constant)
@@ -102,10 +107,10 @@ class Scope:
         unknown_if = frozenset([field.name] if field.may_be_missing else [])
         return Value(kind, field.name, operand, field=field, unknown_if=unknown_if)
 
-    def _total(self, span: Span, column: int) -> Value:
+    def _window_total(self, span: Span, column: int) -> Value:
         domain = Region.between(-LARGEST if isinstance(span.feature, Sum) else 0, LARGEST, True)
         operand = self.graph.operand(
-            kernels.PROBE, (Total(column), self.constant(0).operand), domain
+            kernels.PROBE, (WindowTotal(column), self.constant(0).operand), domain
         )
         return Value("number", span.name, operand, unknown_if=frozenset([span.name]))
 
@@ -117,18 +122,22 @@ class Scope:
                 raise RuleError(f"`{op}` works on numbers, and not on {side}")
             if side.can_be_unset:
                 unknown_if |= {side.label}
-        code, calculate = _ARITHMETIC[op]
-        xs, ys = _bounds(left.operand), _bounds(right.operand)
-        if op == "/" and ys[0] <= 0 <= ys[1]:
+        opcode, calculate = _ARITHMETIC[op]
+        left_bounds, right_bounds = _bounds(left.operand), _bounds(right.operand)
+        if op == "/" and right_bounds[0] <= 0 <= right_bounds[1]:
             unknown_if |= {DIVISION}
             low, high = -LARGEST, LARGEST
         else:
-            corners = [min(max(calculate(x, y), -LARGEST), LARGEST) for x in xs for y in ys]
+            corners = [
+                min(max(calculate(x, y), -LARGEST), LARGEST)
+                for x in left_bounds
+                for y in right_bounds
+            ]
             low, high = min(corners), max(corners)
             if left.constant is not None and right.constant is not None:
                 return dataclasses.replace(self.constant(low), label=label)
         domain = Region.between(low, high, missing=bool(unknown_if))
-        operand = self.graph.operand(code, (left.operand, right.operand), domain)
+        operand = self.graph.operand(opcode, (left.operand, right.operand), domain)
         return Value("number", label, operand, unknown_if=unknown_if)
 
 

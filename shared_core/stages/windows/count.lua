@@ -1,18 +1,23 @@
--- `Store.count` in store.py, as one atomic step. ARGV is the events as JSON, `adds`, and MOST_A_SERIES.
--- Each event has two KEYS: a sorted set of "sequence:value:id" by time, and a hash from each id to that.
--- For a sum the hash also has a slide for each span: the total of the ranks that were last asked for, from
--- `start` up to `stop`. The next record pays only for what has entered or left, so a busy key cannot hold Redis.
-local adds, most, results = ARGV[2] == '1', tonumber(ARGV[3]), {}
+-- Implements `Store.count` (see store.py) as one atomic step.
+--
+-- ARGV holds the events as JSON, `add_events` and MAX_EVENTS_PER_SERIES. Each event has two KEYS:
+-- a sorted set of "sequence:value:id" members ordered by time, and a hash from each id to its member.
+--
+-- For a sum, the hash also holds a "slide" for each span: the running total of the ranks that were
+-- last queried, from `start` up to `stop`. The next record reads only the events that have entered
+-- or left that range, so a busy key cannot block Redis.
+local add_events, max_events, results = ARGV[2] == '1', tonumber(ARGV[3]), {}
 
-local function exact(number)
+local function format_exact(number)
   return string.format('%.17g', number)
 end
 
--- What rounding takes from `sum` is kept in `rest`, so that a value leaves as wholly as it entered.
+-- Compensated summation: `rest` holds the rounding error of `sum`, so that subtracting a value
+-- later removes exactly what was added.
 local function include(slide, value)
   local sum = slide.sum + value
-  local taken = sum - slide.sum
-  slide.sum, slide.rest = sum, slide.rest + (slide.sum - (sum - taken)) + (value - taken)
+  local absorbed = sum - slide.sum
+  slide.sum, slide.rest = sum, slide.rest + (slide.sum - (sum - absorbed)) + (value - absorbed)
   slide.peak = math.max(slide.peak, math.abs(sum))
 end
 
@@ -24,12 +29,13 @@ local function include_ranks(slide, events, from, to)
   end
 end
 
-local function slid(slide, events, start, stop)
+local function slide_to(slide, events, start, stop)
   if slide and math.abs(start - slide.start) + math.abs(stop - slide.stop) < stop - start then
     include_ranks(slide, events, slide.stop, stop)
     include_ranks(slide, events, start, slide.start)
     slide.start, slide.stop = start, stop
-    if slide.peak < 2 ^ 32 * math.abs(slide.sum) then -- else a huge value has left, with the digits
+    -- If a huge value has left the window, the sum has lost precision and is recomputed below.
+    if slide.peak < 2 ^ 32 * math.abs(slide.sum) then
       return slide
     end
   end
@@ -38,12 +44,12 @@ local function slid(slide, events, start, stop)
   return slide
 end
 
-local function add(events, index, slides, id, rank, at, value, keep)
-  keep = math.max(keep, tonumber(redis.call('HGET', index, 'keep') or 0))
-  local member = string.format('%015d:%s:%s', redis.call('HINCRBY', index, 'sequence', 1), exact(value), id)
-  redis.call('ZADD', events, exact(at), member)
-  redis.call('HSET', index, id, member, 'keep', exact(keep))
-  local old = math.max(redis.call('ZCOUNT', events, '-inf', exact(at - keep)), redis.call('ZCARD', events) - most)
+local function add(events, index, slides, id, rank, time, value, retention)
+  retention = math.max(retention, tonumber(redis.call('HGET', index, 'keep') or 0))
+  local member = string.format('%015d:%s:%s', redis.call('HINCRBY', index, 'sequence', 1), format_exact(value), id)
+  redis.call('ZADD', events, format_exact(time), member)
+  redis.call('HSET', index, id, member, 'keep', format_exact(retention))
+  local dropped = math.max(redis.call('ZCOUNT', events, '-inf', format_exact(time - retention)), redis.call('ZCARD', events) - max_events)
   for span, slide in pairs(slides) do
     if rank < slide.start then
       slide.start, slide.stop = slide.start + 1, slide.stop + 1
@@ -51,51 +57,51 @@ local function add(events, index, slides, id, rank, at, value, keep)
       slide.stop = slide.stop + 1
       include(slide, value)
     end
-    if slide.start < old then
-      slide = slid(slide, events, old, math.max(slide.stop, old))
+    if slide.start < dropped then
+      slide = slide_to(slide, events, dropped, math.max(slide.stop, dropped))
     end
-    slide.start, slide.stop, slides[span] = slide.start - old, slide.stop - old, slide
+    slide.start, slide.stop, slides[span] = slide.start - dropped, slide.stop - dropped, slide
   end
-  if old > 0 then
-    for _, gone in ipairs(redis.call('ZRANGE', events, 0, old - 1)) do
-      redis.call('HDEL', index, string.match(gone, '[^:]*$'))
+  if dropped > 0 then
+    for _, dropped_member in ipairs(redis.call('ZRANGE', events, 0, dropped - 1)) do
+      redis.call('HDEL', index, string.match(dropped_member, '[^:]*$'))
     end
-    redis.call('ZREMRANGEBYRANK', events, 0, old - 1)
+    redis.call('ZREMRANGEBYRANK', events, 0, dropped - 1)
   end
-  redis.call('EXPIRE', events, math.ceil(math.min(keep, 1e9)))
-  redis.call('EXPIRE', index, math.ceil(math.min(keep, 1e9)))
+  redis.call('EXPIRE', events, math.ceil(math.min(retention, 1e9)))
+  redis.call('EXPIRE', index, math.ceil(math.min(retention, 1e9)))
 end
 
 for number, event in ipairs(cjson.decode(ARGV[1])) do
   local events, index = KEYS[2 * number - 1], KEYS[2 * number]
-  local _, id, at, is_stamped, value, is_summed, spans, keep = unpack(event)
-  local member, saved = unpack(redis.call('HMGET', index, id, 'slides'))
-  local slides = saved and redis.call('EXISTS', events) == 1 and cmsgpack.unpack(saved) or {}
+  local _, id, time, has_server_time, value, is_summed, spans, retention = unpack(event)
+  local member, saved_slides = unpack(redis.call('HMGET', index, id, 'slides'))
+  local slides = saved_slides and redis.call('EXISTS', events) == 1 and cmsgpack.unpack(saved_slides) or {}
   local rank = member and redis.call('ZRANK', events, member)
-  local stop, more = 0, 0
+  local stop, increment = 0, 0
   if rank then
-    stop, at = rank + 1, tonumber(redis.call('ZSCORE', events, member))
+    stop, time = rank + 1, tonumber(redis.call('ZSCORE', events, member))
   else
-    if is_stamped then
-      at = math.max(at, tonumber(redis.call('ZRANGE', events, -1, -1, 'WITHSCORES')[2] or at))
+    if has_server_time then
+      time = math.max(time, tonumber(redis.call('ZRANGE', events, -1, -1, 'WITHSCORES')[2] or time))
     end
-    stop, more = redis.call('ZCOUNT', events, '-inf', exact(at)), value ~= cjson.null and value or 0
+    stop, increment = redis.call('ZCOUNT', events, '-inf', format_exact(time)), value ~= cjson.null and value or 0
   end
   local totals = {}
-  for place, span in ipairs(spans) do
-    local start = math.min(redis.call('ZCOUNT', events, '-inf', exact(at - span)), stop)
+  for position, span in ipairs(spans) do
+    local start = math.min(redis.call('ZCOUNT', events, '-inf', format_exact(time - span)), stop)
     local total = stop - start
     if is_summed then
-      local slide = slid(slides[exact(span)], events, start, stop)
-      slides[exact(span)] = slide
+      local slide = slide_to(slides[format_exact(span)], events, start, stop)
+      slides[format_exact(span)] = slide
       total = slide.peak < math.huge and slide.sum + slide.rest or slide.sum
     end
-    totals[place] = exact(total + more)
+    totals[position] = format_exact(total + increment)
   end
-  if adds and more ~= 0 then
-    add(events, index, slides, id, stop, at, more, keep)
+  if add_events and increment ~= 0 then
+    add(events, index, slides, id, stop, time, increment, retention)
   end
-  if is_summed and adds and (saved or more ~= 0) then
+  if is_summed and add_events and (saved_slides or increment ~= 0) then
     redis.call('HSET', index, 'slides', cmsgpack.pack(slides))
   end
   results[number] = totals

@@ -1,4 +1,4 @@
-"""The stage before the rules: each valid record is counted, and gets its totals."""
+"""The windows stage, which runs before the rules. It counts each valid record and gets its totals."""
 
 import copy
 import hashlib
@@ -17,7 +17,7 @@ from shared_core.stages.batch import PENDING, Batch
 from shared_core.stages.parse import plain
 from shared_core.stages.parse.fields import LARGEST, Field
 from shared_core.stages.parse.vocabulary import fold
-from shared_core.stages.rules.compiler import blame
+from shared_core.stages.rules.compiler import errors_located_at
 from shared_core.stages.rules.policy import Policy
 from shared_core.stages.rules.program import RuleProgram
 from shared_core.stages.rules.syntax import parse_condition
@@ -31,129 +31,156 @@ def _hash(*parts: object) -> str:
     return hashlib.blake2b(ascii(parts).encode(), digest_size=16).hexdigest()
 
 
-class _Counted:
-    """One windowed feature, checked against the schema."""
+class _WindowCounter:
+    """One windowed feature, validated against the schema. It turns records into events."""
 
     def __init__(
         self,
         feature: Windowed,
-        name: str,
+        bundle_name: str,
         fields: Mapping[str, Field],
         policy: Policy,
-        slack: float,
+        extra_seconds: float,
     ) -> None:
-        self._place, self._fields = f"{MANIFEST}: feature {feature.name}", fields
-        self._by = [self._field("by", own, _KEY_TYPES) for own in feature.keys]
-        self._of = self._field("of", feature.of, ("number",)) if isinstance(feature, Sum) else None
-        self.time = self._field("time", feature.time, ("time",)) if feature.time else None
-        self._id = self._field("id", feature.id, ("id",))
-        if self._id in self._by:
+        self._location, self._fields = f"{MANIFEST}: feature {feature.name}", fields
+        self._key_fields = [self._find_field("by", key, _KEY_TYPES) for key in feature.keys]
+        self._summed_field = (
+            self._find_field("of", feature.of, ("number",)) if isinstance(feature, Sum) else None
+        )
+        self.time = self._find_field("time", feature.time, ("time",)) if feature.time else None
+        self._id_field = self._find_field("id", feature.id, ("id",))
+        if self._id_field in self._key_fields:
             raise BundleError(
-                f"{self._place}: `id` tells a retry from a new record, so it cannot be in `by`; "
-                "name an id that each record has of its own"
+                f"{self._location}: `id` distinguishes a retry from a new record, so it cannot be in `by`; "
+                "set `id` to a feature that is unique to each record"
             )
-        for own in filter(None, (self._id, self.time)):
-            if own.feature.optional or own.feature.default is not None:
+        for field in filter(None, (self._id_field, self.time)):
+            if field.feature.optional or field.feature.default is not None:
                 raise BundleError(
-                    f"{self._place}: every record needs {own.name}; "
+                    f"{self._location}: every record needs {field.name}; "
                     "remove `optional` and `default` from that feature"
                 )
         self._filter = None
         if feature.when:
-            with blame(self._place):
-                rule = Rule("", self._place, parse_condition(feature.when), feature.if_missing)
+            with errors_located_at(self._location):
+                rule = Rule("", self._location, parse_condition(feature.when), feature.if_missing)
             self._filter = RuleProgram(policy.new_compiler(spans=()).rules([rule]))
-        self.columns = [at for at, span in enumerate(policy.spans) if span.feature is feature]
-        self._spans = [policy.spans[at].seconds for at in self.columns]
-        self._keep = max(self._spans, default=0) + (slack if self.time else 0)
-        self._name = digest_of(name, feature)
+        self.columns = [
+            column for column, span in enumerate(policy.spans) if span.feature is feature
+        ]
+        self._span_seconds = [policy.spans[column].seconds for column in self.columns]
+        self._retention = max(self._span_seconds, default=0) + (extra_seconds if self.time else 0)
+        self._feature_digest = digest_of(bundle_name, feature)
 
     def events(self, batch: Batch, rows: Rows) -> tuple[list[int], list[Event]]:
-        """For those of `rows` that have a key."""
-        keys = zip(*(_keys(batch, field) for field in self._by), strict=True)
-        values = batch.values[:, self._of.slot] if self._of else np.ones(len(batch))
-        counts = ~np.isnan(values)
+        """Return the rows that have a complete key, and an event for each of them."""
+        keys = zip(*(_keys(batch, field) for field in self._key_fields), strict=True)
+        values = (
+            batch.values[:, self._summed_field.slot] if self._summed_field else np.ones(len(batch))
+        )
+        is_counted_by_row = ~np.isnan(values)
         if self._filter:
-            counts &= self._filter.holds(batch)[:, 0]
+            is_counted_by_row &= self._filter.holds(batch)[:, 0]
         times = batch.values[:, self.time.slot] if self.time else np.full(len(batch), batch.stamp)
-        each = list(
+        row_data = list(
             zip(
                 keys,
-                self._id.strings_in(batch),
+                self._id_field.strings_in(batch),
                 times.tolist(),
                 values.tolist(),
-                counts,
+                is_counted_by_row,
                 strict=True,
             )
         )
-        keyed, events = [], []
+        keyed_rows, events = [], []
         for row in rows.tolist():
-            key, id_, at, value, is_counted = each[row]
+            key, id_, event_time, value, is_counted = row_data[row]
             if None not in key:
-                place = _hash(self._name, key), _hash(id_), at, self.time is None
-                amount = value if is_counted else None, self._of is not None
-                keyed.append(row)
-                events.append(Event(*place, *amount, self._spans, self._keep))
-        return keyed, events
+                identity = (
+                    _hash(self._feature_digest, key),
+                    _hash(id_),
+                    event_time,
+                    self.time is None,
+                )
+                amount = value if is_counted else None, self._summed_field is not None
+                keyed_rows.append(row)
+                events.append(Event(*identity, *amount, self._span_seconds, self._retention))
+        return keyed_rows, events
 
-    def _field(self, key: str, name: str, types: Sequence[str]) -> Field:
-        fitting = [field.name for field in self._fields.values() if field.type in types]
-        if name not in fitting:
+    def _find_field(self, key: str, name: str, types: Sequence[str]) -> Field:
+        candidates = [field.name for field in self._fields.values() if field.type in types]
+        if name not in candidates:
             raise BundleError(
-                f"{self._place}: `{key}` must name a feature of type {' or '.join(types)}, "
-                f"and {name!r} is not one; {suggest(name, fitting) if fitting else 'add one'}"
+                f"{self._location}: `{key}` must name a feature of type {' or '.join(types)}, "
+                f"and {name!r} is not one; {suggest(name, candidates) if candidates else 'add one'}"
             )
         return self._fields[name]
 
 
 def _keys(batch: Batch, field: Field) -> list[Any]:
-    """Equal for the values that rules take to be equal."""
+    """Return a field's values as keys that are equal exactly when rules treat the values as equal."""
     values = plain.column(batch, field)
     key: Callable[[str], str] = field.key
     if field.type == "category" and len({fold(str(v)) for v in field.listed}) == len(field.listed):
-        key = fold  # which stays the same when more values are listed
+        key = fold  # so that a value keeps its key when it is later added to `values`
     return [None if v is None else v + 0.0 if field.numeric else key(str(v)) for v in values]
 
 
 class Windows:
+    """Counts each batch's records in the store, and writes their totals to `Batch.counts`."""
+
     def __init__(
         self,
         features: Sequence[Windowed],
-        name: str,
+        bundle_name: str,
         fields: Sequence[Field],
         policy: Policy,
         store: Store,
-        skew: float,
+        max_skew: float,
     ) -> None:
-        """A record's time may be `skew` from the clock, and so twice that from another's."""
+        """Validate the windowed features, and keep those that a rule or gate reads.
+
+        A record's time may differ from the clock by `max_skew` seconds, so two records' times may
+        differ by twice that. Events are retained that much longer.
+        """
         by_name = {field.name: field for field in fields}
-        counted = [_Counted(own, name, by_name, policy, 2 * skew) for own in features]
-        self._counted = [own for own in counted if own.columns]
-        self.times = list(dict.fromkeys(own.time for own in self._counted if own.time))
+        counters = [
+            _WindowCounter(counter, bundle_name, by_name, policy, 2 * max_skew)
+            for counter in features
+        ]
+        self._counters = [counter for counter in counters if counter.columns]
+        self.times = list(dict.fromkeys(counter.time for counter in self._counters if counter.time))
         self._store = store
-        self._adds = True
+        self._add_events = True
         self.clock: Callable[[], float] = time.time
 
     def read_only(self) -> Self:
-        """One that gives each record the totals that it would have, and counts none."""
-        other = copy.copy(self)
-        other._adds = False
-        return other
+        """Return a copy that gives each record the totals it would have, without counting it."""
+        windows = copy.copy(self)
+        windows._add_events = False
+        return windows
 
     def count(self, batch: Batch) -> None:
+        """Count the valid rows and fill `batch.counts`, with NaN where a total is unknown."""
         batch.counts[:], batch.stamp = np.nan, self.clock()
         rows = np.flatnonzero(batch.outcome["state"] == PENDING)
-        asked = [own.events(batch, rows) for own in self._counted]
-        totals = self._store.count([event for _, events in asked for event in events], self._adds)
+        rows_and_events = [counter.events(batch, rows) for counter in self._counters]
+        totals = self._store.count(
+            [event for _, events in rows_and_events for event in events], self._add_events
+        )
         start = 0
-        for own, (keyed, _) in zip(self._counted, asked, strict=True):
-            if totals and keyed:
-                found = totals[start : (start := start + len(keyed))]
-                batch.counts[np.ix_(keyed, own.columns)] = np.clip(found, -LARGEST, LARGEST)
+        for counter, (keyed_rows, _) in zip(self._counters, rows_and_events, strict=True):
+            if totals and keyed_rows:
+                counter_totals = totals[start : (start := start + len(keyed_rows))]
+                batch.counts[np.ix_(keyed_rows, counter.columns)] = np.clip(
+                    counter_totals, -LARGEST, LARGEST
+                )
 
 
 class KnownCounts:
-    """In the place of `Windows`: totals that are known already, for one row or for each."""
+    """A stand-in for `Windows` that supplies known totals: one row for all records, or one for
+    each.
+    """
 
     def __init__(self, counts: Matrix) -> None:
         self._counts = counts

@@ -55,11 +55,11 @@ def test_a_batch_that_fails_on_one_rung_is_answered_by_the_next(load, monkeypatc
     rung(runtime).score = out_of_memory
     decisions = runtime.decide_many(amounts(*range(10, 74)))
     assert {(d.source, d.rung, d.action) for d in decisions} == {("model", "cpu", "allow")}
-    assert calls[:2] == [64, 1], "a rung that also fails its probe is not asked again row by row"
+    assert calls[:2] == [64, 1], "a rung that also fails its probe is not retried row by row"
     assert "rung cuda is demoted (memory)" in caplog.text
 
 
-def test_only_the_failing_rows_fall(load):
+def test_only_the_failing_rows_go_to_the_next_rung(load):
     runtime = load(
         onnx=fragile(),
         fallback_actions=["review", "block"],

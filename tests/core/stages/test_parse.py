@@ -18,12 +18,12 @@ COUNTRY = feature("ip.country", "category", values=["CN", "DE"])
 
 
 def seen_by_model(runtime, record):
-    """A record's encoding, read back through a model whose logits are its inputs."""
+    """Return a record's encoding, recovered through a model whose logits equal its inputs."""
     probabilities = np.array(list(runtime.decide(record).probabilities.values()))
     return np.log(probabilities[1:] / probabilities[0]).round(3).tolist()
 
 
-def echo(width):
+def identity_model(width):
     classes = [f"c{i}" for i in range(width + 1)]
     weights = np.hstack([np.zeros((width, 1)), np.eye(width)])
     return {
@@ -45,7 +45,7 @@ def test_encoding_follows_the_manifest(load):
             rule_only("note", "text"),
             feature("embedding", "vector", size=2),
         ],
-        **echo(7),
+        **identity_model(7),
     )
     record = {"amount": 200, "order": 7, "ip": {"country": "DE"}, "new": True, "at": "2026-01-01"}
     record |= {"size": "L", "note": "", "embedding": [0.5, -1]}
@@ -82,10 +82,10 @@ def test_case_11_rules_see_float64(load):
 @pytest.mark.parametrize(
     "value", [np.inf, "-inf", "1_0", "12 EUR", True, [1], {}, 10**400, -1, 1001]
 )
-def test_an_invalid_number_is_named(load, value):
+def test_the_error_for_an_invalid_number_names_the_row_and_field(load, value):
     runtime = load(features=[AMOUNT | {"min": 0, "max": 1000}])
-    words = "row 1: field 'amount' is .+; expected a number, at least 0 and at most 1000"
-    with pytest.raises(InvalidInput, match=words):
+    message = "row 1: field 'amount' is .+; expected a number, at least 0 and at most 1000"
+    with pytest.raises(InvalidInput, match=message):
         runtime.decide_many([{"amount": 1}, {"amount": value}])
 
 
@@ -100,15 +100,15 @@ def test_an_optional_feature_reaches_the_model_as_nan(load):
 
 def test_categories_fold_and_unlisted_ones_are_flagged(load):
     rules = 'rule kp { when: ip.country == "KP" then: add flag kp }'
-    runtime = load(features=[COUNTRY], rules=rules, **echo(2))
+    runtime = load(features=[COUNTRY], rules=rules, **identity_model(2))
     assert seen_by_model(runtime, {"ip.country": " de "}) == [0, 1]
     assert runtime.decide({"ip.country": " de "}).flags == ()
     assert seen_by_model(runtime, {"ip.country": "KP"}) == [0, 0]
     assert runtime.decide({"ip.country": "kp "}).flags == ("kp", "unlisted:ip.country")
 
 
-def test_a_value_that_folds_to_two_is_unlisted(load):
-    runtime = load(features=[feature("unit", "category", values=["mW", "MW"])], **echo(2))
+def test_a_value_that_folds_to_two_listed_values_is_unlisted(load):
+    runtime = load(features=[feature("unit", "category", values=["mW", "MW"])], **identity_model(2))
     assert [seen_by_model(runtime, {"unit": v}) for v in ("mW", "MW", "mw")] == [
         [1, 0],
         [0, 1],
@@ -119,11 +119,11 @@ def test_a_value_that_folds_to_two_is_unlisted(load):
 @pytest.mark.parametrize("values", [[-1, 1], ["-1", "1"]])
 @pytest.mark.parametrize("value", [1, 1.0, "1", "1.0", np.int64(1)])
 def test_coded_categories(load, values, value):
-    runtime = load(features=[feature("code", "category", values=values)], **echo(2))
+    runtime = load(features=[feature("code", "category", values=values)], **identity_model(2))
     assert seen_by_model(runtime, {"code": value}) == [0, 1]
 
 
-def test_a_dotted_field_is_never_quietly_missed(load):
+def test_a_dotted_field_is_found_in_any_nesting_or_raises(load):
     features = [AMOUNT, rule_only("a.b.c", default=0), feature("card", "id", default="x")]
     rules = """rule deep { when: a.b.c > 5 then: add flag x }
         rule card { when: card == 7 then: add flag x }"""
@@ -136,7 +136,7 @@ def test_a_dotted_field_is_never_quietly_missed(load):
 
 
 def test_nested_and_dotted_keys_must_agree(load):
-    runtime = load(features=[COUNTRY], **echo(2))
+    runtime = load(features=[COUNTRY], **identity_model(2))
     assert seen_by_model(runtime, {"ip.country": "de", "ip": {"country": "DE"}}) == [0, 1]
     with pytest.raises(InvalidInput, match="'CN' as a dotted key and 'DE' when nested"):
         runtime.decide({"ip.country": "CN", "ip": {"country": "DE"}})
@@ -164,7 +164,7 @@ def test_times(load, value):
 @pytest.mark.parametrize("value", [[1], [1, 2, 3], [1, None], [1, np.inf], [[1], [2]], "ab", 3])
 def test_an_invalid_vector(load, value):
     with pytest.raises(InvalidInput, match="expected a list of 2 finite numbers"):
-        load(features=[feature("v", "vector", size=2)], **echo(2)).decide({"v": value})
+        load(features=[feature("v", "vector", size=2)], **identity_model(2)).decide({"v": value})
 
 
 def test_every_form_of_input_agrees(load):
@@ -184,13 +184,13 @@ def test_every_form_of_input_agrees(load):
     ]
     for form in forms:
         assert list(map(essence, runtime.decide_many(form))) == expected
-    for one in (array[0], [50, 1], pd.DataFrame(records).iloc[0]):
-        assert essence(runtime.decide(one)) == expected[0]
+    for record in (array[0], [50, 1], pd.DataFrame(records).iloc[0]):
+        assert essence(runtime.decide(record)) == expected[0]
     assert np.isnan(array[1, 1]), "the caller's array is not written to"
 
 
 @pytest.mark.parametrize(
-    ("given", "words"),
+    ("data", "message"),
     [
         (np.zeros((2, 3)), r"shape \[2, 3\]; expected \[rows, 1\]"),
         (np.array([["a"]]), "an array of numbers"),
@@ -201,9 +201,9 @@ def test_every_form_of_input_agrees(load):
         ([b'{"amount": 1, "x": ' + b"[" * 32 + b"]" * 32 + b"}"], "deeper than 32"),
     ],
 )
-def test_input_of_the_wrong_form(load, given, words):
-    with pytest.raises(InvalidInput, match=words):
-        load().decide_many(given)
+def test_input_of_the_wrong_form(load, data, message):
+    with pytest.raises(InvalidInput, match=message):
+        load().decide_many(data)
 
 
 def test_a_long_text_is_refused_and_not_echoed(load):
@@ -245,18 +245,18 @@ def parser(tmp_path_factory):
     return Runtime.load(write(tmp_path_factory.mktemp("all"), features=features))._current().parser
 
 
-ANY = st.sampled_from(
+ANY_VALUE = st.sampled_from(
     [None, "", " ", "de", "DE", "1", 1, 0.5, True, [1, 2], "2026-01-01T00:00:00Z"]
 )
 RECORD = st.dictionaries(
     st.sampled_from(["amount", "ip.country", "ip.new", "note", "order", "at", "v", "ip"]),
-    ANY | st.dictionaries(st.sampled_from(["country", "new"]), ANY),
+    ANY_VALUE | st.dictionaries(st.sampled_from(["country", "new"]), ANY_VALUE),
     max_size=3,
 )
 
 
 @given(st.lists(RECORD, min_size=1, max_size=12), st.booleans())
-def test_the_typed_reader_agrees_with_the_careful_one(parser, records, as_json):
+def test_the_msgspec_reader_agrees_with_the_python_reader(parser, records, as_json):
     def read():
         batch = parser.records([json.dumps(r).encode() for r in records] if as_json else records)
         valid = [row for row in range(len(records)) if row not in batch.problems]
@@ -269,5 +269,5 @@ def test_the_typed_reader_agrees_with_the_careful_one(parser, records, as_json):
 
     typed = read()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(parser._reader, "_shapes", [])
+        patch.setattr(parser._reader, "_decoders", [])
         assert read() == typed

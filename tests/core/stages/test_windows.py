@@ -19,29 +19,34 @@ from tests.core.monitor.test_metrics import values
 from tests.core.serving.test_batcher import together
 from tests.waiting import until
 
-RECORD = [AMOUNT, feature("event", "id"), feature("user", "id", optional=True)]
-RECORD += [rule_only("failed", "bool", default=True)]
+RECORD_FEATURES = [AMOUNT, feature("event", "id"), feature("user", "id", optional=True)]
+RECORD_FEATURES += [rule_only("failed", "bool", default=True)]
 LOGINS = {"name": "logins", "type": "count", "by": "user", "id": "event", "when": "failed"}
 SPENT = {"name": "spent", "type": "sum", "of": "amount", "by": ["user"], "id": "event"}
 RULES = """
 rule many { when: logins[60m] > 3  if_missing: match  then: force block }
 rule dear { when: spent[1d] - spent[90s] > 500  if_missing: skip  then: add flag dear }
 """
-PARTS = {"features": [*RECORD, LOGINS, SPENT], "rules": RULES}
-TIMED = PARTS | {
-    "features": [*RECORD, rule_only("at", "time"), LOGINS | {"time": "at"}, SPENT | {"time": "at"}]
+PARTS = {"features": [*RECORD_FEATURES, LOGINS, SPENT], "rules": RULES}
+TIMED_PARTS = PARTS | {
+    "features": [
+        *RECORD_FEATURES,
+        rule_only("at", "time"),
+        LOGINS | {"time": "at"},
+        SPENT | {"time": "at"},
+    ]
 }
 
 _ids = itertools.count()
 
 
-def login(user="ann", **more):
-    return {"amount": 1, "event": f"e{next(_ids)}", "user": user, **more}
+def login(user="ann", **overrides):
+    return {"amount": 1, "event": f"e{next(_ids)}", "user": user, **overrides}
 
 
-def seen(runtime, user="ann", **more):
-    """How many have been counted."""
-    return runtime.explain(login(user, failed=False, **more)).inputs["logins[60m]"]
+def login_count(runtime, user="ann", **overrides):
+    """Return how many logins have been counted for a user, without counting another."""
+    return runtime.explain(login(user, failed=False, **overrides)).inputs["logins[60m]"]
 
 
 @pytest.fixture(params=["memory", "redis"])
@@ -53,7 +58,7 @@ def test_counts_include_the_record_in_row_order(load, settings):
     with load(settings, **PARTS) as runtime:
         records = [login(), login("bob"), login(failed=False), login(" ann "), login(), login()]
         assert runtime.decide_many(records).actions == ["allow"] * 5 + ["block"]
-        assert (seen(runtime), seen(runtime, "bob")) == (4, 1)
+        assert (login_count(runtime), login_count(runtime, "bob")) == (4, 1)
         assert runtime.decide(login("cy")).action == "allow"
         unknown = runtime.decide(login(None))
     assert (unknown.action, "missing:logins[60m]" in unknown.flags) == ("block", True)
@@ -64,7 +69,7 @@ def test_a_retry_counts_once_and_gets_its_first_answer(load, settings):
         records = [login() for _ in range(5)]
         first = runtime.decide_many([records[0], *records]).actions
         assert runtime.decide_many(records).actions == first[1:] == ["allow"] * 3 + ["block"] * 2
-        assert seen(runtime) == 5
+        assert login_count(runtime) == 5
 
 
 def test_invalid_refused_shadow_and_explain_calls_never_count(load, bundle, settings):
@@ -75,10 +80,13 @@ def test_invalid_refused_shadow_and_explain_calls_never_count(load, bundle, sett
         assert runtime.explain(login()).inputs["logins[60m]"] == 2
         until(lambda: runtime.stats()["rollout"]["compared"])
         assert runtime.stats()["rollout"]["disagreement"] == 0
-        assert (seen(runtime), values(runtime, "decision_consistency_ratio").get("", 1)) == (1, 1)
+        assert (login_count(runtime), values(runtime, "decision_consistency_ratio").get("", 1)) == (
+            1,
+            1,
+        )
 
 
-def test_a_window_slides_by_the_servers_stamp_and_outlives_a_reload(load, bundle, settings):
+def test_a_window_slides_by_the_server_clock_and_survives_a_reload(load, bundle, settings):
     with load(settings, **PARTS) as runtime:
         now = time.time()
         for at, amount, flags in ((0, 600, ()), (89, 1, ()), (91, 1, ("dear",)), (86_401, 1, ())):
@@ -87,65 +95,76 @@ def test_a_window_slides_by_the_servers_stamp_and_outlives_a_reload(load, bundle
             assert runtime.decide(login(amount=amount)).flags == flags
 
 
-def test_a_records_own_time(load, settings):
-    with load(settings | {"max_skew_seconds": 7200}, **TIMED) as runtime:
+def test_a_window_can_use_the_time_in_the_record(load, settings):
+    with load(settings | {"max_skew_seconds": 7200}, **TIMED_PARTS) as runtime:
         now = time.time()
         runtime.decide_many([login(at=now + shift) for shift in (-3700, 0, -100, 50)])
-        assert [seen(runtime, at=now + shift) for shift in (-3800, -101, -100, 60)] == [0, 1, 1, 3]
-        for shift, words in ((-7300, "behind"), (7300, "ahead of")):
+        assert [login_count(runtime, at=now + shift) for shift in (-3800, -101, -100, 60)] == [
+            0,
+            1,
+            1,
+            3,
+        ]
+        for shift, message in ((-7300, "behind"), (7300, "ahead of")):
             with pytest.raises(
-                InvalidInput, match=f"field 'at' is .* s {words} .*max_skew_seconds"
+                InvalidInput, match=f"field 'at' is .* s {message} .*max_skew_seconds"
             ):
                 runtime.decide(login(at=now + shift))
 
 
-def naive(history, event, adds):
-    own = [e for e in history if e.series == event.series]
-    known = next((e for e in own if e.id == event.id), None)
-    if not known and event.is_stamped:
-        event = event._replace(time=max([event.time, *(e.time for e in own)]))
-    at = (known or event).time
-    ordered = sorted([*own, *[event] * (not known and bool(event.value))], key=lambda e: e.time)
-    before = ordered[: ordered.index(known) + 1] if known else ordered
-    history += [event] * (adds and not known and bool(event.value))
-    return [sum(e.value for e in before if at - span < e.time <= at) for span in event.spans]
+def reference_totals(history, event, add_events):
+    series_events = [e for e in history if e.series == event.series]
+    original = next((e for e in series_events if e.id == event.id), None)
+    if not original and event.has_server_time:
+        event = event._replace(time=max([event.time, *(e.time for e in series_events)]))
+    end_time = (original or event).time
+    ordered = sorted(
+        [*series_events, *[event] * (not original and bool(event.value))], key=lambda e: e.time
+    )
+    before = ordered[: ordered.index(original) + 1] if original else ordered
+    history += [event] * (add_events and not original and bool(event.value))
+    return [
+        sum(e.value for e in before if end_time - span < e.time <= end_time) for span in event.spans
+    ]
 
 
 def test_both_stores_agree_with_a_plain_reference(redis):
-    link = RedisConnection(Settings(**redis.settings))
+    connection = RedisConnection(Settings(**redis.settings))
     step = st.tuples(
         *map(st.sampled_from, ("ab", "123456", range(12), [None, 1.0, -2.5], [True] * 3 + [False]))
     )
 
     @given(st.lists(step, max_size=25), st.booleans(), st.booleans())
-    def check(steps, is_stamped, is_summed):
+    def check(steps, has_server_time, is_summed):
         redis.client.flushall()
-        history, stores = [], (MemoryStore(1000), RedisStore(link))
-        for series, id_, at, value, adds in steps:
+        history, stores = [], (MemoryStore(1000), RedisStore(connection))
+        for series, id_, at, value, add_events in steps:
             value = value if is_summed else value and 1.0
-            event = Event(series, id_, 1.7e9 + at / 10, is_stamped, value, is_summed, [0.25, 1], 99)
-            expected = [naive(history, event, adds)]
-            assert [own.count([event], adds) for own in stores] == [expected] * 2
+            event = Event(
+                series, id_, 1.7e9 + at / 10, has_server_time, value, is_summed, [0.25, 1], 99
+            )
+            expected = [reference_totals(history, event, add_events)]
+            assert [backend.count([event], add_events) for backend in stores] == [expected] * 2
 
     check()
-    link.close()
+    connection.close()
 
 
 def test_memory_is_bounded(load, caplog, monkeypatch):
-    monkeypatch.setattr(store, "MOST_A_SERIES", 10)
+    monkeypatch.setattr(store, "MAX_EVENTS_PER_SERIES", 10)
     runtime = load({"max_window_events": 100}, **PARTS)
     runtime.decide_many([login(f"u{n}") for n in range(500)])
     runtime.decide_many([login() for _ in range(30)])
-    assert (runtime._registry._loader._memory_store.events, seen(runtime)) == (100, 10)
+    assert (runtime._registry._loader._memory_store.events, login_count(runtime)) == (100, 10)
     assert values(runtime, "window_evictions_total") == {"": 920}
     assert "max_window_events" in caplog.text
-    quiet = MemoryStore(100, itertools.count(0, 60).__next__)
+    idle_store = MemoryStore(100, itertools.count(0, 60).__next__)
     for series in "abc":
-        quiet.count([Event(series, "1", 0, True, 1.0, False, [90], 90)], True)
-    assert (quiet.events, quiet.evictions) == (1, 0)
+        idle_store.count([Event(series, "1", 0, True, 1.0, False, [90], 90)], True)
+    assert (idle_store.events, idle_store.evictions) == (1, 0)
 
 
-def test_redis_forgets_too(load, redis):
+def test_redis_drops_old_events_and_sets_expiry(load, redis):
     with load(redis.settings | {"share_cache": False}, **PARTS) as runtime:
         for at in (0, 1e5):
             runtime._current().windows.clock = lambda at=at: at + 1
@@ -154,43 +173,43 @@ def test_redis_forgets_too(load, redis):
     assert sorted(redis.client.ttl(key) > 3600 for key in keys) == [False, False, True, True]
     for key in keys:
         is_index = key.endswith(b"ids")
-        held = redis.client.hkeys(key) if is_index else redis.client.zrange(key, 0, -1)
-        assert len({*held} - {b"sequence", b"keep", b"slides"}) == 300
+        members = redis.client.hkeys(key) if is_index else redis.client.zrange(key, 0, -1)
+        assert len({*members} - {b"sequence", b"keep", b"slides"}) == 300
 
 
 def test_a_long_sum_on_redis_slides_and_stays_exact(redis, monkeypatch):
-    """With late records, retries, a full series, and values that would swallow the others."""
+    """Covers late records, retries, a full series, and huge values that swamp the small ones."""
     for module in (store, redis_store):
-        monkeypatch.setattr(module, "MOST_A_SERIES", 700)
-    random, link, events = Random(0), RedisConnection(Settings(**redis.settings)), []
+        monkeypatch.setattr(module, "MAX_EVENTS_PER_SERIES", 700)
+    random, connection, events = Random(0), RedisConnection(Settings(**redis.settings)), []
     for n in range(4000):
         value = random.choice([1e300, 1e18]) if n % 1500 == 9 else random.choice([0.1, 7, -2, None])
         at = n / (1 + n // 2000) + 1000 * (n // 2000) - random.choice([0, 0, 0, 5])
         events += [Event("a", str(n), at, False, value, True, [60, 900], 910)]
         events += [random.choice(events[-20:])] * (n % 50 == 0)
     expected = MemoryStore(10_000).count(events, True)
-    np.testing.assert_allclose(RedisStore(link).count(events, True), expected, 1e-12, 1e-12)
+    np.testing.assert_allclose(RedisStore(connection).count(events, True), expected, 1e-12, 1e-12)
     redis.client.slowlog_reset(), redis.client.config_set("slowlog-log-slower-than", 0)
-    RedisStore(link).count([events[-1]._replace(id="next", time=events[-1].time + 1)], True)
-    calls = [own["command"].split() for own in redis.client.slowlog_get(128)]
-    read = [int(own[3]) - int(own[2]) + 1 for own in calls if own[0] == b"ZRANGE"]
-    assert 0 < sum(read) < 20
-    link.close()
+    RedisStore(connection).count([events[-1]._replace(id="next", time=events[-1].time + 1)], True)
+    calls = [entry["command"].split() for entry in redis.client.slowlog_get(128)]
+    ranks_read = [int(call[3]) - int(call[2]) + 1 for call in calls if call[0] == b"ZRANGE"]
+    assert 0 < sum(ranks_read) < 20
+    connection.close()
 
 
-def test_expired_keys_go_before_live_ones():
-    own = MemoryStore(100, itertools.count(0, 5).__next__)
+def test_expired_series_are_dropped_before_live_ones_are_evicted():
+    memory_store = MemoryStore(100, itertools.count(0, 5).__next__)
     card = Event("card", "1", 0, True, 1.0, False, [1e6], 1e6)
-    own.count([card], True)
+    memory_store.count([card], True)
     for n in range(200):
-        own.count([Event(f"ip{n}", "1", n, True, 1.0, False, [60], 60)], True)
-    assert (own.count([card._replace(id="2")], True), own.evictions) == ([[2]], 0)
+        memory_store.count([Event(f"ip{n}", "1", n, True, 1.0, False, [60], 60)], True)
+    assert (memory_store.count([card._replace(id="2")], True), memory_store.evictions) == ([[2]], 0)
 
 
 def test_a_canary_must_share_the_windows(load, bundle):
     with load({"rollout": "canary"}, **PARTS) as runtime:
         runtime.roll_out(bundle(**PARTS, version="v2"))
-        changed = PARTS | {"features": [*RECORD, LOGINS | {"when": "!failed"}, SPENT]}
+        changed = PARTS | {"features": [*RECORD_FEATURES, LOGINS | {"when": "!failed"}, SPENT]}
         with pytest.raises(BundleError, match="the window logins differs"):
             runtime.roll_out(bundle(**changed, version="v3"))
 
@@ -198,22 +217,22 @@ def test_a_canary_must_share_the_windows(load, bundle):
 def test_listing_a_value_keeps_its_totals(load, bundle):
     def parts(*values):
         country = rule_only("country", "category", values=list(values))
-        return PARTS | {"features": [*RECORD, country, LOGINS | {"by": "country"}, SPENT]}
+        return PARTS | {"features": [*RECORD_FEATURES, country, LOGINS | {"by": "country"}, SPENT]}
 
     with load(**parts("US")) as runtime:
         runtime.decide(login(country="de"))
         runtime.reload(bundle(**parts("US", "DE")))
-        assert seen(runtime, country="DE") == 1
+        assert login_count(runtime, country="DE") == 1
 
 
 def test_the_shared_cache_leaves_room_for_windows(load, redis, monkeypatch):
     monkeypatch.setattr("shared_core.system.redis_connection.PROBE_SECONDS", 0)
     redis.client.config_set("maxmemory", 2 * redis.client.info("memory")["used_memory"] + 500_000)
-    with load(redis.settings, cache={"bypass": "never"}) as other:
+    with load(redis.settings, cache={"bypass": "never"}) as caching_runtime:
         for part in np.split(np.arange(40_000.0)[:, None], 200):
-            other.decide_many(part)
+            caching_runtime.decide_many(part)
     with load(redis.settings, **PARTS) as runtime:
-        assert (runtime.decide(login()).flags, seen(runtime)) == ((), 1)
+        assert (runtime.decide(login()).flags, login_count(runtime)) == ((), 1)
     assert 100 < len(redis.client.keys("laya:scores:*")) < 10_000
 
 
@@ -235,7 +254,7 @@ def test_while_redis_is_slow_or_down_if_missing_decides(load, redis, caplog):
             assert values(runtime, "redis_up") == {"": 0}
             failures = values(runtime, "redis_failures_total")
             assert not is_counted()
-            assert values(runtime, "redis_failures_total") == failures, "it is not even asked"
+            assert values(runtime, "redis_failures_total") == failures, "Redis is not called again"
         until(is_counted)
         redis.kill()
         assert runtime.decide(login()).flags[0] == "missing:logins[60m]"
@@ -259,7 +278,7 @@ def test_several_replicas_need_redis(bundle, redis):
 
 
 @pytest.mark.parametrize(
-    ("windowed", "rule", "words"),
+    ("windowed", "rule", "message"),
     [
         ({"by": "usr"}, "", "`by` must name a feature .* did you mean 'user'"),
         ({"by": "event", "id": "user"}, "", "every record needs user"),
@@ -279,7 +298,7 @@ def test_several_replicas_need_redis(bundle, redis):
         ({}, "amount[60m] > 3", "unknown name"),
     ],
 )
-def test_mistakes(load, windowed, rule, words):
+def test_an_invalid_window_fails_to_load_with_a_helpful_message(load, windowed, rule, message):
     rules = rule and f"rule r {{ when: {rule}  then: force block }}"
-    with pytest.raises(BundleError, match=words):
-        load(features=[*RECORD, LOGINS | windowed], rules=rules)
+    with pytest.raises(BundleError, match=message):
+        load(features=[*RECORD_FEATURES, LOGINS | windowed], rules=rules)

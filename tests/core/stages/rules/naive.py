@@ -1,7 +1,7 @@
-"""Random conditions, each as its text and as a plain function in three-valued logic.
+"""Generates random conditions, each as its text and as a plain function in three-valued logic.
 
-The function takes a record (with what rules have set) and gives True, False or None for unknown.
-It shares no code with the compiler.
+The function takes a record, including the names that rules have set. It returns True, False, or
+None for unknown. It shares no code with the compiler.
 """
 
 import operator
@@ -42,8 +42,8 @@ CALCULATE["/"] = lambda a, b: a / b if b else None
 SEARCH = {"contains": operator.contains, "starts_with": str.startswith, "ends_with": str.endswith}
 
 
-def known(function, *parts):
-    """`function` of the parts' values, or unknown if any of them is."""
+def propagate_unknown(function, *parts):
+    """Apply `function` to the parts' values. The result is unknown if any value is unknown."""
 
     def evaluate(record):
         values = [part(record) for part in parts]
@@ -52,12 +52,12 @@ def known(function, *parts):
     return evaluate
 
 
-def name(word):
-    return word, lambda record: record.get(word)
+def name(field_name):
+    return field_name, lambda record: record.get(field_name)
 
 
 def infix(table):
-    return lambda a, op, b: (f"({a[0]} {op} {b[0]})", known(table[op], a[1], b[1]))
+    return lambda a, op, b: (f"({a[0]} {op} {b[0]})", propagate_unknown(table[op], a[1], b[1]))
 
 
 def junction(op, parts):
@@ -69,22 +69,24 @@ def junction(op, parts):
     return "(" + f" {op} ".join(text for text, _ in parts) + ")", evaluate
 
 
-def among(word, values, text=None):
+def membership(field_name, values, text=None):
     folded = [value.upper() for value in values]
-    return f"{word} in {text or values}", known(lambda v: v.upper() in folded, name(word)[1])
+    return f"{field_name} in {text or values}", propagate_unknown(
+        lambda v: v.upper() in folded, name(field_name)[1]
+    )
 
 
 def search(function, needles):
-    def found(text):
+    def matches_any(text):
         return any(SEARCH[function](text, needle) for needle in needles)
 
-    return f"{function}(note, {needles})", known(found, name("note")[1])
+    return f"{function}(note, {needles})", propagate_unknown(matches_any, name("note")[1])
 
 
-def reads_level(level, op, other):
+def compare_level(level, op, operand):
     """A comparison with an unset name is false, and `!=` is its opposite."""
-    compared = known(COMPARE[op], name(level)[1], other[1])
-    return f"{level} {op} {other[0]}", lambda r: compared(r) if level in r else op == "!="
+    compared = propagate_unknown(COMPARE[op], name(level)[1], operand[1])
+    return f"{level} {op} {operand[0]}", lambda r: compared(r) if level in r else op == "!="
 
 
 SUM = st.recursive(
@@ -96,7 +98,10 @@ COMPARATOR = st.sampled_from(list(COMPARE))
 ATOM = st.one_of(
     st.builds(infix(COMPARE), SUM, COMPARATOR, SUM),
     st.builds(
-        lambda a, items: (f"{a[0]} not in {items}", known(lambda v: v not in items, a[1])),
+        lambda a, items: (
+            f"{a[0]} not in {items}",
+            propagate_unknown(lambda v: v not in items, a[1]),
+        ),
         SUM,
         st.lists(NUMBER, max_size=3),
     ),
@@ -104,10 +109,13 @@ ATOM = st.one_of(
     st.sampled_from(["x", "y", "ip", "note"]).map(
         lambda w: (f"missing({w})", lambda r: r[w] is None)
     ),
-    st.builds(among, st.sampled_from(["ip", "card"]), st.lists(COUNTRY, max_size=3)),
-    st.just(among("ip", LISTED, "@listed")),
+    st.builds(membership, st.sampled_from(["ip", "card"]), st.lists(COUNTRY, max_size=3)),
+    st.just(membership("ip", LISTED, "@listed")),
     st.just(
-        ("ip == card", known(lambda a, b: a.upper() == b.upper(), name("ip")[1], name("card")[1]))
+        (
+            "ip == card",
+            propagate_unknown(lambda a, b: a.upper() == b.upper(), name("ip")[1], name("card")[1]),
+        )
     ),
     st.builds(
         search,
@@ -118,15 +126,15 @@ ATOM = st.one_of(
 
 
 def conditions(level):
-    """Conditions that may read `level0` up to the one below `level`."""
+    """Generate conditions that may read the names from `level0` to the one below `level`."""
     lower = st.sampled_from([f"level{n}" for n in range(level)]) if level else st.nothing()
     return st.recursive(
-        ATOM | st.builds(reads_level, lower, COMPARATOR, SUM),
+        ATOM | st.builds(compare_level, lower, COMPARATOR, SUM),
         lambda inner: (
             st.builds(
                 junction, st.sampled_from(["&&", "||"]), st.lists(inner, min_size=2, max_size=4)
             )
-            | inner.map(lambda part: (f"!({part[0]})", known(operator.not_, part[1])))
+            | inner.map(lambda part: (f"!({part[0]})", propagate_unknown(operator.not_, part[1])))
         ),
         max_leaves=10,
     )

@@ -34,19 +34,21 @@ RULES = (
 
 def interpret(rules, record):
     record, matched = dict(record), []
-    for current in range(3):
+    for current_level in range(3):
         by_priority = sorted(enumerate(rules), key=lambda pair: -pair[1][3])
         for index, (level, (_, holds), if_missing, _, value) in by_priority:
-            result = holds(record) if level == current else False
+            result = holds(record) if level == current_level else False
             if result or (result is None and if_missing == "match"):
                 matched.append(index)
                 record.setdefault(f"level{level}", value)
     return tuple(f"r{index}" for index in sorted(matched))
 
 
-@pytest.mark.parametrize("cramped", [False, True], ids=["as_shipped", "hoisted_and_split"])
+@pytest.mark.parametrize("has_tiny_limits", [False, True], ids=["as_shipped", "hoisted_and_split"])
 @given(rules=RULES, records=RECORDS)
-def test_compiled_rules_match_as_the_interpreter_does(tmp_path_factory, cramped, rules, records):
+def test_compiled_rules_match_as_the_interpreter_does(
+    tmp_path_factory, has_tiny_limits, rules, records
+):
     text = "".join(
         f"rule r{index} {{ when: {when} if_missing: {if_missing} priority: {priority} "
         f"then: set level{level} = {value} }}\n"
@@ -56,7 +58,7 @@ def test_compiled_rules_match_as_the_interpreter_does(tmp_path_factory, cramped,
         tmp_path_factory.mktemp("rules"), features=naive.FEATURES, rules=text, files=FILES
     )
     with pytest.MonkeyPatch.context() as patch:
-        if cramped:
+        if has_tiny_limits:
             patch.setattr(graph, "MAX_TERMS", 2)
             patch.setattr(graph, "MAX_EDGES", 2)
             patch.setattr(program, "BLOCK_TERMS", 3)
@@ -79,8 +81,8 @@ def test_a_rule_that_loads_without_if_missing_is_never_unknown(tmp_path_factory,
 
 
 def test_thousands_of_rules(load):
-    draw = random.Random(0)
-    bounds = [(draw.random(), draw.random()) for _ in range(2500)]
+    rng = random.Random(0)
+    bounds = [(rng.random(), rng.random()) for _ in range(2500)]
     text = "".join(
         f"rule r{i} {{ when: a > {a} && b <= {b} then: add flag x }}\n"
         for i, (a, b) in enumerate(bounds)
@@ -93,7 +95,7 @@ def test_thousands_of_rules(load):
         assert runtime.decide([x, y]).rules == expected
 
 
-def test_a_condition_that_would_multiply_out_to_a_billion_terms(load):
+def test_a_condition_that_would_expand_to_a_billion_terms(load):
     names = [f"f{i}" for i in range(60)]
     when = " && ".join(f"({a} || {b})" for a, b in zip(names[::2], names[1::2], strict=True))
     features = [feature("amount"), *(feature(name, "bool", model=False) for name in names)]

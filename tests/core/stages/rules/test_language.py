@@ -17,12 +17,12 @@ FEATURES = [
 ]
 
 
-def rule(when, rest=""):
-    return f"rule r {{ when: {when} then: add flag x {rest} }}"
+def rule(when, extra_clauses=""):
+    return f"rule r {{ when: {when} then: add flag x {extra_clauses} }}"
 
 
 @pytest.mark.parametrize(
-    ("when", "yes", "no"),
+    ("when", "matching", "not_matching"),
     [
         ("amount - 1 * 2 > -(1 + 1) / 2", {"amount": 1.1}, {"amount": 1}),
         ("1_000 <= amount", {"amount": 1000}, {"amount": 999}),
@@ -50,14 +50,14 @@ def rule(when, rest=""):
         ("`net price` > priority", {"net price": 2}, {}),
     ],
 )
-def test_conditions(load, when, yes, no):
+def test_conditions(load, when, matching, not_matching):
     runtime = load(features=FEATURES, rules=rule(when), fallback_actions=["review"])
-    assert runtime.decide({"amount": 1} | yes).rules == ("r",)
-    assert no is None or runtime.decide({"amount": 1} | no).rules == ()
+    assert runtime.decide({"amount": 1} | matching).rules == ("r",)
+    assert not_matching is None or runtime.decide({"amount": 1} | not_matching).rules == ()
 
 
 @pytest.mark.parametrize(
-    ("text", "words"),
+    ("text", "message"),
     [
         (
             "\n" + rule("amuont > 1"),
@@ -95,10 +95,10 @@ def test_conditions(load, when, yes, no):
         ),
     ],
 )
-def test_a_mistake_does_not_load(load, text, words):
+def test_an_invalid_rule_fails_to_load_with_a_helpful_message(load, text, message):
     with pytest.raises(BundleError) as caught:
         load(features=FEATURES, rules=text)
-    assert words in str(caught.value)
+    assert message in str(caught.value)
 
 
 def test_the_limit_on_rules(load):
@@ -106,7 +106,7 @@ def test_the_limit_on_rules(load):
         load({"max_rules": 1}, rules=rule("true") + rule("true").replace("rule r", "rule s"))
 
 
-def test_sets_are_read_in_any_order_and_compete_by_priority(load):
+def test_set_names_can_be_read_in_any_order_and_the_highest_priority_wins(load):
     runtime = load(
         rules="""
         rule high { when: risk == "HIGH" then: force review }
@@ -181,7 +181,7 @@ def test_a_rule_that_cannot_match_is_pruned_and_reported(load, caplog, when):
     assert "rules.laya:4: rule r can never match" in caplog.text
 
 
-def test_equal_conditions_are_worked_out_once(load):
+def test_equal_expressions_are_computed_once(load):
     rules = "".join(
         f"rule r{n} {{ when: amount * count > {n} then: add flag x }}" for n in range(200)
     )
