@@ -30,7 +30,7 @@ BAND = np.dtype([("score", np.int64), ("below", np.float64), ("action", np.int64
 
 @inline
 def _is_scored(scores: Scores, outcome: Outcomes, row: int) -> bool:
-    """Return whether a row has model scores. Resets its confidence, and sets absent scores to NaN."""
+    """Return whether a row has scores, and set them to NaN if not. Always resets its confidence."""
     outcome[row].confidence = math.nan
     scored = MODEL <= outcome[row].state <= SIMILAR
     if not scored:

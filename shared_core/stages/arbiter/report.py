@@ -169,7 +169,7 @@ def next_batch_id() -> str:
 
 
 class BatchDecisions(Decisions):
-    """One caller's slice of a decided batch. `row_numbers` holds that caller's number for each row."""
+    """One caller's slice of a decided batch. `row_numbers` holds the caller's row numbers."""
 
     def __init__(
         self,

@@ -88,11 +88,11 @@ def _lookup_block(field: Field, table: NDArray[Any]) -> Block:
 
     def read(batch: Batch, rows: Rows) -> NDArray[Any]:
         codes = batch.values[rows, field.slot]
-        found = np.array(table[np.floor(np.nan_to_num(codes)).astype(np.intp)], np.float64)
+        table_rows = np.array(table[np.floor(np.nan_to_num(codes)).astype(np.intp)], np.float64)
         if not has_row_for_unlisted:
-            found[codes < 0] = 0
-        found[np.isnan(codes)] = np.nan
-        return found
+            table_rows[codes < 0] = 0
+        table_rows[np.isnan(codes)] = np.nan
+        return table_rows
 
     return Block(table.shape[1], read)
 

@@ -42,7 +42,7 @@ class Model(Protocol):
         """
 
     def may_hang(self, rung: str) -> bool:
-        """Return whether a call to this rung might hang. If so, servers keep it off the event loop."""
+        """Return whether this rung might hang. If so, servers call it off the event loop."""
 
 
 def slots_of(fields: Sequence[Field]) -> NDArray[np.int64]:

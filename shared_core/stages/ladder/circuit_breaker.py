@@ -143,7 +143,7 @@ class CircuitBreaker:
         )
 
     def _next_rung(self, rung: Rung) -> Rung | None:
-        """Return the rung that would take this one's traffic. `reference` is used only for faults."""
+        """Return the rung that would take over. `reference` is used only after faults."""
         below = (r for r in self.rungs[self.rungs.index(rung) + 1 :] if r.name != "reference")
         return next((r for r in below if not r.fault), None)
 

@@ -77,8 +77,8 @@ class SelfTest:
         differences = np.nan_to_num(np.abs(scores - expected), nan=np.inf)
         if wrong_rows := int((differences > self.answers.tolerance).any(axis=1).sum()):
             raise SelfTestError(
-                f"its scores differ from the packed model's by up to {differences.max():.2g}, on {wrong_rows} "
-                f"of the {len(differences)} records in {FILE}; {_REMEDY}"
+                f"its scores differ from the packed model's by up to {differences.max():.2g}, "
+                f"on {wrong_rows} of the {len(differences)} records in {FILE}; {_REMEDY}"
             )
 
 

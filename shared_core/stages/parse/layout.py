@@ -20,7 +20,7 @@ from shared_core.stages.parse.strings import (
 )
 
 MAX_ENUM_VALUES = 2000
-MIN_MMAP_BYTES = 16 * 1024 * 1024
+MAPPED_FROM_BYTES = 16 * 1024 * 1024
 
 _SIMPLE_FIELD_CLASSES: dict[type, type[Field]] = {
     features.Number: NumberField,
@@ -86,13 +86,13 @@ def _category_field(
 def _load_table(folder: Folder, name: str, value_count: int) -> Any:
     path = folder.path(name)
     try:
-        table = np.load(path, "r" if path.stat().st_size >= MIN_MMAP_BYTES else None)
+        table = np.load(path, "r" if path.stat().st_size >= MAPPED_FROM_BYTES else None)
         is_valid = table.dtype.kind in "fiu" and table.ndim in (1, 2) and table.size > 0
     except (ValueError, OSError, EOFError, AttributeError):
         is_valid = False
     if not is_valid or len(table) not in (value_count, value_count + 1):
         raise BundleError(
-            f"{name}: expected a .npy file of numbers with a row for each of the {value_count} values, "
-            "and optionally one more row for unlisted values"
+            f"{name}: expected a .npy file of numbers with a row for each of the {value_count} "
+            "values, and optionally one more row for unlisted values"
         )
     return table.reshape(len(table), -1)

@@ -82,7 +82,7 @@ class Parser:
         return self.array(rows) if isinstance(rows, np.ndarray) else self.records(rows)
 
     def many(self, data: Any) -> Batch:
-        """Parse records, a DataFrame or a 2-D array. Invalid records are marked, and do not raise."""
+        """Parse records, a DataFrame or a 2-D array. An invalid record is marked, not raised."""
         rows = forms.rows(data, self.columns)
         return self.array(rows) if isinstance(rows, np.ndarray) else self.records(rows)
 
@@ -183,7 +183,8 @@ class Parser:
             f"{abs(skew):,.0f} s {'ahead of' if skew > 0 else 'behind'} the server's clock"
         )
         return Problem(
-            f"field {field.name!r} is {description}; expected at most {self._max_skew:g} (max_skew_seconds)"
+            f"field {field.name!r} is {description}; "
+            f"expected at most {self._max_skew:g} (max_skew_seconds)"
         )
 
     def _value_problem(self, values: NDArray[np.float64], slot: int) -> Problem:

@@ -138,7 +138,7 @@ class StringField(Field):
 
 
 class OpenCategoryField(BaseCategoryField, StringField):
-    """A category that is decoded as a string, because it has many values, is hashed or lists none."""
+    """A category decoded as a string, because it has many values, is hashed or lists none."""
 
     def _index_values(self) -> None:
         self._exact_codes = {str(value): position for position, value in enumerate(self.listed)}

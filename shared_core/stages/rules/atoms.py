@@ -1,4 +1,4 @@
-"""Type-checks atomic conditions (comparisons, membership, text tests) and compiles each to a test."""
+"""Type-checks and compiles atomic conditions: comparisons, membership and text tests."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -89,7 +89,8 @@ class AtomCompiler:
         if left.type == "string":
             if not (left.field and right.field):
                 raise RuleError(
-                    f"{left} and {right}: a name from `set` can only be compared with a quoted string"
+                    f"{left} and {right}: a name from `set` can only be compared "
+                    "with a quoted string"
                 )
             return self._probe(probes.Same(left.field, right.field), _TRUE, left, right)
         sides = (left.operand, right.operand)
@@ -195,7 +196,7 @@ def _check_type(value: Value, item: Constant) -> Constant:
 
 
 def _check_precision(value: Value | str, item: Constant) -> Constant:
-    """Refuse integers from 2**53 up, where float equality would also match neighbouring integers."""
+    """Refuse integers from 2**53 up, where float equality would also match their neighbours."""
     is_strict = isinstance(value, str) or value.field is None or value.field.is_strict
     if is_strict and isinstance(item, int) and abs(item) >= 2**53:
         raise RuleError(

@@ -107,8 +107,8 @@ class Compiler:
             with errors_located_at(gate.place):
                 if ambiguous := clashes.intersection(gate.when.names()):
                     raise RuleError(
-                        f"{min(ambiguous)} is the name of a model signal, and also of a feature or a "
-                        "`set` name; rename the feature or the `set` name"
+                        f"{min(ambiguous)} is the name of a model signal, and also of a feature "
+                        "or a `set` name; rename the feature or the `set` name"
                     )
                 conditions.append(self._conditions.compile(gate))
         return conditions

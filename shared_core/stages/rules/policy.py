@@ -99,18 +99,20 @@ class Policy:
     def _add_effects(self, index: int, rank: int) -> None:
         rule = self.rules[index]
 
-        def action(name: str) -> int:
+        def action_index(name: str) -> int:
             if name not in self._actions:
                 remedy = suggest(name, self._actions)
                 raise BundleError(f"{rule.place}: {name!r} is not an action; {remedy}")
             return self._actions.index(name)
 
         for name in rule.forbid:
-            self._permits[index, action(name)] = False
+            self._permits[index, action_index(name)] = False
         for names in rule.only:
-            self._permits[index] &= np.isin(range(len(self._actions)), list(map(action, names)))
+            self._permits[index] &= np.isin(
+                range(len(self._actions)), list(map(action_index, names))
+            )
         if rule.force is not None:
-            self._forces[index] = action(rule.force), rank
+            self._forces[index] = action_index(rule.force), rank
 
 
 def _gate_as_rule(gate: Gate, index: int) -> Rule:

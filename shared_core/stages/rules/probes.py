@@ -24,7 +24,7 @@ def _keys(batch: Batch, source: Field) -> Iterable[str]:
 
 @dataclass(frozen=True, eq=False)
 class Codes:
-    """The code of the rule literal that a field equals, or -1. One lookup serves all the literals."""
+    """The code of the rule literal that a field equals, or -1. One lookup serves all literals."""
 
     source: Field
     codes: dict[str, int] = field(default_factory=dict)

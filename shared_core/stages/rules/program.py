@@ -54,9 +54,7 @@ class RuleProgram:
         self._match(batch.values, probes, batch.signals, batch.registers, batch.terms, matched)
 
     def holds(self, batch: Batch) -> Mask:
-        """Return the results as `[rows, bits]` bools. The batch needs no registers for this
-        program.
-        """
+        """Return `[rows, bits]` bools, for a batch that was not sized for this program."""
         scratch_batch, matched = copy.copy(batch), np.empty((len(batch), self.words), np.uint64)
         scratch_batch.registers = np.empty((self.registers, batch.registers.shape[1]))
         self.run(scratch_batch, matched)

@@ -49,7 +49,10 @@ local function add(events, index, slides, id, rank, time, value, retention)
   local member = string.format('%015d:%s:%s', redis.call('HINCRBY', index, 'sequence', 1), format_exact(value), id)
   redis.call('ZADD', events, format_exact(time), member)
   redis.call('HSET', index, id, member, 'keep', format_exact(retention))
-  local dropped = math.max(redis.call('ZCOUNT', events, '-inf', format_exact(time - retention)), redis.call('ZCARD', events) - max_events)
+  local dropped = math.max(
+    redis.call('ZCOUNT', events, '-inf', format_exact(time - retention)),
+    redis.call('ZCARD', events) - max_events
+  )
   for span, slide in pairs(slides) do
     if rank < slide.start then
       slide.start, slide.stop = slide.start + 1, slide.stop + 1

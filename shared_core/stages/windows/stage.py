@@ -1,4 +1,4 @@
-"""The windows stage, which runs before the rules. It counts each valid record and gets its totals."""
+"""The windows stage, which counts each valid record and gets its totals before the rules run."""
 
 import copy
 import hashlib
@@ -51,8 +51,8 @@ class _WindowCounter:
         self._id_field = self._find_field("id", feature.id, ("id",))
         if self._id_field in self._key_fields:
             raise BundleError(
-                f"{self._location}: `id` distinguishes a retry from a new record, so it cannot be in `by`; "
-                "set `id` to a feature that is unique to each record"
+                f"{self._location}: `id` distinguishes a retry from a new record, "
+                "so it cannot be in `by`; set `id` to a feature that is unique to each record"
             )
         for field in filter(None, (self._id_field, self.time)):
             if field.feature.optional or field.feature.default is not None:
@@ -118,7 +118,7 @@ class _WindowCounter:
 
 
 def _keys(batch: Batch, field: Field) -> list[Any]:
-    """Return a field's values as keys that are equal exactly when rules treat the values as equal."""
+    """Return a field's values as keys, which are equal when rules treat the values as equal."""
     values = plain.column(batch, field)
     key: Callable[[str], str] = field.key
     if field.type == "category" and len({fold(str(v)) for v in field.listed}) == len(field.listed):
@@ -145,8 +145,8 @@ class Windows:
         """
         by_name = {field.name: field for field in fields}
         counters = [
-            _WindowCounter(counter, bundle_name, by_name, policy, 2 * max_skew)
-            for counter in features
+            _WindowCounter(feature, bundle_name, by_name, policy, 2 * max_skew)
+            for feature in features
         ]
         self._counters = [counter for counter in counters if counter.columns]
         self.times = list(dict.fromkeys(counter.time for counter in self._counters if counter.time))
@@ -178,9 +178,7 @@ class Windows:
 
 
 class KnownCounts:
-    """A stand-in for `Windows` that supplies known totals: one row for all records, or one for
-    each.
-    """
+    """A stand-in for `Windows` with known totals: one row for all records, or a row for each."""
 
     def __init__(self, counts: Matrix) -> None:
         self._counts = counts

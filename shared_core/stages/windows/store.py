@@ -61,7 +61,7 @@ class _Series:
 
 
 class MemoryStore:
-    """A `Store` for one process. Beyond `max_events`, it evicts the least recently updated series."""
+    """A `Store` in memory. Beyond `max_events`, it evicts the least recently updated series."""
 
     def __init__(self, max_events: int, clock: Callable[[], float] = time.monotonic) -> None:
         self._max_events, self._clock = max_events, clock

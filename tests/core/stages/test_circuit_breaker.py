@@ -42,7 +42,7 @@ class Rig:
         return wrapped
 
     def serve(self, seconds):
-        """Send 20 requests a second and run the probes. Return the rungs that answered, in order."""
+        """Send 20 requests a second and probe. Return the rungs that answered, in order."""
         rungs, end = [], self.now + seconds
         while self.now < end:
             (rung,) = {decision.rung for decision in self.runtime.decide_many([[1], [200]])}

@@ -89,9 +89,14 @@ def test_invalid_refused_shadow_and_explain_calls_never_count(load, bundle, sett
 def test_a_window_slides_by_the_server_clock_and_survives_a_reload(load, bundle, settings):
     with load(settings, **PARTS) as runtime:
         now = time.time()
-        for at, amount, flags in ((0, 600, ()), (89, 1, ()), (91, 1, ("dear",)), (86_401, 1, ())):
-            runtime.reload(bundle(**PARTS, version=str(at)))
-            runtime._current().windows.clock = lambda at=at: now + at
+        for elapsed, amount, flags in (
+            (0, 600, ()),
+            (89, 1, ()),
+            (91, 1, ("dear",)),
+            (86_401, 1, ()),
+        ):
+            runtime.reload(bundle(**PARTS, version=str(elapsed)))
+            runtime._current().windows.clock = lambda elapsed=elapsed: now + elapsed
             assert runtime.decide(login(amount=amount)).flags == flags
 
 
@@ -138,10 +143,10 @@ def test_both_stores_agree_with_a_plain_reference(redis):
     def check(steps, has_server_time, is_summed):
         redis.client.flushall()
         history, stores = [], (MemoryStore(1000), RedisStore(connection))
-        for series, id_, at, value, add_events in steps:
+        for series, id_, tick, value, add_events in steps:
             value = value if is_summed else value and 1.0
             event = Event(
-                series, id_, 1.7e9 + at / 10, has_server_time, value, is_summed, [0.25, 1], 99
+                series, id_, 1.7e9 + tick / 10, has_server_time, value, is_summed, [0.25, 1], 99
             )
             expected = [reference_totals(history, event, add_events)]
             assert [backend.count([event], add_events) for backend in stores] == [expected] * 2
@@ -166,8 +171,8 @@ def test_memory_is_bounded(load, caplog, monkeypatch):
 
 def test_redis_drops_old_events_and_sets_expiry(load, redis):
     with load(redis.settings | {"share_cache": False}, **PARTS) as runtime:
-        for at in (0, 1e5):
-            runtime._current().windows.clock = lambda at=at: at + 1
+        for elapsed in (0, 1e5):
+            runtime._current().windows.clock = lambda elapsed=elapsed: elapsed + 1
             runtime.decide_many([login() for _ in range(300)])
     keys = redis.client.keys("laya:window:*")
     assert sorted(redis.client.ttl(key) > 3600 for key in keys) == [False, False, True, True]
@@ -184,8 +189,8 @@ def test_a_long_sum_on_redis_slides_and_stays_exact(redis, monkeypatch):
     random, connection, events = Random(0), RedisConnection(Settings(**redis.settings)), []
     for n in range(4000):
         value = random.choice([1e300, 1e18]) if n % 1500 == 9 else random.choice([0.1, 7, -2, None])
-        at = n / (1 + n // 2000) + 1000 * (n // 2000) - random.choice([0, 0, 0, 5])
-        events += [Event("a", str(n), at, False, value, True, [60, 900], 910)]
+        event_time = n / (1 + n // 2000) + 1000 * (n // 2000) - random.choice([0, 0, 0, 5])
+        events += [Event("a", str(n), event_time, False, value, True, [60, 900], 910)]
         events += [random.choice(events[-20:])] * (n % 50 == 0)
     expected = MemoryStore(10_000).count(events, True)
     np.testing.assert_allclose(RedisStore(connection).count(events, True), expected, 1e-12, 1e-12)
