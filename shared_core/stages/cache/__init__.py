@@ -1,1 +1,1 @@
-"""Scores that the model has given before. Never decisions: rules and gates run on every record."""
+"""The cache of model scores. It never stores decisions: rules and gates run on every record."""

@@ -1,4 +1,4 @@
-"""What the pipeline knows of a cache, and a cache of the stages around it."""
+"""The interface between the pipeline and a cache."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -13,32 +13,33 @@ if TYPE_CHECKING:
     from shared_core.stages.cache.similar.space import Space
 
 Score = Callable[[Batch, Rows], None]
-"""Has the model answer some rows. Those that it fails stay pending."""
+"""Runs the model on some rows of a batch. Rows that the model fails on stay pending."""
 
 Judge = Callable[[Batch, Scores, Outcomes], object]
-"""Puts in the outcomes the final actions that the scores would lead to."""
+"""Writes into the outcomes the final actions that the given scores would lead to."""
 
 
 class CacheSpec(NamedTuple):
-    """What is cached."""
+    """Describes the model whose scores a cache holds."""
 
     key: str
-    """A digest of all that shapes the scores."""
+    """A digest of everything that affects the scores."""
     slots: Ints
+    """The columns of `Batch.values` that the model reads."""
     model: ModelSection
     actions: tuple[str, ...]
     judge: Judge
     space: Callable[[np.random.Generator], "Space"]
     space_key: str = ""
-    """Equal for two subjects if their spaces are. Empty if that cannot be known."""
+    """Equal for two specs if their similarity spaces are equal. Empty if that is unknown."""
 
 
 class Cache(Protocol):
     def fill(self, batch: Batch, rows: Rows, on_miss: Score) -> None:
-        """Give `rows` their scores, calling `on_miss` for those that are not known."""
+        """Give `rows` their scores, calling `on_miss` for the rows that are not cached."""
 
     def stats(self) -> dict[str, Any]:
-        """What it has done so far, as plain data."""
+        """Return the cache's counters as plain data."""
 
 
 def score_stage(cache: Cache, on_miss: Score) -> Callable[[Batch], None]:
@@ -50,6 +51,8 @@ def score_stage(cache: Cache, on_miss: Score) -> Callable[[Batch], None]:
 
 
 class NoCache:
+    """The null cache: every row goes to the model."""
+
     def fill(self, batch: Batch, rows: Rows, on_miss: Score) -> None:
         on_miss(batch, rows)
 

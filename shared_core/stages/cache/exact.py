@@ -14,8 +14,8 @@ from shared_core.stages.cache.base import CacheSpec, Score
 from shared_core.system import forks
 
 
-def bytes_an_entry(width: int) -> int:
-    """With `width` scores. There are at most two buckets for each entry."""
+def bytes_per_entry(width: int) -> int:
+    """Return the memory for one entry with `width` scores, and for its two buckets at most."""
     return kernels.ENTRY.itemsize + 4 * width + 8
 
 
@@ -23,26 +23,26 @@ def _seed(key: str) -> Words:
     return np.frombuffer(bytes.fromhex(key), np.uint64, 2).copy()
 
 
-def keys_of(subject: CacheSpec, values: Matrix) -> Bits:
-    """`[rows, 2]`. The second word is what `Batch.origins` has."""
+def keys_of(spec: CacheSpec, values: Matrix) -> Bits:
+    """Return each row's cache key, as `[rows, 2]`. `Batch.origins` holds the second word."""
     keys = np.empty((len(values), 2), np.uint64)
-    kernels.name_rows(_seed(subject.key), subject.slots, values, keys)
+    kernels.hash_rows(_seed(spec.key), spec.slots, values, keys)
     return keys
 
 
 class Contents(NamedTuple):
-    """A cache's entries, with those that it would evict first at the front."""
+    """A cache's entries, in eviction order. The field names are stored in snapshots."""
 
     keys: Bits
     scores: Scores
     rungs: Ints
     truncated: Flags
     stored_at: Floats
-    """In seconds since 1970; or 0, where entries do not expire."""
+    """In seconds since 1970, or 0 if entries do not expire."""
 
 
 class ExactCache:
-    """Holds the scores of one model under one `key`, a digest, and so can give no other's."""
+    """Holds the scores of the one model whose digest is `key`, so it cannot return another's."""
 
     def __init__(
         self,
@@ -54,7 +54,7 @@ class ExactCache:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.key, self.identity = key, (key, size, ttl_seconds)
-        """Equal for two caches if either could take the other's place."""
+        """Equal for two caches if they are interchangeable."""
         self.entries = np.zeros(size, kernels.ENTRY)
         self.buckets = np.zeros(1 << size.bit_length(), np.int32)
         self.scores = np.zeros((size, width), np.float32)
@@ -64,65 +64,74 @@ class ExactCache:
         self._store = partial(kernels.store, *table)
         self._ttl = ttl_seconds
         self._clock = clock
-        self._hand = self._asked = self._scored = 0
+        self._hand = self._looked_up = self._scored = 0
 
     def fill(self, batch: Batch, rows: Rows, on_miss: Score) -> None:
         if len(misses := self.look_up(batch, rows)):
             self.complete(batch, misses, on_miss)
 
     def look_up(self, batch: Batch, rows: Rows) -> kernels.Misses:
-        """Answer the rows that are stored. The others move to the front of `rows`."""
+        """Answer the cached rows and return the misses, which also move to the front of `rows`."""
         misses = np.empty(len(rows), kernels.MISS)
         with self.lock:
-            self._asked += len(rows)
-            missed = self._look_up(
+            self._looked_up += len(rows)
+            miss_count = self._look_up(
                 self.oldest(), batch.values, rows, batch.scores, batch.outcome, misses
             )
-        return misses[:missed]
+        return misses[:miss_count]
 
     def complete(self, batch: Batch, misses: kernels.Misses, on_miss: Score) -> None:
-        """Have the model score the misses that are still pending, equal ones once; store them."""
+        """Run the model on the pending misses, once per key, and store the scores."""
         rows = np.empty(len(misses), np.int64)
         seen = np.zeros(2 << len(misses).bit_length(), np.int32)
-        if distinct := kernels.pair(misses, batch.outcome, seen, rows):
-            on_miss(batch, rows[:distinct])
+        if distinct_count := kernels.deduplicate(misses, batch.outcome, seen, rows):
+            on_miss(batch, rows[:distinct_count])
             now = self._clock() if self._ttl else 0.0
             with self.lock:
-                self._scored += distinct
+                self._scored += distinct_count
                 self._hand = self._store(self._hand, now, misses, batch.scores, batch.outcome)
 
     def contents(self) -> Contents:
+        """Return a copy of the entries, for a snapshot."""
         with self.lock:
             entries, scores, hand = self.entries.copy(), self.scores.copy(), self._hand
-        places = np.roll(np.arange(len(entries)), -hand)
-        places = places[entries["filled"][places]]
-        places = places[np.argsort(entries["used"][places], kind="stable")]
-        own = entries[places]
-        stored_at = (own["born"] + time.time() - self._clock()) * bool(self._ttl)
-        keys = np.stack([own["high"], own["low"]], axis=1)
-        return Contents(keys, scores[places], own["rung"], own["truncated"], stored_at)
+        positions = np.roll(np.arange(len(entries)), -hand)
+        positions = positions[entries["filled"][positions]]
+        positions = positions[np.argsort(entries["used"][positions], kind="stable")]
+        ordered = entries[positions]
+        stored_at = (ordered["stored_at"] + time.time() - self._clock()) * bool(self._ttl)
+        keys = np.stack([ordered["high"], ordered["low"]], axis=1)
+        return Contents(keys, scores[positions], ordered["rung"], ordered["truncated"], stored_at)
 
     def restore(self, contents: Contents) -> None:
-        """Into an empty cache: as many as fit, of those that have not expired."""
-        born = np.minimum(contents.stored_at - time.time(), 0) + self._clock()
-        kept = np.flatnonzero(born >= (self.oldest() if self._ttl else -np.inf))
-        kept = kept[-len(self.entries) :]
-        misses, outcome = np.zeros(len(kept), kernels.MISS), np.zeros(len(kept), OUTCOME)
-        misses["high"], misses["low"] = contents.keys[kept].T
-        misses["row"] = misses["twin"] = np.arange(len(kept))
-        outcome["state"], outcome["rung"] = MODEL, contents.rungs[kept]
-        outcome["truncated"] = contents.truncated[kept]
-        scores = np.ascontiguousarray(contents.scores[kept], np.float32)
+        """Load a snapshot into an empty cache: as many of its unexpired entries as fit."""
+        stored_at = np.minimum(contents.stored_at - time.time(), 0) + self._clock()
+        restorable = np.flatnonzero(stored_at >= (self.oldest() if self._ttl else -np.inf))
+        restorable = restorable[-len(self.entries) :]
+        misses, outcome = (
+            np.zeros(len(restorable), kernels.MISS),
+            np.zeros(len(restorable), OUTCOME),
+        )
+        misses["high"], misses["low"] = contents.keys[restorable].T
+        misses["row"] = misses["first_row"] = np.arange(len(restorable))
+        outcome["state"], outcome["rung"] = MODEL, contents.rungs[restorable]
+        outcome["truncated"] = contents.truncated[restorable]
+        scores = np.ascontiguousarray(contents.scores[restorable], np.float32)
         with self.lock:
             self._hand = self._store(self._hand, 0.0, misses, scores, outcome)
             if self._ttl:
-                self.entries["born"][misses["place"]] = born[kept]
+                self.entries["stored_at"][misses["position"]] = stored_at[restorable]
 
     def oldest(self) -> float:
-        """An entry that was born before this has expired."""
+        """Return the expiry cutoff: an entry that was stored before this time has expired."""
         return self._clock() - self._ttl if self._ttl else 0.0
 
     def stats(self) -> dict[str, Any]:
-        with self.lock:  # places fill in order, so the hand counts them until the last is taken
+        with self.lock:
+            # Entries fill in order, so until the table is full the CLOCK hand is their count.
             entries = len(self.entries) if self.entries[-1]["filled"] else self._hand
-            return {"entries": entries, "hits": self._asked - self._scored, "misses": self._scored}
+            return {
+                "entries": entries,
+                "hits": self._looked_up - self._scored,
+                "misses": self._scored,
+            }

@@ -1,4 +1,4 @@
-"""Putting together the cache that a `[cache]` section asks for."""
+"""Building the cache that a manifest's `[cache]` section describes."""
 
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -8,8 +8,8 @@ from shared_core.api.errors import BundleError
 from shared_core.bundle.manifest import CacheSection
 from shared_core.stages.cache import exact
 from shared_core.stages.cache.base import Cache, CacheSpec, NoCache
-from shared_core.stages.cache.bypass import STINT_ROWS, Bypass
-from shared_core.stages.cache.shared import SharedTier, Tiers
+from shared_core.stages.cache.bypass import PERIOD_ROWS, Bypass
+from shared_core.stages.cache.shared import SharedTier, TieredCache
 from shared_core.system.redis_connection import RedisConnection
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class CacheState(NamedTuple):
-    """What a cache holds, which a reload keeps for as long as the scores stand."""
+    """A cache's stored data, which a reload keeps as long as the model's scores are unchanged."""
 
     exact: exact.ExactCache
     space_key: str = ""
@@ -25,54 +25,67 @@ class CacheState(NamedTuple):
 
 
 def open_cache(
-    section: CacheSection, subject: CacheSpec, kept: CacheState | None = None
+    section: CacheSection, spec: CacheSpec, previous: CacheState | None = None
 ) -> tuple[Cache, CacheState | None]:
+    """Build a cache, and return it with its state (`None` if caching is off).
+
+    The entries of `previous`, the state from before a reload, are reused if they are still valid.
+
+    Raises:
+        BundleError: `max_bytes` is too small for one entry, or the bundle cannot use similar hits.
+    """
     if section.mode == "off":
         return NoCache(), None
     cache: Cache
     if section.mode == "exact" or section.max_disagreement == 0:
-        memory = CacheState(_exact(section, subject, 0, kept))
-        cache, warm_up_rows = memory.exact, STINT_ROWS
+        state = CacheState(_open_exact(section, spec, 0, previous))
+        cache, warm_up_rows = state.exact, PERIOD_ROWS
     else:
-        cache, memory = _similar(section, subject, kept)
-        warm_up_rows = 2 * STINT_ROWS
-    return Bypass(cache, warm_up_rows) if section.bypass == "auto" else cache, memory
+        cache, state = _open_similar(section, spec, previous)
+        warm_up_rows = 2 * PERIOD_ROWS
+    return Bypass(cache, warm_up_rows) if section.bypass == "auto" else cache, state
 
 
 def with_shared_tier(
-    own: Cache, link: RedisConnection, section: CacheSection, subject: CacheSpec, ttl: float
+    local: Cache, redis: RedisConnection, section: CacheSection, spec: CacheSpec, ttl: float
 ) -> Cache:
-    """A replica's cache, with the shared tier behind it."""
-    tier = SharedTier(link, subject, min(ttl, section.ttl_seconds or ttl))
-    return Tiers(own, Bypass(tier, STINT_ROWS) if section.bypass == "auto" else tier)
+    """Return a replica's cache with the Redis tier behind it. `ttl` is in seconds."""
+    tier = SharedTier(redis, spec, min(ttl, section.ttl_seconds or ttl))
+    return TieredCache(local, Bypass(tier, PERIOD_ROWS) if section.bypass == "auto" else tier)
 
 
-def _exact(
-    section: CacheSection, subject: CacheSpec, more_bytes: int, kept: CacheState | None
+def _open_exact(
+    section: CacheSection, spec: CacheSpec, index_bytes: int, previous: CacheState | None
 ) -> exact.ExactCache:
-    width = len(subject.model.classes)
-    each = exact.bytes_an_entry(width) + more_bytes
-    size = min(section.size, section.max_bytes // each) if section.max_bytes else section.size
-    if not size:
-        raise BundleError(f"cache: one entry takes {each} bytes; raise max_bytes")
-    if kept and kept.exact.identity == (subject.key, size, section.ttl_seconds):
-        return kept.exact
-    return exact.ExactCache(subject.key, subject.slots, width, size, section.ttl_seconds)
-
-
-def _similar(
-    section: CacheSection, subject: CacheSpec, kept: CacheState | None
-) -> tuple[Cache, CacheState]:
-    from shared_core.stages.cache.similar import (
-        index,
-        stage,  # their kernels take a while to load
+    width = len(spec.model.classes)
+    entry_bytes = exact.bytes_per_entry(width) + index_bytes
+    size = (
+        min(section.size, section.max_bytes // entry_bytes) if section.max_bytes else section.size
     )
+    if not size:
+        raise BundleError(f"cache: one entry takes {entry_bytes} bytes; raise max_bytes")
+    if previous and previous.exact.identity == (spec.key, size, section.ttl_seconds):
+        return previous.exact
+    return exact.ExactCache(spec.key, spec.slots, width, size, section.ttl_seconds)
+
+
+def _open_similar(
+    section: CacheSection, spec: CacheSpec, previous: CacheState | None
+) -> tuple[Cache, CacheState]:
+    # Imported here because their kernels are slow to load.
+    from shared_core.stages.cache.similar import index, stage
 
     random = np.random.default_rng(section.seed)
-    space = subject.space(random)
-    store = _exact(section, subject, index.bytes_an_entry(space.dimensions), kept)
-    is_same = kept and kept.exact is store and kept.space_key == subject.space_key != ""
-    own = kept.lsh if kept and kept.lsh and is_same else index.Index(store, space)
-    return stage.SimilarCache(own, section, subject, random), CacheState(
-        store, subject.space_key, own
+    space = spec.space(random)
+    exact_cache = _open_exact(section, spec, index.bytes_per_entry(space.dimensions), previous)
+    can_keep_index = (
+        previous and previous.exact is exact_cache and previous.space_key == spec.space_key != ""
+    )
+    lsh = (
+        previous.lsh
+        if previous and previous.lsh and can_keep_index
+        else index.Index(exact_cache, space)
+    )
+    return stage.SimilarCache(lsh, section, spec, random), CacheState(
+        exact_cache, spec.space_key, lsh
     )

@@ -1,8 +1,9 @@
-"""The exact cache: a chained hash table in preallocated arrays, evicting by the CLOCK rule.
+"""The exact cache: a chained hash table in preallocated arrays, with CLOCK eviction.
 
-`entries` has an `ENTRY` for each place, and `scores`, `[places, classes]`, has that place's scores.
-`buckets` has the first place of each chain, and its length is a power of two. Links count from 1
-and end with 0, so that all three start as zeros, which cost no memory until they are used.
+`entries` has an `ENTRY` at each position, and `scores`, `[positions, classes]`, has that entry's
+scores. `buckets` holds the link to the first entry of each chain, and its length is a power of two.
+A link is a position plus one, and 0 ends a chain. All three arrays can therefore start as zeros,
+which take no memory until they are written.
 """
 
 from typing import Annotated
@@ -17,12 +18,12 @@ ENTRY = np.dtype(
     [
         ("high", np.uint64),  # the key: 128 bits of hash
         ("low", np.uint64),
-        ("born", np.float64),  # when it was stored, if entries expire
+        ("stored_at", np.float64),  # set only if entries expire
         ("next", np.int32),
         ("rung", np.int8),
         ("truncated", np.bool_),
         ("filled", np.bool_),
-        ("used", np.bool_),  # since the hand last passed
+        ("used", np.bool_),  # it has had a hit since the CLOCK hand last passed it
     ],
     align=True,
 )
@@ -32,8 +33,8 @@ MISS = np.dtype(
         ("high", np.uint64),
         ("low", np.uint64),
         ("row", np.int64),
-        ("twin", np.int64),  # the first row of the batch that has this key, perhaps this one
-        ("place", np.int64),  # where it has been stored, or -1
+        ("first_row", np.int64),  # the batch's first row with this key, which may be `row`
+        ("position", np.int64),  # where in `entries` it was stored, or -1
     ]
 )
 
@@ -48,29 +49,29 @@ def _bucket(table: Links, low: np.uint64) -> int:
 
 @inline
 def _find(entries: Entries, buckets: Links, high: np.uint64, low: np.uint64) -> int:
-    """The place that holds a key, or -1."""
-    place: int = buckets[_bucket(buckets, low)] - 1
-    while place >= 0 and (entries[place].high != high or entries[place].low != low):
-        place = entries[place].next - 1
-    return place
+    """Return the position of the entry with this key, or -1."""
+    position: int = buckets[_bucket(buckets, low)] - 1
+    while position >= 0 and (entries[position].high != high or entries[position].low != low):
+        position = entries[position].next - 1
+    return position
 
 
 @inline
-def take(
+def copy_entry(
     entries: Entries,
     scores: Scores,
-    place: int,
+    position: int,
     batch_scores: Scores,
     outcome: Outcomes,
     row: int,
     state: int,
 ) -> None:
-    """Give a row what is stored at a place."""
+    """Copy the entry at `position` into a row of the batch, and set that row's `state`."""
     outcome[row].state = state
-    outcome[row].rung = entries[place].rung
-    outcome[row].truncated = entries[place].truncated
+    outcome[row].rung = entries[position].rung
+    outcome[row].truncated = entries[position].truncated
     for column in range(scores.shape[1]):
-        batch_scores[row, column] = scores[place, column]
+        batch_scores[row, column] = scores[position, column]
 
 
 @inline
@@ -83,8 +84,8 @@ def _key(seed: Words, slots: Ints, values: Matrix, row: int) -> tuple[np.uint64,
 
 
 @kernel
-def name_rows(seed: Words, slots: Ints, values: Matrix, keys: Bits) -> None:
-    """Give each row its key: the high word, and the low."""
+def hash_rows(seed: Words, slots: Ints, values: Matrix, keys: Bits) -> None:
+    """Hash the `slots` of each row of `values` into `keys`, `[rows, 2]`: high word, low word."""
     for row in range(len(values)):
         keys[row, 0], keys[row, 1] = _key(seed, slots, values, row)
 
@@ -103,64 +104,66 @@ def look_up(
     outcome: Outcomes,
     misses: Misses,
 ) -> int:
-    """Answer those of `rows` whose `values`, at `slots`, were stored at `oldest` or later.
+    """Answer each of `rows` whose key has an entry that was stored at time `oldest` or later.
 
-    Writes a `MISS` for each of the others, moves them to the front of `rows`, and counts them.
+    The key is a hash of the row's `slots` in `values`, `[batch rows, all slots]`. Each other row
+    gets a `MISS` in `misses` and moves to the front of `rows`. Returns the number of misses.
     """
-    missed = 0
+    miss_count = 0
     for row in rows:
         high, low = _key(seed, slots, values, row)
-        place = _find(entries, buckets, high, low)
-        if place >= 0 and entries[place].born >= oldest:
-            entries[place].used = True
-            take(entries, scores, place, batch_scores, outcome, row, EXACT)
+        position = _find(entries, buckets, high, low)
+        if position >= 0 and entries[position].stored_at >= oldest:
+            entries[position].used = True
+            copy_entry(entries, scores, position, batch_scores, outcome, row, EXACT)
         else:
-            miss = misses[missed]
-            miss.high, miss.low, miss.row, miss.twin, miss.place = high, low, row, row, -1
-            rows[missed] = row
-            missed += 1
-    return missed
+            miss = misses[miss_count]
+            miss.high, miss.low, miss.row, miss.first_row, miss.position = high, low, row, row, -1
+            rows[miss_count] = row
+            miss_count += 1
+    return miss_count
 
 
 @kernel
-def pair(misses: Misses, outcome: Outcomes, seen: Links, rows: Rows) -> int:
-    """Find the twins among the pending `misses`. Lists the distinct in `rows`, and counts them.
+def deduplicate(misses: Misses, outcome: Outcomes, seen: Links, rows: Rows) -> int:
+    """Find the pending `misses` that share a key, and set each one's `first_row`.
 
-    `seen` is zeros, for an open-addressed table: a power of two, and longer than `misses`.
+    Writes one row for each distinct key into `rows`, and returns their number. `seen` is an
+    open-addressed hash table: all zeros, with a length that is a power of two above `len(misses)`.
     """
     count = 0
-    for number, miss in enumerate(misses):
+    for index, miss in enumerate(misses):
         if outcome[miss.row].state != PENDING:
             continue
-        at = _bucket(seen, miss.low)
-        while seen[at]:
-            other = misses[seen[at] - 1]
-            if other.high == miss.high and other.low == miss.low:
+        probe = _bucket(seen, miss.low)
+        while seen[probe]:
+            earlier = misses[seen[probe] - 1]
+            if earlier.high == miss.high and earlier.low == miss.low:
                 break
-            at = (at + 1) & (len(seen) - 1)
-        if not seen[at]:
-            seen[at] = number + 1
+            probe = (probe + 1) & (len(seen) - 1)
+        if not seen[probe]:
+            seen[probe] = index + 1
             rows[count] = miss.row
             count += 1
-        miss.twin = misses[seen[at] - 1].row
+        miss.first_row = misses[seen[probe] - 1].row
     return count
 
 
 @inline
 def _evict(entries: Entries, buckets: Links, hand: int) -> int:
-    """Free the first place from `hand` on that has not been used since the hand last passed."""
+    """Free the first position from `hand` on that has had no hit since the hand last passed it."""
     while entries[hand].used:
         entries[hand].used = False
         hand = (hand + 1) % len(entries)
     if entries[hand].filled:
         bucket = _bucket(buckets, entries[hand].low)
-        before = buckets[bucket] - 1
-        if before == hand:
+        previous = buckets[bucket] - 1
+        if previous == hand:
             buckets[bucket] = entries[hand].next
         else:
-            while entries[before].next - 1 != hand:
-                before = entries[before].next - 1
-            entries[before].next = entries[hand].next
+            while entries[previous].next - 1 != hand:
+                previous = entries[previous].next - 1
+            entries[previous].next = entries[hand].next
     return hand
 
 
@@ -175,28 +178,32 @@ def store(
     batch_scores: Scores,
     outcome: Outcomes,
 ) -> int:
-    """Keep what the model said of `misses`, and hand it to their twins. Returns the new `hand`."""
+    """Store the model's scores for `misses`, and copy them to the duplicate rows of the batch.
+
+    `batch_scores` is `[batch rows, classes]`. Returns the new position of the CLOCK hand.
+    """
     for miss in misses:
-        if outcome[miss.twin].state != MODEL:
+        if outcome[miss.first_row].state != MODEL:
             continue
-        if miss.row != miss.twin:
+        if miss.row != miss.first_row:
             outcome[miss.row].state = EXACT
-            outcome[miss.row].rung = outcome[miss.twin].rung
-            outcome[miss.row].truncated = outcome[miss.twin].truncated
+            outcome[miss.row].rung = outcome[miss.first_row].rung
+            outcome[miss.row].truncated = outcome[miss.first_row].truncated
             for column in range(scores.shape[1]):
-                batch_scores[miss.row, column] = batch_scores[miss.twin, column]
+                batch_scores[miss.row, column] = batch_scores[miss.first_row, column]
             continue
-        place = _find(entries, buckets, miss.high, miss.low)  # expired, or another thread's
-        if place < 0:
-            place = _evict(entries, buckets, hand)
-            entry, bucket = entries[place], _bucket(buckets, miss.low)
+        # The key may be there already: expired, or just stored by another thread.
+        position = _find(entries, buckets, miss.high, miss.low)
+        if position < 0:
+            position = _evict(entries, buckets, hand)
+            entry, bucket = entries[position], _bucket(buckets, miss.low)
             entry.high, entry.low, entry.filled = miss.high, miss.low, True
             entry.next = buckets[bucket]
-            buckets[bucket] = place + 1
-            hand = (place + 1) % len(entries)
-        entry, miss.place = entries[place], place
+            buckets[bucket] = position + 1
+            hand = (position + 1) % len(entries)
+        entry, miss.position = entries[position], position
         entry.rung, entry.truncated = outcome[miss.row].rung, outcome[miss.row].truncated
-        entry.born = now
+        entry.stored_at = now
         for column in range(scores.shape[1]):
-            scores[place, column] = batch_scores[miss.row, column]
+            scores[position, column] = batch_scores[miss.row, column]
     return hand

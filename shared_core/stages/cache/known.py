@@ -1,4 +1,4 @@
-"""Scores that are known beforehand, in the place of a cache: for `check` and `audit verify`."""
+"""A stand-in for the cache that holds precomputed scores, for `check` and `audit verify`."""
 
 from typing import Any
 

@@ -1,4 +1,7 @@
-"""The exact cache on disk, so that a replica starts warm. It is a NumPy archive with no pickle."""
+"""Saving the exact cache to disk, so that a replica starts warm.
+
+A snapshot is a NumPy archive that contains no pickles.
+"""
 
 import logging
 import os
@@ -23,7 +26,7 @@ _UNREADABLE = (OSError, ValueError, KeyError, TypeError, EOFError, MemoryError, 
 
 
 class Snapshots:
-    """Replicas that share a folder write one file for each bundle's name, and the last one wins."""
+    """A folder with one snapshot per bundle name. If replicas share it, the last write wins."""
 
     def __init__(
         self, folder: Path, seconds: float, clock: Callable[[], float] = time.monotonic
@@ -32,32 +35,38 @@ class Snapshots:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise BundleError(
-                f"setting snapshot_dir: cannot make {folder} ({error.strerror}); name another"
+                f"setting snapshot_dir: cannot make {folder} ({error.strerror}); "
+                "choose a folder that can be created"
             ) from None
-        self._folder, self._seconds, self._clock = folder, seconds, clock
+        self._folder, self._interval_seconds, self._clock = folder, seconds, clock
         self._saved_at = clock()
-        self._saved: object = None
+        self._saved_state: object = None
 
     def restore(self, name: str, cache: ExactCache) -> None:
+        """Load a bundle's snapshot into `cache`, if it has one. An unusable file is renamed."""
         if not (path := self._path(name)).exists():
             return
         try:
             cache.restore(_read(path, cache))
         except (*_UNREADABLE, zipfile.BadZipFile, zlib.error) as error:
-            aside = path.with_name(f"{path.name}.set-aside")
+            renamed = path.with_name(f"{path.name}.set-aside")
             log.warning("%s: the cache starts empty, and %s is set aside: %s", name, path, error)
             try:
-                path.replace(aside)
+                path.replace(renamed)
             except OSError as cause:
                 log.warning("%s could not be moved: %s", path, cause.strerror)
 
     def is_due(self) -> bool:
-        return self._clock() - self._saved_at >= self._seconds
+        """Return whether the interval between snapshots has passed."""
+        return self._clock() - self._saved_at >= self._interval_seconds
 
     def save(self, name: str, cache: ExactCache) -> None:
-        """Unless it has learned nothing: an idle replica must not undo a busy one's."""
+        """Write a snapshot, unless the cache has stored nothing new. A failure is only logged.
+
+        Skipping the write keeps an idle replica from overwriting the snapshot of a busy one.
+        """
         self._saved_at, state = self._clock(), (id(cache), cache.stats()["misses"])
-        if state == self._saved or not state[1]:
+        if state == self._saved_state or not state[1]:
             return
         try:
             with tempfile.TemporaryDirectory(prefix=".draft-", dir=self._folder) as scratch:
@@ -66,7 +75,7 @@ class Snapshots:
                     file.flush()
                     os.fsync(file.fileno())
                 draft.replace(self._path(name))
-            self._saved = state
+            self._saved_state = state
         except OSError as error:
             log.error("%s: its cache could not be saved in %s: %s", name, self._folder, error)
 
@@ -76,16 +85,19 @@ class Snapshots:
 
 def _read(path: Path, cache: ExactCache) -> Contents:
     if not zipfile.is_zipfile(path):
-        raise ValueError("it is not a whole snapshot")
+        raise ValueError("the file is truncated or is not a snapshot")
     with np.load(path, allow_pickle=False) as archive:
         if archive["format"].item() != FORMAT:
             raise ValueError(f"its format is {archive['format']}, and this release reads {FORMAT}")
         if archive["key"].item() != cache.key:
-            raise ValueError("it is of another model or version")
-        own = Contents(*(archive[name] for name in Contents._fields))
-    count, width = len(own.keys), cache.scores.shape[1]
-    if [part.shape for part in own] != [(count, 2), (count, width), *[(count,)] * 3]:
-        raise ValueError("its arrays do not fit each other")
-    if not np.isfinite(own.scores).all() or not np.isin(own.rungs, list(RUNG_CODES.values())).all():
-        raise ValueError("it holds what no model gave")
-    return own
+            raise ValueError("it was saved by another model or version")
+        contents = Contents(*(archive[name] for name in Contents._fields))
+    count, width = len(contents.keys), cache.scores.shape[1]
+    if [part.shape for part in contents] != [(count, 2), (count, width), *[(count,)] * 3]:
+        raise ValueError("its arrays have inconsistent shapes")
+    if (
+        not np.isfinite(contents.scores).all()
+        or not np.isin(contents.rungs, list(RUNG_CODES.values())).all()
+    ):
+        raise ValueError("it contains non-finite scores or unknown rungs")
+    return contents

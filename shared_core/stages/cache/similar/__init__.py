@@ -1,5 +1,6 @@
-"""Reusing the scores of a record that is nearly the same. `docs/cache.md` has the method.
+"""Reusing the scores of a nearly identical record. `docs/cache.md` describes the method.
 
-`space` makes records into points, `index` finds their neighbours, `evidence` says what those
-suggest, and `guard` decides which suggestions to take. `stage` puts them in that order.
+`space` turns records into points, `index` finds their neighbours, `vote` works out which answer the
+neighbours suggest, and `error_budget` (the guard) decides which suggestions to accept. `stage` runs
+these steps in order.
 """

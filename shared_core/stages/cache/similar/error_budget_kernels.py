@@ -1,12 +1,13 @@
 """The guard's steps: choosing which cases to reuse and to audit, and learning from the model.
 
-Risk is a Bayesian logistic regression on the clues, with a Gaussian belief: `weights` is its mean
-and `doubts`, `[CLUES, CLUES]`, its covariance.
+The *risk model* predicts the chance that a case is wrong. It is a Bayesian logistic regression on
+the predictors of `vote_kernels`, with a Gaussian posterior: `weights` is its mean, and `covariance`
+is `[PREDICTOR_COUNT, PREDICTOR_COUNT]`.
 
-Wrong answers are budgeted twice. An *allowance* is spent by predicted risk, so it reacts at once
-but is only as good as the prediction. A *balance* is spent by failed audits, so it is slow but
-holds whatever the traffic. `account` has both for all answers, and `actions` has both for the
-records of each action, and last for those with none.
+Wrong answers are budgeted twice. An *allowance* is reduced by predicted risk, so it reacts at once
+but is only as good as the prediction. A *balance* is reduced by failed audits, so it reacts slowly
+but holds for any traffic. `account`, one `ACCOUNT`, has both for all answers together. `actions`
+has both for the records of each action, and its last element is for records with no action.
 """
 
 import math
@@ -19,37 +20,41 @@ from shared_core.native.jit import inline, kernel, mix
 from shared_core.stages.batch import INVALID, MODEL, SIMILAR, Outcomes
 from shared_core.stages.cache.kernels import Misses
 from shared_core.stages.cache.similar.vote_kernels import (
-    ALONE,
     AUDITED,
-    DOUBTFUL,
-    NEAREST,
+    LOG_DISTANCE,
+    NO_NEIGHBOUR,
+    REJECTED,
     REUSED,
     Cases,
     Edges,
     has_label,
 )
 
-# These three set the promise in `docs/cache.md`.
+# These three constants determine the guarantee in `docs/cache.md`, where `TILT` is lambda.
 TILT: Final = 0.02
-INCOME: Final = 0.6
-"""The share of the budget that is paid in. The rest is left for chance."""
+CREDIT_SHARE: Final = 0.6
+"""The share of the budget that each record adds to the account. The rest is a margin for chance."""
 MAX_BALANCE: Final = 50.0
 
 MAX_ALLOWANCE: Final = 4.0
-RISK_AN_ALLOWANCE: Final = 5.0
-"""A hit may risk this many budgets for each wrong answer that is left in the allowance."""
-STAKED_RISK: Final = 40.0
-"""A stake times its risk is at most this many budgets, so riskier hits are audited more."""
-CAUTION: Final = 0.25
-"""How much of the belief's variance is added to its log-odds."""
-FORGETTING: Final = 1e-4
-"""The share of its certainty that the belief gives up for each case that it learns from."""
-NEARLY_SAFE: Final = 4.0
-"""A regression fits its tail poorly, so it is recalibrated on cases within this factor of reuse."""
+RISK_PER_ALLOWANCE: Final = 5.0
+"""A hit's risk may be this many times the budget for each wrong answer left in the allowance."""
+MAX_STAKED_RISK: Final = 40.0
+"""Limits stake x risk to about this many times the budget, so riskier hits are audited more."""
+VARIANCE_PENALTY: Final = 0.25
+"""The share of the posterior's variance that is added to the log-odds, to err on the safe side."""
+FORGETTING_RATE: Final = 1e-4
+"""The share of its certainty that the risk model gives up for each case that it learns from."""
+CALIBRATION_RANGE: Final = 4.0
+"""The risk model is recalibrated on cases whose risk is below this many times the accepted risk.
+
+That is needed because a regression fits its tail poorly.
+"""
 CALIBRATION_MEMORY: Final = 30
-BLAME_MEMORY: Final = 200
-"""Both in wrong answers."""
-RUN: Final = 100
+LOSS_MEMORY: Final = 200
+"""Both memories are the lengths of moving averages, counted in wrong answers."""
+RUN_LENGTH: Final = 100
+"""The number of consecutive cases over which the largest neighbour distance is taken."""
 
 ACCOUNT = np.dtype(
     [
@@ -57,16 +62,16 @@ ACCOUNT = np.dtype(
         ("max_action_loss", np.float64),
         ("allowance", np.float64),
         ("balance", np.float64),
-        ("blame", np.float64),  # the sum of the actions'
+        ("recent_losses", np.float64),  # the sum over all actions
         ("cases", np.int64),
-        ("furthest", np.float64),  # in this run of cases
-        ("reach", np.float64),  # its mean over recent runs
-        ("seen", np.float64),  # wrong ones among recent cases that were nearly safe enough
-        ("foreseen", np.float64),  # how many the belief expected
+        ("max_distance", np.float64),  # to a neighbour, in the current run of cases
+        ("usual_max_distance", np.float64),  # the mean of that over recent runs
+        ("observed_wrong", np.float64),  # among the recent cases used for calibration
+        ("predicted_wrong", np.float64),  # how many of those the risk model predicted
         ("random", np.uint64),
         ("records", np.int64),
         ("audits", np.int64),
-        ("caught", np.int64),
+        ("failed_audits", np.int64),
         ("wrong", np.float64),  # an unbiased estimate of the wrong answers given
     ]
 )
@@ -74,9 +79,9 @@ ACTION = np.dtype(
     [
         ("allowance", np.float64),
         ("balance", np.float64),
-        ("blame", np.float64),  # how many recent wrong suggestions would have lost this action
+        ("recent_losses", np.float64),  # recent wrong suggestions where this action was right
         ("records", np.float64),
-        ("lost", np.float64),  # an unbiased estimate
+        ("lost", np.float64),  # an unbiased estimate of its records that got another action
     ]
 )
 Account = Annotated[Records, ACCOUNT, 1]
@@ -89,30 +94,40 @@ def _sigmoid(logit: float) -> float:
 
 
 @inline
-def _belief(weights: Floats, doubts: Matrix, clue: Floats, pull: Floats) -> tuple[float, float]:
-    """The mean and variance of a case's log-odds of being wrong. `pull` gets `doubts @ clue`."""
+def _log_odds(
+    weights: Floats, covariance: Matrix, predictor_row: Floats, direction: Floats
+) -> tuple[float, float]:
+    """Return the mean and variance of a case's log-odds of being wrong.
+
+    Also writes `covariance @ predictor_row` into `direction`.
+    """
     mean = variance = 0.0
-    for i in range(len(clue)):
+    for i in range(len(predictor_row)):
         total = 0.0
-        for j in range(len(clue)):
-            total += doubts[i, j] * clue[j]
-        pull[i] = total
-        mean += weights[i] * clue[i]
-        variance += total * clue[i]
+        for j in range(len(predictor_row)):
+            total += covariance[i, j] * predictor_row[j]
+        direction[i] = total
+        mean += weights[i] * predictor_row[i]
+        variance += total * predictor_row[i]
     return mean, max(variance, 1e-12)
 
 
 @inline
-def _is_out_of_reach(own: Any, distance: float) -> bool:
-    """Whether a case is further from its neighbour than the furthest in a run usually is.
+def _is_distance_outlier(overall: Any, distance: float) -> bool:
+    """Record a case's distance to its neighbour, and return whether it is an outlier.
 
-    The belief has seen little out there, and that is where traffic first shows that it has moved.
+    An outlier is further away than the furthest case of a run usually is. The risk model has seen
+    few such cases, and they are the first sign of drift.
     """
-    own.furthest = max(own.furthest, distance) if own.cases % RUN else distance
-    own.cases += 1
-    if not own.cases % RUN:
-        own.reach += (own.furthest - own.reach) / min(own.cases // RUN, 8)
-    return own.cases >= RUN and distance > own.reach + 0.01  # type: ignore[no-any-return]
+    overall.max_distance = (
+        max(overall.max_distance, distance) if overall.cases % RUN_LENGTH else distance
+    )
+    overall.cases += 1
+    if not overall.cases % RUN_LENGTH:
+        overall.usual_max_distance += (overall.max_distance - overall.usual_max_distance) / min(
+            overall.cases // RUN_LENGTH, 8
+        )
+    return overall.cases >= RUN_LENGTH and distance > overall.usual_max_distance + 0.01  # type: ignore[no-any-return]
 
 
 @kernel
@@ -120,50 +135,58 @@ def choose(
     account: Account,
     actions: Actions,
     weights: Floats,
-    doubts: Matrix,
-    pull: Floats,
+    covariance: Matrix,
+    direction: Floats,
     cases: Cases,
-    clues: Matrix,
+    predictors: Matrix,
 ) -> None:
-    """Of the cases that may be `REUSED`, doubt those that risk too much, and audit some others."""
-    own = account[0]
-    for at, case in enumerate(cases):
-        case.risk = 0
-        if case.fate != ALONE and _is_out_of_reach(own, clues[at, NEAREST]):
-            case.fate = DOUBTFUL
-        if case.fate != REUSED:
-            continue
-        mean, variance = _belief(weights, doubts, clues[at], pull)
-        case.risk = _sigmoid(mean + CAUTION * variance)
-        risk = case.risk * (own.seen + 2) / (own.foreseen + 2)
+    """Of the cases marked `REUSED`, reject those that are too risky and pick some others to audit.
 
-        # A wrong hit takes a record from another action: from each as often as it has been blamed.
-        given = case.action % len(actions)
-        blame = own.blame - actions[given].blame + 1e-9
-        allowance, balance = own.allowance, own.balance
+    `predictors` is `[cases, PREDICTOR_COUNT]`. `direction`, `[PREDICTOR_COUNT]`, is scratch.
+    """
+    overall = account[0]
+    for i, case in enumerate(cases):
+        case.risk = 0
+        if case.status != NO_NEIGHBOUR and _is_distance_outlier(
+            overall, predictors[i, LOG_DISTANCE]
+        ):
+            case.status = REJECTED
+        if case.status != REUSED:
+            continue
+        mean, variance = _log_odds(weights, covariance, predictors[i], direction)
+        case.risk = _sigmoid(mean + VARIANCE_PENALTY * variance)
+        risk = case.risk * (overall.observed_wrong + 2) / (overall.predicted_wrong + 2)
+
+        # A wrong hit takes a record from another action. Each action's share of that risk is its
+        # share of the recent losses.
+        suggested = case.action % len(actions)
+        other_losses = overall.recent_losses - actions[suggested].recent_losses + 1e-9
+        allowance, balance = overall.allowance, overall.balance
         for index, action in enumerate(actions):
-            if index != given and action.blame > 1e-3 * blame:
-                left = max(action.allowance, 0.0) ** 2 / MAX_ALLOWANCE  # thriftier as it runs low
-                allowance = min(allowance, left * blame / action.blame)
-                balance = min(balance, action.balance / 2 * blame / action.blame)
-            elif index != given and action.records < 1:  # perhaps hits have hidden them all
+            if index != suggested and action.recent_losses > 1e-3 * other_losses:
+                # Squared, so that an allowance is spent more slowly as it runs low.
+                spendable = max(action.allowance, 0.0) ** 2 / MAX_ALLOWANCE
+                allowance = min(allowance, spendable * other_losses / action.recent_losses)
+                balance = min(balance, action.balance / 2 * other_losses / action.recent_losses)
+            elif index != suggested and action.records < 1:
+                # This action has not been seen, perhaps because wrong hits took all its records.
                 balance = min(balance, action.balance / 2)
-        max_risk = own.budget * RISK_AN_ALLOWANCE * allowance
-        case.risk *= risk < NEARLY_SAFE * max_risk
+        max_risk = overall.budget * RISK_PER_ALLOWANCE * allowance
+        case.risk *= risk < CALIBRATION_RANGE * max_risk
         if not risk < max_risk:
-            case.fate = DOUBTFUL
+            case.status = REJECTED
             continue
 
         # The stake is what the balance loses if this case is audited and is wrong.
-        stake = max(min(balance, 1 + STAKED_RISK * own.budget / risk), 0.0)
+        stake = max(min(balance, 1 + MAX_STAKED_RISK * overall.budget / risk), 0.0)
         case.pass_rate = -math.expm1(-TILT * stake) / (math.exp(TILT) - math.exp(-TILT * stake))
-        own.random += np.uint64(0x9E3779B97F4A7C15)
-        if mix(own.random) / 2.0**64 >= case.pass_rate:
-            case.fate = AUDITED
+        overall.random += np.uint64(0x9E3779B97F4A7C15)
+        if mix(overall.random) / 2.0**64 >= case.pass_rate:
+            case.status = AUDITED
             continue
-        own.allowance -= risk
+        overall.allowance -= risk
         for index, action in enumerate(actions):
-            action.allowance -= (index != given) * risk * action.blame / blame
+            action.allowance -= (index != suggested) * risk * action.recent_losses / other_losses
 
 
 @kernel
@@ -171,50 +194,55 @@ def learn(
     account: Account,
     actions: Actions,
     weights: Floats,
-    doubts: Matrix,
-    pull: Floats,
-    first_doubts: Floats,
+    covariance: Matrix,
+    direction: Floats,
+    prior_variances: Floats,
     misses: Misses,
     cases: Cases,
-    clues: Matrix,
+    predictors: Matrix,
     outcome: Outcomes,
 ) -> None:
-    """Learn from each case that the model answered: one step of Laplace's approximation."""
-    for at, case in enumerate(cases):
-        if case.fate < DOUBTFUL or not MODEL <= outcome[misses[at].row].state < SIMILAR:
+    """Update the risk model with each case that the model scored, by one Laplace approximation.
+
+    `misses`, `cases` and the rows of `predictors` correspond. `outcome` has an element for each row
+    of the batch. `prior_variances` and the scratch `direction` are `[PREDICTOR_COUNT]`.
+    """
+    for case_index, case in enumerate(cases):
+        if case.status < REJECTED or not MODEL <= outcome[misses[case_index].row].state < SIMILAR:
             continue
-        mean, variance = _belief(weights, doubts, clues[at], pull)
-        surprise = case.is_wrong - _sigmoid(mean)
+        mean, variance = _log_odds(weights, covariance, predictors[case_index], direction)
+        residual = case.is_wrong - _sigmoid(mean)
         if case.risk:
-            own = account[0]
-            kept = 1 - case.risk / CALIBRATION_MEMORY
-            own.seen = own.seen * kept + case.is_wrong
-            own.foreseen = own.foreseen * kept + case.risk
-        low, high = min(surprise, 0.0), max(surprise, 0.0)
-        while (high - low) * variance > 0.01:  # the new mode lies along `pull`; bisect for it
-            surprise = (low + high) / 2
-            if case.is_wrong - _sigmoid(mean + variance * surprise) > surprise:
-                low = surprise
+            overall = account[0]
+            decay = 1 - case.risk / CALIBRATION_MEMORY
+            overall.observed_wrong = overall.observed_wrong * decay + case.is_wrong
+            overall.predicted_wrong = overall.predicted_wrong * decay + case.risk
+        low, high = min(residual, 0.0), max(residual, 0.0)
+        # The posterior's new mode lies along `direction`, and bisection finds it.
+        while (high - low) * variance > 0.01:
+            residual = (low + high) / 2
+            if case.is_wrong - _sigmoid(mean + variance * residual) > residual:
+                low = residual
             else:
-                high = surprise
-        curvature = abs(surprise) * (1 - abs(surprise))
+                high = residual
+        curvature = abs(residual) * (1 - abs(residual))
         shrink = curvature / (1 + curvature * variance)
         for i in range(len(weights)):
-            weights[i] += surprise * pull[i]
+            weights[i] += residual * direction[i]
             for j in range(len(weights)):
-                doubts[i, j] -= shrink * pull[i] * pull[j]
-            doubts[i, i] += FORGETTING * max(first_doubts[i] - doubts[i, i], 0.0)
+                covariance[i, j] -= shrink * direction[i] * direction[j]
+            covariance[i, i] += FORGETTING_RATE * max(prior_variances[i] - covariance[i, i], 0.0)
         if case.is_wrong:
             for action in actions:
-                action.blame *= 1 - 1 / BLAME_MEMORY
-            actions[case.lost].blame += 1
-            account[0].blame = account[0].blame * (1 - 1 / BLAME_MEMORY) + 1
+                action.recent_losses *= 1 - 1 / LOSS_MEMORY
+            actions[case.true_action].recent_losses += 1
+            account[0].recent_losses = account[0].recent_losses * (1 - 1 / LOSS_MEMORY) + 1
 
 
 @inline
-def _earn(action: Any, share: float) -> None:
+def _credit(action: Any, share: float) -> None:
     action.records += 1
-    action.allowance = min(action.allowance + INCOME * share, MAX_ALLOWANCE)
+    action.allowance = min(action.allowance + CREDIT_SHARE * share, MAX_ALLOWANCE)
     action.balance = min(action.balance + share, MAX_BALANCE)
 
 
@@ -228,33 +256,43 @@ def settle(
     scores: Scores,
     outcome: Outcomes,
 ) -> None:
-    """Pay in for each record of a batch, and pay out if an audit has failed."""
-    own, records = account[0], 0
+    """Credit the accounts for each record of a batch, and debit them if an audit failed.
+
+    `allowed` is `[rows, actions]`, `scores` is `[rows, classes]`, and `outcome` has the final
+    actions. `cases` has an element for each miss.
+    """
+    overall, records = account[0], 0
     for row, result in enumerate(outcome):
         if result.state < INVALID:
             records += 1
-            _earn(actions[result.action], own.max_action_loss)
+            _credit(actions[result.action], overall.max_action_loss)
             for label in labels:
                 if label.action != result.action and has_label(label, scores, allowed, row):
-                    _earn(actions[label.action], own.max_action_loss)
-    own.records += records
-    own.allowance = min(own.allowance + INCOME * own.budget * records, MAX_ALLOWANCE)
-    own.balance = min(own.balance + INCOME * own.budget * records, MAX_BALANCE)
+                    _credit(actions[label.action], overall.max_action_loss)
+    overall.records += records
+    overall.allowance = min(
+        overall.allowance + CREDIT_SHARE * overall.budget * records, MAX_ALLOWANCE
+    )
+    overall.balance = min(overall.balance + CREDIT_SHARE * overall.budget * records, MAX_BALANCE)
 
-    wrong, unseen = 0, 1.0  # the chance that all the wrong cases had passed unaudited
+    wrong, escape_chance = 0, 1.0  # the chance that no wrong case would have been audited
     for case in cases:
-        own.audits += case.fate == AUDITED
-        if case.fate >= AUDITED and case.is_wrong:
-            wrong, unseen = wrong + 1, unseen * case.pass_rate
-            own.caught += case.fate == AUDITED
+        overall.audits += case.status == AUDITED
+        if case.status >= AUDITED and case.is_wrong:
+            wrong, escape_chance = wrong + 1, escape_chance * case.pass_rate
+            overall.failed_audits += case.status == AUDITED
     if not wrong:
         return
-    odds = unseen / (1 - unseen)
-    own.wrong += wrong * odds
-    own.balance += math.log((1 - unseen * math.exp(TILT * wrong)) / (1 - unseen)) / TILT
+    odds = escape_chance / (1 - escape_chance)
+    overall.wrong += wrong * odds
+    overall.balance += (
+        math.log((1 - escape_chance * math.exp(TILT * wrong)) / (1 - escape_chance)) / TILT
+    )
     for case in cases:
-        if case.fate >= AUDITED and case.is_wrong:
+        if case.status >= AUDITED and case.is_wrong:
             actions[case.action].records -= odds
-            actions[case.lost].records += odds
-            actions[case.lost].lost += odds
-            actions[case.lost].balance = min(actions[case.lost].balance, MAX_BALANCE) - odds
+            actions[case.true_action].records += odds
+            actions[case.true_action].lost += odds
+            actions[case.true_action].balance = (
+                min(actions[case.true_action].balance, MAX_BALANCE) - odds
+            )

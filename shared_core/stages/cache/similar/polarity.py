@@ -1,7 +1,8 @@
-"""The words that turn a text's meaning while hardly changing how it looks.
+"""Finding the words that reverse a text's meaning while hardly changing its characters.
 
-Two texts are compared only if they have the same negations (with what they negate) and numbers in
-the same order, and take no opposite sides. The lists cover English and Chinese.
+Two texts are compared only if they have the same negations (with the words that they negate) and
+the same numbers in the same order, and neither uses the opposite of a word in the other. The word
+lists cover English and Chinese.
 """
 
 import re
@@ -28,10 +29,13 @@ _NUMERAL = (
     r"(?:(?<![a-z0-9])[-+−][$€£¥]?|[负負])?\.?\d+(?:[.,:]\d+)*(?:[kmb]\b|%)?"
     "|[负負]?[零〇一二两兩三四五六七八九十百千万萬亿億半俩仨壹贰叁肆伍陆柒捌玖拾佰仟]+"
 )
-_HARDLY_NUMBERS = {"one", "once", "first", "一"}
-"""Alone, as in "a new one", they are left out. Any other number in their place still differs."""
+_AMBIGUOUS_NUMBERS = {"one", "once", "first", "一"}
+"""Ignored if nothing else in the text must match, as in "a new one".
 
-# At most 32 lines, as each has two bits of a word.
+A text that has any other number in their place still counts as different.
+"""
+
+# Each line is a pair of opposites. At most 32 fit, as each takes two bits of a 64-bit integer.
 _OPPOSITES = """
 on enable activate start 开 開 启 啟 | off disable deactivate stop 关 關 闭 閉
 enable activate open start begin resume restore 恢复 恢復 | disable deactivate close shut stop end pause suspend 停
@@ -67,12 +71,12 @@ sufficient enough relevant direct able | insufficient irrelevant indirect
 always often all 总是 總是 | sometimes rarely seldom some 偶尔 偶爾
 """  # noqa: E501
 
-SIDES = 0x5555_5555_5555_5555
+LOW_BITS = 0x5555_5555_5555_5555
 """The lower bit of each pair."""
 
 
-def _sides() -> dict[str, int]:
-    """The bits of each word, and of its regular inflections."""
+def _bits_by_word() -> dict[str, int]:
+    """Map each word of `_OPPOSITES`, and its regular inflections, to its bits."""
     bits: dict[str, int] = {}
     halves = [half for line in _OPPOSITES.strip().splitlines() for half in line.split("|")]
     for bit, half in enumerate(halves):
@@ -86,35 +90,42 @@ def _sides() -> dict[str, int]:
     return bits
 
 
-_BITS = _sides()
-_CHINESE_SIDES = sorted((word for word in _BITS if not word.isascii()), key=len, reverse=True)
-_TOKEN = re.compile("|".join([r"[a-z]+(?:'[a-z]+)?", _NUMERAL, _CHINESE_NEGATION, *_CHINESE_SIDES]))
+_BITS = _bits_by_word()
+_CHINESE_ANTONYMS = sorted((word for word in _BITS if not word.isascii()), key=len, reverse=True)
+_TOKEN = re.compile(
+    "|".join([r"[a-z]+(?:'[a-z]+)?", _NUMERAL, _CHINESE_NEGATION, *_CHINESE_ANTONYMS])
+)
 
 
 @lru_cache(20_000)
 def _classify(token: str) -> tuple[int, bool, bool]:
-    """Its sides, whether it negates what follows, and whether another text must have it too."""
+    """Return a token's antonym bits, whether it negates the next, and whether it must match."""
     bits, negates = _BITS.get(token, 0), bool(_NEGATIONS.fullmatch(token))
     is_word = bits or "a" <= token[0] <= "z"
-    counts = negates or not is_word or _NUMBERS.fullmatch(token) or _NEGATED.match(token)
-    return bits, negates, bool(counts)
+    must_match = negates or not is_word or _NUMBERS.fullmatch(token) or _NEGATED.match(token)
+    return bits, negates, bool(must_match)
 
 
 def polarity(text: str) -> tuple[str, int]:
-    """Of a case-folded text: what another must share, and a bit for each side that it takes."""
+    """Return the polarity of a case-folded text.
+
+    That is a string that must be equal for another text to be similar, and a bit for each side of a
+    pair of opposites that the text uses.
+    """
     tokens = _TOKEN.findall(_APOSTROPHE.sub("n't", text))
-    shared, sides, binds = [], 0, False
+    required, antonym_bits, keep_next = [], 0, False
     has_route = "from" in tokens and "to" in tokens[tokens.index("from") :]
     for token in tokens:
-        bits, negates, counts = _classify(token[:40])
-        sides |= bits
+        bits, negates, must_match = _classify(token[:40])
+        antonym_bits |= bits
         if token in _FILLERS:
             continue
-        if counts or binds:
-            shared.append("not" if negates else token)
-        binds = negates or (has_route and token in ("from", "to"))
-    if _HARDLY_NUMBERS.issuperset(shared):
-        shared.clear()
-    if both := (sides & sides >> 1 & SIDES) * 3:  # "buy A, sell B" is not "sell A, buy B"
-        shared += [str(bits) for token in tokens if (bits := _BITS.get(token, 0) & both)]
-    return " ".join(shared), sides
+        if must_match or keep_next:
+            required.append("not" if negates else token)
+        keep_next = negates or (has_route and token in ("from", "to"))
+    if _AMBIGUOUS_NUMBERS.issuperset(required):
+        required.clear()
+    # If a text uses both sides of a pair, order matters: "buy A, sell B" is not "sell A, buy B".
+    if both_sides := (antonym_bits & antonym_bits >> 1 & LOW_BITS) * 3:
+        required += [str(bits) for token in tokens if (bits := _BITS.get(token, 0) & both_sides)]
+    return " ".join(required), antonym_bits

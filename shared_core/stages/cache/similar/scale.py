@@ -1,6 +1,6 @@
-"""A scale for a table's columns on which near records get near scores from the model.
+"""Scaling tabular columns so that nearby records get similar scores from the model.
 
-A number counts by its rank, and each column is weighted by how much it moves the model's output.
+Numbers are replaced by their ranks, and each column is weighted by its effect on the scores.
 """
 
 from collections.abc import Sequence
@@ -11,34 +11,37 @@ import numpy as np
 
 from shared_core.native.arrays import Floats, Matrix, Scores
 from shared_core.stages.cache.similar import scale_kernels as kernels
-from shared_core.stages.cache.similar.index_kernels import SPOT
+from shared_core.stages.cache.similar.index_kernels import POINT_INFO
 from shared_core.stages.cache.similar.scale_kernels import EQUAL, HASHED, NUMBER, ONE_HOT, PIECES
 
 MAX_DIMENSIONS = 512
-"""Past this, columns share coordinates, with random signs so that distances are roughly kept."""
+"""Beyond this, columns share coordinates, with random signs that roughly preserve distances."""
 CODE_WIDTH = 16
 LEVELS = np.linspace(0, 1, PIECES - 1)
 EFFECT_BINS = 8
-LEAST_WEIGHT = 0.01
-"""Of the greatest. A small sample misses rare effects, so no column is left without any."""
+MIN_WEIGHT = 0.01
+"""Relative to the largest weight. A small sample misses rare effects, so no weight is zero."""
 
 
 OPEN = -1
-"""A kind of column: strings that are `HASHED` if a sample shows few of them, and else `EQUAL`."""
+"""A column kind for strings: `HASHED` if a sample has few distinct ones, otherwise `EQUAL`."""
 
 
 class ScaledColumn(NamedTuple):
+    """One column of the similarity space. `kind` is `OPEN` or a kind from `scale_kernels`."""
+
     kind: int
     slot: int
     width: int = 1
     period: float = 0.0
-    """If it has one, a number counts by its phase."""
+    """If not 0, the number is cyclic and is compared modulo this period."""
 
-    def of(self, values: Matrix) -> Floats:
+    def values_in(self, values: Matrix) -> Floats:
         return values[:, self.slot] % self.period if self.period else values[:, self.slot]
 
     @classmethod
     def category(cls, slot: int, codes: int | None) -> "ScaledColumn":
+        """Return the column for a category with `codes` values: one-hot if few, else hashed."""
         if codes is not None and codes + 2 <= CODE_WIDTH:
             return cls(ONE_HOT, slot, codes + 2)
         return cls(HASHED, slot, CODE_WIDTH)
@@ -49,33 +52,37 @@ class ScaledColumn(NamedTuple):
 
 
 class ScaleSample(NamedTuple):
-    """What a scale is fitted to. Only each column's own distribution matters."""
+    """The data that a scale is fitted to. Only each column's marginal distribution matters."""
 
     values: Matrix
     effects: Floats
-    """For each slot, how far the scores move when it is drawn afresh."""
+    """For each slot, how much the scores change when its value is resampled."""
 
 
 def dimensions_of(columns: Sequence[ScaledColumn]) -> int:
+    """Return the number of coordinates that the columns take in a point."""
     return min(sum(column.dimensions for column in columns), MAX_DIMENSIONS)
 
 
 class Scale:
-    """Without a sample, it takes numbers as they are. Scales of two `editions` share no group."""
+    """Maps records to points. Without a sample, numbers are used as they are.
+
+    Scales of different generations put points in different groups, so those are never compared.
+    """
 
     def __init__(
-        self, columns: Sequence[ScaledColumn], sample: ScaleSample | None, edition: int
+        self, columns: Sequence[ScaledColumn], sample: ScaleSample | None, generation: int
     ) -> None:
         size = dimensions_of(columns)
         table = np.zeros(len(columns), kernels.COLUMN)
-        for name, each in zip(ScaledColumn._fields, zip(*columns, strict=True), strict=False):
-            table[name] = each
+        for name, attribute in zip(ScaledColumn._fields, zip(*columns, strict=True), strict=False):
+            table[name] = attribute
         widths = np.array([column.dimensions for column in columns], np.int64)
         starts = np.cumsum(widths) - widths
         table["start"] = np.minimum(starts % max(size, 1), size - widths)
-        for at in np.flatnonzero(table["kind"] == OPEN).tolist():
-            codes = sample.values[:, columns[at].slot] if sample else np.zeros(1)
-            table["kind"][at] = HASHED if 4 * len(np.unique(codes)) <= len(codes) else EQUAL
+        for index in np.flatnonzero(table["kind"] == OPEN).tolist():
+            codes = sample.values[:, columns[index].slot] if sample else np.zeros(1)
+            table["kind"][index] = HASHED if 4 * len(np.unique(codes)) <= len(codes) else EQUAL
         knots = [_knots(sample, column) for column in columns if column.kind == NUMBER]
         curves, numbers = list(map(_pieces, knots)), table["kind"] == NUMBER
         table["first_piece"][numbers] = np.arange(len(curves)) * PIECES
@@ -83,27 +90,34 @@ class Scale:
         signs = np.random.default_rng(0).choice((-1, 1), len(columns))
         table["weight"] *= np.where(starts < size, 1, signs)
         origin, pieces = np.zeros(size, np.float32), np.hstack([np.empty((4, 0)), *curves])
-        self.place = partial(kernels.place, table, pieces, origin, 2 * edition)
+        self.project = partial(kernels.project, table, pieces, origin, 2 * generation)
         self._numbers = [column for column in columns if column.kind == NUMBER]
-        self._range = [np.array([own[0, end] for own in knots]) for end in (0, -1)]
+        self._range = [
+            np.array([column_knots[0, end] for column_knots in knots]) for end in (0, -1)
+        ]
         if sample:  # centre the points, and make their norm about 1
             count = len(sample.values)
             points = np.empty((count, size), np.float32)
             values = np.ascontiguousarray(sample.values, np.float64)
-            self.place(values, np.arange(count), points, np.empty(count, SPOT))
+            self.project(values, np.arange(count), points, np.empty(count, POINT_INFO))
             spread = float(np.sqrt(points.var(axis=0, dtype=np.float64).sum())) or 1.0
             table["weight"] /= spread
             origin[:] = points.mean(axis=0) / spread
 
     def covers(self, values: Matrix) -> bool:
-        """False if, for some number, most of these records are outside the fitted range."""
-        numbers = np.reshape([column.of(values) for column in self._numbers], (-1, len(values))).T
+        """Return False if most of these records are outside the fitted range of some column."""
+        numbers = np.reshape(
+            [column.values_in(values) for column in self._numbers], (-1, len(values))
+        ).T
         outside = (numbers < self._range[0]) | (numbers > self._range[1])
         return bool((outside.mean(axis=0) <= 0.5).all())
 
 
 def _pieces(knots: Matrix) -> Matrix:
-    """Between the knots, and beyond them at their mean slope, so that what is far stays far."""
+    """Return a column's piecewise linear rank curve, as `[4, PIECES]`.
+
+    Beyond the outer knots it continues at the mean slope, so that outliers stay far apart.
+    """
     values, ranks = knots
     mean = (ranks[-1] - ranks[0]) / (values[-1] - values[0])
     with np.errstate(over="ignore"):
@@ -114,13 +128,13 @@ def _pieces(knots: Matrix) -> Matrix:
 
 
 def _knots(sample: ScaleSample | None, column: ScaledColumn) -> Matrix:
-    """`[2, knots]`: a number's distinct quantiles, and their ranks from -0.5 to 0.5."""
-    values = np.clip(column.of(sample.values), -1e300, 1e300) if sample else np.empty(0)
+    """Return `[2, knots]`: a column's distinct quantiles, and their ranks from -0.5 to 0.5."""
+    values = np.clip(column.values_in(sample.values), -1e300, 1e300) if sample else np.empty(0)
     values = np.sort(values[~np.isnan(values)])
     if not len(values):
         return np.array([[-1.0, 1.0], [-1.0, 1.0]])
     knots = np.unique(values[np.rint(LEVELS * (len(values) - 1)).astype(int)])
-    if len(knots) == 1:  # it has never varied, so any real change is a large one
+    if len(knots) == 1:  # the column was constant, so any real change is a large one
         step = max(abs(knots[0]) * 0.01, 1e-9) if knots[0] else 1.0
         return np.array([[knots[0] - step, knots[0] + step], [-0.5, 0.5]])
     middles = np.searchsorted(values, knots) + np.searchsorted(values, knots, "right")
@@ -128,28 +142,28 @@ def _knots(sample: ScaleSample | None, column: ScaledColumn) -> Matrix:
 
 
 def _weights(columns: Sequence[ScaledColumn], sample: ScaleSample) -> Floats:
-    """Each column's slope: its effect, over how far a fresh draw moves it."""
+    """Return each column's weight: its effect, divided by how far resampling moves its point."""
     slopes = np.zeros(len(columns))
-    for at, column in enumerate(columns):
+    for index, column in enumerate(columns):
         if column.dimensions:
             _, counts = np.unique(sample.values[:, column.slot], return_counts=True)
-            differ = 1 - np.square(counts / counts.sum()).sum()
-            moved = differ * (0.35 if column.kind == NUMBER else np.sqrt(2))
-            slopes[at] = sample.effects[column.slot] / (moved + 0.05)
-    return slopes / (slopes.max(initial=0) or 1) + LEAST_WEIGHT
+            chance_of_change = 1 - np.square(counts / counts.sum()).sum()
+            distance_moved = chance_of_change * (0.35 if column.kind == NUMBER else np.sqrt(2))
+            slopes[index] = sample.effects[column.slot] / (distance_moved + 0.05)
+    return slopes / (slopes.max(initial=0) or 1) + MIN_WEIGHT
 
 
 def observed(columns: Sequence[ScaledColumn], values: Matrix, scores: Scores) -> ScaleSample:
-    """A sample of scored records. A column's effect is taken from the variance that it explains."""
+    """Build a sample from scored records, estimating effects from the variance explained."""
     targets = scores - scores.mean(axis=0)
     total = float(np.square(targets).sum())
     effects = np.zeros(values.shape[1])
     for column in columns if total else ():
-        own = column.of(values)
-        _, bins = np.unique(own, return_inverse=True)
+        column_values = column.values_in(values)
+        _, bins = np.unique(column_values, return_inverse=True)
         if bins.max() >= 2 * EFFECT_BINS:
             below = np.cumsum(np.bincount(bins))[bins] - 1
-            bins = below * EFFECT_BINS // len(own) if column.kind == NUMBER else bins % 32
+            bins = below * EFFECT_BINS // len(column_values) if column.kind == NUMBER else bins % 32
         members = (bins == np.unique(bins)[:, None]).astype(np.float32)
         explained = (np.square(members @ targets).sum(axis=1) / members.sum(axis=1)).sum()
         effects[column.slot] = np.sqrt(explained / total)

@@ -1,4 +1,4 @@
-"""From a record's values to a point, and to the group within which it may be compared."""
+"""Mapping a record's values to a point, and to the group within which it may be compared."""
 
 import math
 from typing import Annotated, Final
@@ -7,13 +7,13 @@ import numpy as np
 
 from shared_core.native.arrays import Floats32, Matrix, Matrix32, Records, Rows
 from shared_core.native.jit import ONE, inline, kernel, mix
-from shared_core.stages.cache.similar.index_kernels import Spots
+from shared_core.stages.cache.similar.index_kernels import PointInfos
 
 NUMBER: Final = 0  # its rank, in one coordinate
 ONE_HOT: Final = 1  # a category's code: missing, then unlisted, then each listed one
 HASHED: Final = 2  # any code, as a pattern of signs over `width` coordinates
 EQUAL: Final = 3  # no coordinate: the value is part of the group
-MAGNITUDE: Final = 4  # no coordinate: `width` slots count towards the spot's magnitude
+MAGNITUDE: Final = 4  # no coordinate: `width` slots count towards the point's magnitude
 
 PIECES: Final = 32
 MISSING_RANK: Final = -1.5
@@ -36,16 +36,16 @@ Columns = Annotated[Records, COLUMN, 1]
 def _rank(curves: Matrix, first: np.uint64, value: float) -> float:
     if math.isnan(value):
         return MISSING_RANK
-    value = min(value, 1e308)  # the pieces that are not used begin at infinity
-    at = first - ONE
+    value = min(value, 1e308)  # unused pieces begin at infinity, and must not be selected
+    selected = first - ONE
     for piece in range(PIECES):  # compared in parallel, which is faster than a search
-        at += np.uint64(curves[0, first + np.uint64(piece)] <= value)
-    rank: float = curves[2, at] + (value - curves[1, at]) * curves[3, at]
+        selected += np.uint64(curves[0, first + np.uint64(piece)] <= value)
+    rank: float = curves[2, selected] + (value - curves[1, selected]) * curves[3, selected]
     return min(max(rank, -1e30), 1e30)
 
 
 @kernel
-def place(
+def project(
     columns: Columns,
     curves: Matrix,
     origin: Floats32,
@@ -53,15 +53,17 @@ def place(
     values: Matrix,
     rows: Rows,
     points: Matrix32,
-    spots: Spots,
+    infos: PointInfos,
 ) -> None:
-    """Write the start of each of `points`, as many coordinates as `origin` has, and its spot.
+    """Write the first `len(origin)` coordinates of each of `points`, and its `POINT_INFO`.
 
-    `curves`, `[4, pieces]`, has `PIECES` straight ones of each number's rank: where one begins,
-    a value and a rank on it, and its slope. Columns may share coordinates.
+    `values` is `[batch rows, slots]`, and `points` and `infos` have a row for each of `rows`.
+    `curves`, `[4, pieces]`, has `PIECES` linear pieces of each number's rank curve. Its rows are:
+    where the piece begins, a value on it, that value's rank, and the slope. Columns may share
+    coordinates.
     """
-    for at, row in enumerate(rows):
-        point, source, group = points[at], values[row], np.uint64(first_group)
+    for i, row in enumerate(rows):
+        point, source, group = points[i], values[row], np.uint64(first_group)
         squares = 0.0
         for index in range(len(origin)):
             point[index] = -origin[index]
@@ -85,5 +87,5 @@ def place(
             else:
                 for element in source[column.slot : column.slot + column.width]:
                     squares += 0.0 if math.isnan(element) else element * element
-        spots[at].group, spots[at].sides = group | ONE, 0
-        spots[at].magnitude = min(math.sqrt(squares), 1e38)
+        infos[i].group, infos[i].antonym_bits = group | ONE, 0
+        infos[i].magnitude = min(math.sqrt(squares), 1e38)

@@ -1,4 +1,4 @@
-"""Where each record lies: its table's columns and its texts, side by side in one point."""
+"""The similarity space, in which a record's tabular columns and texts together form one point."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -12,29 +12,29 @@ from shared_core.stages.cache.similar import index_kernels
 from shared_core.stages.cache.similar.index_kernels import PLANES, TABLES
 from shared_core.stages.cache.similar.scale import Scale, ScaledColumn, ScaleSample, dimensions_of
 from shared_core.stages.cache.similar.scale_learner import ScaleLearner
-from shared_core.stages.cache.similar.texts import Strings, TextColumn, words_for
+from shared_core.stages.cache.similar.texts import StringReader, TextColumn, hash_strings
 
-PLANES_A_TABLE = np.geomspace(8, 48, TABLES).round().astype(int)
-"""Coarse tables find something where entries are sparse, and fine ones the nearest where dense."""
+PLANES_PER_TABLE = np.geomspace(8, 48, TABLES).round().astype(int)
+"""Coarse tables find a neighbour where entries are sparse; fine ones, the nearest where dense."""
 
 
 class Points(NamedTuple):
-    """Some records, ready to be looked for or indexed."""
+    """Records in the form that the index searches for and stores."""
 
-    spots: index_kernels.Spots
+    infos: index_kernels.PointInfos
     sketches: Matrix8
     keys: Bits
 
 
 class Hyperplanes:
-    """Hashes points whose norm is about 1."""
+    """Random-hyperplane LSH for points whose norm is about 1."""
 
     def __init__(self, dimensions: int, random: np.random.Generator) -> None:
         planes = random.standard_normal((dimensions + 1, PLANES), np.float32)
-        planes[-1] *= 0.5  # off the origin, they also part points that differ only in magnitude
-        picked = [random.permutation(PLANES) < count for count in PLANES_A_TABLE]
+        planes[-1] *= 0.5  # the offsets also separate points that differ only in magnitude
+        plane_masks = [random.permutation(PLANES) < count for count in PLANES_PER_TABLE]
         self._hash = partial(
-            index_kernels.hash_points, planes, np.packbits(picked, 1).view(np.uint64)
+            index_kernels.hash_points, planes, np.packbits(plane_masks, 1).view(np.uint64)
         )
 
     def keys(self, points: Matrix32) -> Bits:
@@ -44,49 +44,56 @@ class Hyperplanes:
 
 
 class Space:
-    """`equal` reads strings that two records must share. Without a `sample`, a scale is learned."""
+    """Turns records into points.
+
+    Each of `exact_readers` reads a string that must be equal for two records to be similar. Without
+    a `sample`, the scale is learned from traffic.
+    """
 
     def __init__(
         self,
         columns: Sequence[ScaledColumn],
         sample: ScaleSample | None,
         texts: Sequence[TextColumn],
-        equal: Sequence[Strings],
+        exact_readers: Sequence[StringReader],
         random: np.random.Generator,
     ) -> None:
         self._table_dimensions = dimensions_of(columns)
         self.dimensions = self._table_dimensions + sum(text.dimensions for text in texts)
         self._learner = ScaleLearner(columns) if self._table_dimensions and not sample else None
         self._scale = Scale(columns, sample, 0)
-        self._texts, self._equal = texts, equal
+        self._texts, self._exact_readers = texts, exact_readers
         self._hyperplanes = Hyperplanes(self.dimensions, random)
 
     def locate(self, batch: Batch, rows: Rows) -> Points:
+        """Return the points of some rows of a batch."""
         points = np.empty((len(rows), self.dimensions), np.float32)
-        spots = np.empty(len(rows), index_kernels.SPOT)
-        self._scale.place(batch.values, rows, points, spots)
-        words = [words_for(read(batch, rows)) for read in self._equal]
+        infos = np.empty(len(rows), index_kernels.POINT_INFO)
+        self._scale.project(batch.values, rows, points, infos)
+        group_hashes = [hash_strings(read(batch, rows)) for read in self._exact_readers]
         keys, start = None, self._table_dimensions
         for text in self._texts:
-            points[:, start : start + text.dimensions], keys, shared, sides = text.locate(
-                batch, rows
+            points[:, start : start + text.dimensions], keys, polarity_hashes, antonym_bits = (
+                text.locate(batch, rows)
             )
             start += text.dimensions
-            words.append(shared)
+            group_hashes.append(polarity_hashes)
             if text is self._texts[0]:
-                spots["sides"] = sides
-            else:  # a spot has room for one text's, so the others' must be equal
-                words.append(sides)
-        for word in words:
-            index_kernels.regroup(word.copy(), spots)
+                infos["antonym_bits"] = antonym_bits
+            else:  # only the first text's bits are stored, so those of the others must be equal
+                group_hashes.append(antonym_bits)
+        for hashes in group_hashes:
+            index_kernels.regroup(hashes.copy(), infos)
         if keys is None or len(self._texts) > 1 or self._table_dimensions:
             keys = self._hyperplanes.keys(points)
         sketches = np.empty(points.shape, np.int8)
-        index_kernels.sketch(points, sketches, spots)
-        return Points(spots, sketches, keys)
+        index_kernels.sketch(points, sketches, infos)
+        return Points(infos, sketches, keys)
 
     def learn(self, batch: Batch, rows: Rows) -> None:
-        """From those of `rows` that the model has answered."""
-        if self._learner and not self._learner.rests(len(rows)):
+        """Update a learned scale from those of `rows` that the model has scored."""
+        if self._learner and not self._learner.should_skip(len(rows)):
             rows = rows[batch.outcome["state"][rows] == MODEL]
-            self._scale = self._learner.see(batch.values[rows], batch.scores[rows]) or self._scale
+            self._scale = (
+                self._learner.observe(batch.values[rows], batch.scores[rows]) or self._scale
+            )

@@ -1,4 +1,4 @@
-"""From a text's MinHash values to its point and its LSH keys."""
+"""Turning a text's MinHash values into its point and its LSH keys."""
 
 import math
 from typing import Annotated, Final
@@ -10,20 +10,26 @@ from shared_core.native.arrays import Floats32, Ints, Words
 from shared_core.native.jit import kernel, mix
 
 SIGNS: Final = 2
-"""Coordinates for each value. Equal values agree in all, and others at random, so the cosine of
-two points estimates their texts' Jaccard similarity."""
+"""The number of coordinates for each MinHash value.
+
+Equal values agree in all of them, and different values agree at random, so the cosine of two points
+estimates the Jaccard similarity of their texts.
+"""
 
 
 @kernel
-def spread(
+def embed_minhash(
     bands: Ints, values: Annotated[NDArray[np.uint32], np.uint32, 1], point: Floats32, keys: Words
 ) -> None:
-    """`point` is `SIGNS` times as long as `values`. Each key takes as many as its band says."""
+    """Write one text's `point`, `[SIGNS * len(values)]`, and its `keys`, `[tables]`.
+
+    Each table's key is a hash of the next `bands[table]` MinHash values.
+    """
     size = 1 / math.sqrt(len(point))
-    for at, value in enumerate(values):
+    for i, value in enumerate(values):
         bits = mix(np.uint64(value))
         for sign in range(SIGNS):
-            point[at * SIGNS + sign] = (2 * np.int64(bits >> np.uint64(sign) & 1) - 1) * size
+            point[i * SIGNS + sign] = (2 * np.int64(bits >> np.uint64(sign) & 1) - 1) * size
     start = 0
     for table, rows in enumerate(bands):
         keys[table] = 0

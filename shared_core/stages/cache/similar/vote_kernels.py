@@ -1,8 +1,9 @@
-"""What a record's neighbours suggest, and how much there is to say for it.
+"""What a record's neighbours suggest, and the evidence for that suggestion.
 
-Each miss of the exact cache has a `CASE`, and a row of `clues`, `[misses, CLUES]`, from which the
-guard judges its risk. A *margin* says how far some scores are on the nearest neighbour's side of
-the decision: a difference of logits, negative if they are on the other.
+Each miss of the exact cache has a `CASE` and a row of `predictors`, `[misses, PREDICTOR_COUNT]`,
+from which the guard estimates its risk. A *margin* says how far some scores are on the nearest
+neighbour's side of the decision boundary. It is a difference of logits, and is negative on the
+other side.
 """
 
 import math
@@ -13,23 +14,23 @@ import numpy as np
 from shared_core.native.arrays import Flags, Floats32, Mask, Matrix, Records, Scores, Words
 from shared_core.native.jit import inline, kernel
 from shared_core.stages.batch import NO_ACTION, SIMILAR, Outcomes
-from shared_core.stages.cache.kernels import Entries, Misses, take
+from shared_core.stages.cache.kernels import Entries, Misses, copy_entry
 from shared_core.stages.cache.similar.index_kernels import Neighbours
 
-# A case's fate.
-ALONE: Final = 0  # it has no neighbour
-DOUBTFUL: Final = 1
+# The statuses of a case.
+NO_NEIGHBOUR: Final = 0
+REJECTED: Final = 1
 REUSED: Final = 2
 AUDITED: Final = 3
-WITHDRAWN: Final = 4  # it would have been reused, but an audit beside it failed
+WITHDRAWN: Final = 4  # it would have been reused, but an audit in the same step failed
 
 CASE = np.dtype(
     [
-        ("fate", np.int64),
-        ("action", np.int64),  # the one that the nearest neighbour's scores lead to
-        ("lost", np.int64),  # if the model shows that to be wrong: the action that it would lose
+        ("status", np.int64),
+        ("action", np.int64),  # the action that the nearest neighbour's scores lead to
+        ("true_action", np.int64),  # if the model shows that to be wrong: the right action
         ("is_wrong", np.int64),
-        ("risk", np.float64),  # as the belief had it, if that was nearly safe enough; or 0
+        ("risk", np.float64),  # the predicted risk if the case is used for calibration, or 0
         ("pass_rate", np.float64),  # its chance of not being audited
     ]
 )
@@ -40,22 +41,24 @@ CLASSES: Final = 0
 LABELS: Final = 1
 SCORES: Final = 2
 
-EDGE = np.dtype([("column", np.int64), ("at", np.float64), ("action", np.int64)])
-"""A class with its action, a label's threshold, or the end of a band."""
+EDGE = np.dtype([("column", np.int64), ("threshold", np.float64), ("action", np.int64)])
+"""A decision boundary: a class with its action, a label's threshold, or the end of a band."""
 Edges = Annotated[Records, EDGE, 1]
 
+# The columns of `predictors`.
 BIAS: Final = 0
-OWN_MARGIN: Final = 1  # the nearest neighbour's; these three are squashed by asinh
-LEAST_MARGIN: Final = 2
+NEAREST_MARGIN: Final = 1  # this and the next two are compressed by asinh
+MIN_MARGIN: Final = 2
 MEAN_MARGIN: Final = 3
-WIDE_MARGIN: Final = 4  # the mean again, not squashed, so that risk can fall off fast
-NEAREST: Final = 5  # the logarithm of its distance
-TYPICAL: Final = 6  # and of the mean distance
-SCARCE: Final = 7  # one over the number of neighbours
-DISSENT: Final = 8  # whether the least agreeing one leads to another final action
-GATED: Final = 9
-CLUES: Final = 10
-WIDEST: Final = 12.0
+RAW_MEAN_MARGIN: Final = 4  # the mean again, not compressed, so that risk can fall quickly
+LOG_DISTANCE: Final = 5  # to the nearest neighbour
+LOG_MEAN_DISTANCE: Final = 6
+INVERSE_NEIGHBOUR_COUNT: Final = 7
+DISSENT: Final = 8  # whether the neighbour that agrees least leads to another final action
+GATED: Final = 9  # whether a gate chose the final action
+PREDICTOR_COUNT: Final = 10
+
+MAX_MARGIN: Final = 12.0
 
 
 @inline
@@ -65,27 +68,30 @@ def _log(probability: float) -> float:
 
 @inline
 def _margin(
-    kind: int, edges: Edges, allowed: Flags, own: Floats32, other: Floats32, spread: float
+    kind: int, edges: Edges, allowed: Flags, nearest: Floats32, compared: Floats32, spread: float
 ) -> float:
-    """The margin of `other`. For scores, which have no natural unit, it is in `spread`s."""
-    margin = WIDEST
+    """Return the margin of the scores `compared`, relative to the decision of `nearest`.
+
+    A model of kind "scores" has no natural unit, so its margin is in multiples of `spread`.
+    """
+    margin = MAX_MARGIN
     if kind == CLASSES:
         best, rival = -1, 0.0
         for edge in edges:
-            if allowed[edge.action] and (best < 0 or own[edge.column] > own[best]):
+            if allowed[edge.action] and (best < 0 or nearest[edge.column] > nearest[best]):
                 best = edge.column
         for edge in edges:
             if allowed[edge.action] and edge.column != best:
-                rival = max(rival, other[edge.column])
-        margin = _log(other[best]) - _log(rival)
+                rival = max(rival, compared[edge.column])
+        margin = _log(compared[best]) - _log(rival)
     for edge in edges[: 0 if kind == CLASSES else len(edges)]:
-        value, side = other[edge.column], 1 if own[edge.column] >= edge.at else -1
+        value, side = compared[edge.column], 1 if nearest[edge.column] >= edge.threshold else -1
         if kind == SCORES:
-            margin = min(margin, side * (value - edge.at) / spread)
+            margin = min(margin, side * (value - edge.threshold) / spread)
         elif allowed[edge.action]:
-            odds = _log(value * (1 - edge.at)) - _log(edge.at * (1 - value))
+            odds = _log(value * (1 - edge.threshold)) - _log(edge.threshold * (1 - value))
             margin = min(margin, side * odds)
-    return min(max(margin, -WIDEST), WIDEST)
+    return min(max(margin, -MAX_MARGIN), MAX_MARGIN)
 
 
 @inline
@@ -108,56 +114,70 @@ def suggest(
     neighbours: Neighbours,
     allowed: Mask,
     suggested: Scores,
-    rivals: Scores,
+    rival_scores: Scores,
     outcome: Outcomes,
     cases: Cases,
-    clues: Matrix,
+    predictors: Matrix,
 ) -> int:
     """Give each miss its nearest neighbour's scores in `suggested`, and the state `SIMILAR`.
 
-    `rivals` gets those of the neighbour that agrees least. A case is `REUSED`, for now, if its
-    nearest `min_observations` neighbours all reach `min_cosine` and agree. Counts those.
+    `rival_scores` gets the scores of the neighbour that agrees least. Both are `[batch rows,
+    classes]`, and `neighbours` is `[misses, count]`. A case is provisionally marked `REUSED` if its
+    nearest `min_observations` neighbours all reach `min_cosine` and agree. Returns the number of
+    those.
     """
     count = 0
-    for at, miss in enumerate(misses):
-        case, near, clue = cases[at], neighbours[at], clues[at]
-        case.fate, case.is_wrong, case.action = ALONE, 0, NO_ACTION
-        if near[0].place < 0:
+    for i, miss in enumerate(misses):
+        case, near, predictor_row = cases[i], neighbours[i], predictors[i]
+        case.status, case.is_wrong, case.action = NO_NEIGHBOUR, 0, NO_ACTION
+        if near[0].position < 0:
             continue
-        take(entries, scores, near[0].place, suggested, outcome, miss.row, SIMILAR)
-        own, spread = scores[near[0].place], 1e-30
+        copy_entry(entries, scores, near[0].position, suggested, outcome, miss.row, SIMILAR)
+        nearest, spread = scores[near[0].position], 1e-30
         for rank in range(len(near) if kind == SCORES else 0):
-            if near[rank].place >= 0:
-                spread = max(spread, _difference(own, scores[near[rank].place]))
+            if near[rank].position >= 0:
+                spread = max(spread, _difference(nearest, scores[near[rank].position]))
 
-        found = agreeing = rival = 0
-        least, total, distances = math.inf, 0.0, 0.0
+        neighbour_count = agreeing = rival = 0
+        min_margin, margin_sum, distance_sum = math.inf, 0.0, 0.0
         for rank, neighbour in enumerate(near):
-            if neighbour.place < 0 or (rank and neighbour.cosine < min_cosine):
+            if neighbour.position < 0 or (rank and neighbour.cosine < min_cosine):
                 break
-            other = scores[neighbour.place]
-            margin = _margin(kind, edges, allowed[miss.row], own, other, spread)
+            compared = scores[neighbour.position]
+            margin = _margin(kind, edges, allowed[miss.row], nearest, compared, spread)
             agreeing += agreeing == rank and margin >= 0 and neighbour.cosine >= min_cosine
             if rank == 0:
-                clue[OWN_MARGIN] = math.asinh(margin)
-            found, total, distances = found + 1, total + margin, distances + neighbour.distance
-            margin -= 1e-3 * _difference(own, other) / max(spread, 1)  # to settle a tie
-            if margin < least:
-                least, rival = margin, neighbour.place
+                predictor_row[NEAREST_MARGIN] = math.asinh(margin)
+            neighbour_count, margin_sum, distance_sum = (
+                neighbour_count + 1,
+                margin_sum + margin,
+                distance_sum + neighbour.distance,
+            )
+            margin -= 1e-3 * _difference(nearest, compared) / max(spread, 1)  # breaks ties
+            if margin < min_margin:
+                min_margin, rival = margin, neighbour.position
         for column in range(scores.shape[1]):
-            rivals[miss.row, column] = scores[rival, column]
-        case.fate = REUSED if agreeing >= min_observations else DOUBTFUL
-        clue[BIAS], clue[SCARCE], clue[WIDE_MARGIN] = 1.0, 1 / found, total / found / 4
-        clue[LEAST_MARGIN], clue[MEAN_MARGIN] = math.asinh(least), math.asinh(total / found)
-        clue[NEAREST] = math.log(near[0].distance + 0.01) + 1
-        clue[TYPICAL] = math.log(distances / found + 0.01) + 1
-        count += case.fate == REUSED
+            rival_scores[miss.row, column] = scores[rival, column]
+        case.status = REUSED if agreeing >= min_observations else REJECTED
+        (
+            predictor_row[BIAS],
+            predictor_row[INVERSE_NEIGHBOUR_COUNT],
+            predictor_row[RAW_MEAN_MARGIN],
+        ) = 1.0, 1 / neighbour_count, margin_sum / neighbour_count / 4
+        predictor_row[MIN_MARGIN], predictor_row[MEAN_MARGIN] = (
+            math.asinh(min_margin),
+            math.asinh(margin_sum / neighbour_count),
+        )
+        predictor_row[LOG_DISTANCE] = math.log(near[0].distance + 0.01) + 1
+        predictor_row[LOG_MEAN_DISTANCE] = math.log(distance_sum / neighbour_count + 0.01) + 1
+        count += case.status == REUSED
     return count
 
 
 @inline
 def has_label(edge: Any, scores: Scores, allowed: Mask, row: int) -> bool:
-    return bool(scores[row, edge.column] >= edge.at and allowed[row, edge.action])
+    """Return whether a row's score reaches a label's threshold, and the rules allow the label."""
+    return bool(scores[row, edge.column] >= edge.threshold and allowed[row, edge.action])
 
 
 @kernel
@@ -172,20 +192,21 @@ def screen(
     outcome: Outcomes,
     rival_outcome: Outcomes,
     cases: Cases,
-    clues: Matrix,
+    predictors: Matrix,
 ) -> int:
-    """Doubt the cases whose final action, now in `outcome`, may not come from a similar record.
+    """Reject the cases whose final action, now in `outcome`, may not come from a similar hit.
 
-    Counts those that are still `REUSED`.
+    `allowed`, `suggested` and both outcomes are indexed by batch row, `cases` and `predictors` by
+    miss, and `never_reuse` by action. Returns the number of cases that are still `REUSED`.
     """
     count = 0
-    for at, miss in enumerate(misses):
-        case, result = cases[at], outcome[miss.row]
-        if case.fate == ALONE:
+    for i, miss in enumerate(misses):
+        case, result = cases[i], outcome[miss.row]
+        if case.status == NO_NEIGHBOUR:
             continue
         case.action = result.action
         dissents = rival_outcome[miss.row].action != result.action
-        clues[at, DISSENT], clues[at, GATED] = dissents, result.gated
+        predictors[i, DISSENT], predictors[i, GATED] = dissents, result.gated
         is_barred = result.action != NO_ACTION and never_reuse[result.action]
         for label in labels:
             is_barred |= never_reuse[label.action] and has_label(
@@ -193,33 +214,36 @@ def screen(
             )
         is_unsure = result.confidence < min_confidence or (dissents and needs_agreement)
         if is_barred or is_unsure or result.state != SIMILAR:
-            case.fate = DOUBTFUL
-        count += case.fate == REUSED
+            case.status = REJECTED
+        count += case.status == REUSED
     return count
 
 
 @kernel
-def adopt(
+def apply_hits(
     entries: Entries,
     misses: Misses,
     neighbours: Neighbours,
     cases: Cases,
     suggested: Scores,
-    trial: Outcomes,
+    suggested_outcome: Outcomes,
     scores: Scores,
     outcome: Outcomes,
     origins: Words,
 ) -> int:
-    """Answer the cases that are `REUSED`, and count them."""
+    """Answer the `REUSED` cases with their suggested scores, and return their number.
+
+    `neighbours` and `cases` are indexed by miss, and the arrays after them by batch row.
+    """
     count = 0
-    for at, miss in enumerate(misses):
-        if cases[at].fate == REUSED:
+    for i, miss in enumerate(misses):
+        if cases[i].status == REUSED:
             count += 1
-            entries[neighbours[at, 0].place].used = True
-            origins[miss.row] = entries[neighbours[at, 0].place].low
+            entries[neighbours[i, 0].position].used = True
+            origins[miss.row] = entries[neighbours[i, 0].position].low
             result = outcome[miss.row]
-            result.state, result.rung = SIMILAR, trial[miss.row].rung
-            result.truncated = trial[miss.row].truncated
+            result.state, result.rung = SIMILAR, suggested_outcome[miss.row].rung
+            result.truncated = suggested_outcome[miss.row].truncated
             for column in range(scores.shape[1]):
                 scores[miss.row, column] = suggested[miss.row, column]
     return count
@@ -235,17 +259,24 @@ def compare(
     outcome: Outcomes,
     cases: Cases,
 ) -> int:
-    """Mark the suggestions that differ from the final `outcome`. Counts those that were audited."""
-    caught = 0
-    for at, miss in enumerate(misses):
-        case, row = cases[at], miss.row
-        if case.fate == ALONE or case.fate == REUSED:
+    """Mark as wrong the suggestions that differ from the final `outcome`.
+
+    `cases` is indexed by miss. `allowed`, `suggested`, `scores` and `outcome` are indexed by batch
+    row. Returns the number of failed audits.
+    """
+    failed_audits = 0
+    for i, miss in enumerate(misses):
+        case, row = cases[i], miss.row
+        if case.status == NO_NEIGHBOUR or case.status == REUSED:
             continue
-        case.lost = outcome[row].action
-        case.is_wrong = case.lost != case.action
+        case.true_action = outcome[row].action
+        case.is_wrong = case.true_action != case.action
         for label in labels:
-            has = has_label(label, scores, allowed, row)
-            if has != has_label(label, suggested, allowed, row):
-                case.is_wrong, case.lost = 1, label.action if has else case.lost
-        caught += case.is_wrong and case.fate == AUDITED
-    return caught
+            model_has_label = has_label(label, scores, allowed, row)
+            if model_has_label != has_label(label, suggested, allowed, row):
+                case.is_wrong, case.true_action = (
+                    1,
+                    label.action if model_has_label else case.true_action,
+                )
+        failed_audits += case.is_wrong and case.status == AUDITED
+    return failed_audits

@@ -1,4 +1,4 @@
-"""The budget, on made-up streams that are hard in different ways. The truth is the cache off."""
+"""The disagreement budget on hard synthetic traffic, compared with runs that have no cache."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,21 +15,21 @@ TRAFFIC = RANDOM.normal(size=(12_000, 3))
 
 
 def noise(rows):
-    """As good as random from one record to the next, and the same for the same record."""
+    """Return a pseudo-random number for each row, which is the same for equal rows."""
     return np.sin(rows @ [1e5, 2e5, 3e5]) * 1e4 % 1
 
 
-class Sure:
+class ConfidentModel:
     def __init__(self, blocks):
         self.predict_proba = lambda rows: np.where(blocks(rows)[:, None], [0, 1.0], [1.0, 0])
 
 
-def two_worlds():
-    return Sure(lambda rows: np.where(rows[:, 2] > 0, noise(rows) < 0.5, rows[:, 0] > 0))
+def half_noisy_model():
+    return ConfidentModel(lambda rows: np.where(rows[:, 2] > 0, noise(rows) < 0.5, rows[:, 0] > 0))
 
 
-def needles():
-    return Sure(lambda rows: noise(rows) < 0.01)
+def rare_block_model():
+    return ConfidentModel(lambda rows: noise(rows) < 0.01)
 
 
 def replay(folder, traffic, **settings):
@@ -40,17 +40,20 @@ def replay(folder, traffic, **settings):
 
 @pytest.fixture
 def compare(bundle):
-    """Returns the runtime, which records were similar hits, which were changed, and the truth."""
+    """Return a function that replays traffic with and without the cache.
+
+    It returns the runtime, masks of the similar hits and the changed answers, and the true actions.
+    """
 
     def run(cache, traffic=TRAFFIC, factory=None, **parts):
         parts = {"features": XYZ, "onnx": SMOOTH} | parts
         settings = {"model": f"{__name__}:{factory.__name__}"} if factory else {}
         parts |= {"model": {"path": None}} if factory else {}
         section = {"mode": "similar", "bypass": "never", "seed": 1} | cache
-        runtime, given = replay(bundle(cache=section, **parts), traffic, **settings)
+        runtime, decisions = replay(bundle(cache=section, **parts), traffic, **settings)
         _, truth = replay(bundle(cache={"mode": "off"}, **parts), traffic, **settings)
-        pairs = list(zip(given, truth, strict=True))
-        hits = np.array([own.source == "similar" for own in given])
+        pairs = list(zip(decisions, truth, strict=True))
+        hits = np.array([decision.source == "similar" for decision in decisions])
         changed = np.array([(a.action, a.labels) != (b.action, b.labels) for a, b in pairs])
         assert not changed[~hits].any()
         return runtime, hits, changed, np.array([true.action for true in truth])
@@ -58,7 +61,7 @@ def compare(bundle):
     return run
 
 
-def test_a_larger_budget_buys_more_hits(compare):
+def test_a_larger_budget_gives_more_hits(compare):
     shares = []
     for budget in (0.001, 0.02):
         runtime, hits, changed, _ = compare({"max_disagreement": budget})
@@ -87,35 +90,35 @@ def test_a_larger_budget_buys_more_hits(compare):
     ],
     ids=["band of p", "gate on a feature", "mask", "labels", "scores"],
 )
-def test_it_is_the_final_answer_that_counts(compare, parts):
+def test_the_budget_applies_to_the_final_answer(compare, parts):
     _, hits, changed, _ = compare({"max_disagreement": 0.005}, **parts)
     assert hits.mean() > 0.1
     assert changed.mean() <= 0.005
 
 
-def test_it_backs_off_when_traffic_turns_hard_and_comes_back(compare):
+def test_hits_stop_on_unpredictable_traffic_and_resume_afterwards(compare):
     easy, hard = TRAFFIC[TRAFFIC[:, 2] < 0][:5000], TRAFFIC[TRAFFIC[:, 2] > 0][:2000]
-    again = easy + RANDOM.normal(size=easy.shape) * [0.1, 0.1, 0]
-    traffic = np.concatenate([easy, hard, again])
-    _, hits, changed, _ = compare({"max_disagreement": 0.005}, traffic, two_worlds)
+    easy_again = easy + RANDOM.normal(size=easy.shape) * [0.1, 0.1, 0]
+    traffic = np.concatenate([easy, hard, easy_again])
+    _, hits, changed, _ = compare({"max_disagreement": 0.005}, traffic, half_noisy_model)
     assert changed.mean() <= 0.005
     assert hits[3000:5000].mean() > 0.3
     assert hits[6000:7000].mean() < 0.05
     assert hits[10_000:].mean() > 0.2
 
 
-def test_a_rare_action_is_not_spent(compare):
-    """The budget alone would let every one of them go."""
+def test_max_action_loss_protects_a_rare_action(compare):
+    """The overall budget alone would allow every record of the rare action to be changed."""
     lost = {}
     for share in (0.05, 1):
         cache = {"max_disagreement": 0.05, "max_action_loss": share}
-        runtime, _, changed, truth = compare(cache, factory=needles)
+        runtime, _, changed, truth = compare(cache, factory=rare_block_model)
         lost[share] = changed[truth == "block"].sum()
     assert lost[0.05] < 0.05 * (truth == "block").sum() + 25 < lost[1] / 2
     assert runtime.stats()["cache"]["action_loss"]["block"] > 0.2
 
 
-def test_thresholds_remain_as_floors(compare):
+def test_fixed_thresholds_also_apply_under_a_budget(compare):
     cache = {"max_disagreement": 0.02, "never_reuse": ["block"], "reuse_threshold": 0.9999}
     runtime, hits, _, _ = compare(cache)
     later = [d for d in runtime.decide_many(TRAFFIC * 1.001) if d.source == "similar"]
@@ -124,13 +127,13 @@ def test_thresholds_remain_as_floors(compare):
     assert min(d.confidence for d in later) >= 0.9999
 
 
-def test_a_seed_repeats_a_run(compare):
-    first, same, other = (compare({"seed": seed}, TRAFFIC[:2000])[1] for seed in (1, 1, 2))
+def test_a_seed_makes_a_run_reproducible(compare):
+    first, same, different = (compare({"seed": seed}, TRAFFIC[:2000])[1] for seed in (1, 1, 2))
     assert (first == same).all()
-    assert (first != other).any()
+    assert (first != different).any()
 
 
-def test_audits_that_the_model_fails_stop_the_hits(load):
+def test_hits_stop_when_the_model_cannot_run_audits(load):
     cache = {"mode": "similar", "bypass": "never", "seed": 0, "max_disagreement": 0.01}
     runtime = load(onnx=fragile(), fallback_actions=["review"], cache=cache)
     assert runtime.decide_many(RANDOM.uniform(1, 900, (4000, 1))).sources.count("similar") > 2000

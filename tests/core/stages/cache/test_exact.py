@@ -14,14 +14,14 @@ def column(*amounts):
     return np.array(amounts, float).reshape(-1, 1)
 
 
-def test_case_4_a_small_cache_stays_right_and_flat(load):
-    runtime, plain = load(cache={"size": 2, "bypass": "never"}), load(cache={"mode": "off"})
+def test_case_4_a_small_cache_stays_correct_and_its_memory_does_not_grow(load):
+    runtime, uncached = load(cache={"size": 2, "bypass": "never"}), load(cache={"mode": "off"})
     for amount in [10, 100, 190] * 2:
-        assert runtime.decide([amount]).probabilities == plain.decide([amount]).probabilities
+        assert runtime.decide([amount]).probabilities == uncached.decide([amount]).probabilities
     memory = []
     for chunk in np.random.default_rng(0).uniform(0, 200, (100, 10_000, 1)):
         assert np.array_equal(
-            runtime.decide_many(chunk).probabilities, plain.decide_many(chunk).probabilities
+            runtime.decide_many(chunk).probabilities, uncached.decide_many(chunk).probabilities
         )
         memory.append(psutil.Process().memory_info().rss)
     assert memory[-1] - memory[10] < 4_000_000
@@ -32,7 +32,7 @@ def test_case_4_a_small_cache_stays_right_and_flat(load):
 
 
 @given(st.integers(1, 6), st.lists(st.integers(0, 9), max_size=60))
-def test_eviction_is_the_clock_rule(tmp_path_factory, size, amounts):
+def test_eviction_follows_the_clock_algorithm(tmp_path_factory, size, amounts):
     runtime = Runtime.load(write(tmp_path_factory.mktemp("clock"), cache={"size": size}))
     keys, used, hand = [None] * size, [False] * size, 0
     for amount in amounts:
@@ -45,7 +45,7 @@ def test_eviction_is_the_clock_rule(tmp_path_factory, size, amounts):
         keys[hand], hand = amount, (hand + 1) % size
 
 
-def test_case_5_a_new_model_under_the_old_label(bundle):
+def test_case_5_a_new_model_with_the_same_version_gets_no_old_scores(bundle):
     folder = bundle(onnx=constant(0.9, 0.1))
     runtime = Runtime.load(folder)
     before = runtime.decide({"amount": 1})
@@ -66,7 +66,7 @@ def test_case_5_a_new_model_under_the_old_label(bundle):
         ({"model": {"classes": ["block", "allow"]}}, "model"),
     ],
 )
-def test_a_reload_keeps_the_cache_only_if_the_scores_stand(load, bundle, change, source):
+def test_a_reload_keeps_the_cache_only_if_the_scores_are_unchanged(load, bundle, change, source):
     runtime = load()
     before = runtime.decide({"amount": 1})
     runtime.reload(bundle(**change))
@@ -93,7 +93,7 @@ def test_case_6_ids_and_times_are_not_in_the_key(load):
     )
 
 
-def test_case_7_a_rule_beats_a_cached_class(load):
+def test_case_7_a_rule_overrides_a_cached_class(load):
     runtime = load(
         features=[AMOUNT, rule_only("listed", "bool")],
         rules="rule listed { when: listed then: forbid allow }",

@@ -1,4 +1,4 @@
-"""Scores that outlive a replica: snapshots on disk, and the tier on Redis."""
+"""Scores that outlive a replica: snapshots on disk, and the shared tier on Redis."""
 
 import numpy as np
 import pytest
@@ -9,39 +9,41 @@ from tests.bundles import constant, fragile, spy
 from tests.core.monitor.test_metrics import values
 from tests.waiting import until
 
-ALWAYS = {"bypass": "never"}
+NO_BYPASS = {"bypass": "never"}
 
 
-def amounts(*given):
-    return np.array(given, float)[:, None]
+def amounts(*numbers):
+    return np.array(numbers, float)[:, None]
 
 
 @pytest.fixture
 def saved(bundle, tmp_path):
-    """A bundle, and the snapshot of a replica that has decided 0 to 9."""
-    folder = bundle(cache=ALWAYS)
+    """Return a bundle, and the snapshot of a replica that has decided the amounts 0 to 9."""
+    folder = bundle(cache=NO_BYPASS)
     with Runtime.load(folder, snapshot_dir=tmp_path / "snapshots") as runtime:
         runtime.decide_many(amounts(*range(10)))
     return folder, tmp_path / "snapshots/payments.npz"
 
 
 def test_a_restart_keeps_the_hit_rate(bundle, tmp_path):
-    folder = bundle(cache=ALWAYS | {"size": 2000})
+    folder = bundle(cache=NO_BYPASS | {"size": 2000})
     traffic = np.random.default_rng(0).zipf(1.1, (31_000, 1)) % 50_000 / 100
-    kept = Runtime.load(folder)
+    uninterrupted = Runtime.load(folder)
     with Runtime.load(folder, snapshot_dir=tmp_path) as stopped:
         for part in np.split(traffic[:30_000], 1000):
-            kept.decide_many(part), stopped.decide_many(part)
+            uninterrupted.decide_many(part), stopped.decide_many(part)
     restarted, cold = Runtime.load(folder, snapshot_dir=tmp_path), Runtime.load(folder)
-    answers = [list(map(own.decide, traffic[30_000:])) for own in (kept, restarted, cold)]
-    hits = [sum(decision.source == "exact" for decision in own) for own in answers]
+    answers = [
+        list(map(runtime.decide, traffic[30_000:])) for runtime in (uninterrupted, restarted, cold)
+    ]
+    hits = [sum(decision.source == "exact" for decision in decisions) for decisions in answers]
     assert hits[1] >= 0.98 * hits[0] > 1.2 * hits[2]
     assert [(d.probabilities, d.rung) for d in answers[1]] == [
         (d.probabilities, d.rung) for d in answers[2]
     ]
 
 
-def test_it_is_also_written_at_intervals(bundle, tmp_path):
+def test_a_snapshot_is_also_written_periodically(bundle, tmp_path):
     with Runtime.load(folder := bundle(), snapshot_dir=tmp_path, snapshot_seconds=0.01) as runtime:
         runtime.decide({"amount": 1})
         until((tmp_path / "payments.npz").exists)
@@ -52,20 +54,20 @@ def test_it_is_also_written_at_intervals(bundle, tmp_path):
     ("parts", "sources"),
     [
         ({"rules": "rule r { when: amount == 0  then: force block }"}, ["rule", "exact"]),
-        ({"cache": ALWAYS | {"size": 3}}, ["model", "exact"]),
-        ({"cache": ALWAYS | {"mode": "similar"}}, ["exact", "exact"]),
-        ({"cache": ALWAYS | {"ttl_seconds": 60}}, ["model", "model"]),
+        ({"cache": NO_BYPASS | {"size": 3}}, ["model", "exact"]),
+        ({"cache": NO_BYPASS | {"mode": "similar"}}, ["exact", "exact"]),
+        ({"cache": NO_BYPASS | {"ttl_seconds": 60}}, ["model", "model"]),
     ],
 )
-def test_rules_and_the_caches_keys_may_change(saved, load, parts, sources):
+def test_a_snapshot_loads_after_rules_or_cache_options_change(saved, load, parts, sources):
     runtime = load({"snapshot_dir": saved[1].parent}, **parts)
     assert runtime.decide_many(amounts(0, 9)).sources == sources
 
 
-def test_entries_keep_their_age(bundle, tmp_path):
+def test_restored_entries_keep_their_age(bundle, tmp_path):
     with Runtime.load(bundle(cache={"ttl_seconds": 600}), snapshot_dir=tmp_path) as runtime:
         runtime.decide_many(amounts(1, 2))
-        runtime._current().cache_state.exact.entries["born"][0] -= 500
+        runtime._current().cache_state.exact.entries["stored_at"][0] -= 500
     runtime = Runtime.load(bundle(cache={"ttl_seconds": 400}), snapshot_dir=tmp_path)
     assert runtime.decide_many(amounts(1, 2)).sources == ["model", "exact"]
 
@@ -78,14 +80,14 @@ def test_another_models_snapshot_is_set_aside(saved, load, caplog, parts):
     assert saved[1].with_suffix(".npz.set-aside").read_bytes() == before
 
 
-def rewritten(**arrays):
+def replace_arrays(**arrays):
     def change(path):
         np.savez(path, **dict(np.load(path)) | arrays)
 
     return change
 
 
-def flipped(path):
+def flip_a_bit(path):
     data = bytearray(path.read_bytes())
     data[data.index(np.load(path)["scores"].tobytes()) + 1] ^= 1
     path.write_bytes(data)
@@ -94,14 +96,14 @@ def flipped(path):
 @pytest.mark.parametrize(
     "damage",
     [
-        flipped,
+        flip_a_bit,
         lambda path: path.write_bytes(path.read_bytes()[:-40]),
         lambda path: path.write_bytes(b""),
-        rewritten(format=2),
-        rewritten(scores=np.zeros((10, 3))),
-        rewritten(scores=np.full((10, 2), np.nan)),
-        rewritten(rungs=np.full(10, 99)),
-        rewritten(keys=np.array([print] * 10)),
+        replace_arrays(format=2),
+        replace_arrays(scores=np.zeros((10, 3))),
+        replace_arrays(scores=np.full((10, 2), np.nan)),
+        replace_arrays(rungs=np.full(10, 99)),
+        replace_arrays(keys=np.array([print] * 10)),
     ],
 )
 def test_a_corrupt_snapshot_is_set_aside(saved, caplog, damage):
@@ -122,20 +124,22 @@ def test_one_replicas_score_is_anothers_hit(load, redis):
     parts = {
         "onnx": fragile(),
         "fallback_actions": ["review"],
-        "cache": ALWAYS | {"ttl_seconds": 50},
+        "cache": NO_BYPASS | {"ttl_seconds": 50},
     }
     with load(redis.settings, **parts) as first:
         expected = first.decide_many(amounts(1, 200, 5000))
     keys = redis.client.keys("laya:scores:*")
-    assert [0 < redis.client.ttl(key) <= 50 for key in keys] == [True, True], "no fallback"
+    assert [0 < redis.client.ttl(key) <= 50 for key in keys] == [True, True], (
+        "fallbacks are not shared"
+    )
     rules = "rule r { when: amount == 1  then: forbid allow }"
     with load(redis.settings, **parts, rules=rules) as second:
-        calls, got = spy(second), second.decide_many(amounts(1, 200, 200, 7))
-        assert (got.sources, calls) == (["exact"] * 3 + ["model"], [1])
-        assert (got.actions[0], got[1].rung) == ("block", expected[1].rung)
-        assert got[1].probabilities == expected[1].probabilities
+        calls, decisions = spy(second), second.decide_many(amounts(1, 200, 200, 7))
+        assert (decisions.sources, calls) == (["exact"] * 3 + ["model"], [1])
+        assert (decisions.actions[0], decisions[1].rung) == ("block", expected[1].rung)
+        assert decisions[1].probabilities == expected[1].probabilities
         redis.client.flushall()
-        assert second.decide([200]).source == "exact", "it is now in its own cache"
+        assert second.decide([200]).source == "exact", "the hit was stored in the local cache"
         assert values(second, "shared_cache_hit_total") == {"": 2}
 
 
@@ -143,29 +147,31 @@ def test_one_replicas_score_is_anothers_hit(load, redis):
     ("parts", "settings"),
     [({"version": "v2"}, {}), ({"onnx": constant(0.5, 0.5)}, {}), ({}, {"share_cache": False})],
 )
-def test_what_is_not_shared(load, redis, parts, settings):
+def test_nothing_is_shared_across_versions_or_models_or_with_sharing_off(
+    load, redis, parts, settings
+):
     with load(redis.settings) as first:
         first.decide([1])
     with load(redis.settings | settings, **parts) as second:
         assert second.decide([1]).source == "model"
 
 
-def test_a_similar_hit_is_not_shared_and_rubbish_is_a_miss(load, redis):
-    from tests.core.stages.cache.test_similar import EAGER, SURE, XYZ
+def test_a_similar_hit_is_not_shared_and_a_malformed_value_is_a_miss(load, redis):
+    from tests.core.stages.cache.test_similar import CONFIDENT_MODEL, EAGER, XYZ
 
-    parts = {"features": XYZ, "onnx": SURE, "cache": EAGER}
+    parts = {"features": XYZ, "onnx": CONFIDENT_MODEL, "cache": EAGER}
     with load(redis.settings, **parts) as first:
         assert [first.decide([x, 2, 3]).source for x in (1, 1.01)] == ["model", "similar"]
     [key] = redis.client.keys("laya:scores:*")
-    for rubbish in (b"short", b"\x01\x00" + np.float32([np.nan, 1]).tobytes()):
-        redis.client.set(key, rubbish)
+    for malformed in (b"short", b"\x01\x00" + np.float32([np.nan, 1]).tobytes()):
+        redis.client.set(key, malformed)
         with load(redis.settings, **parts) as second:
             assert second.decide([1, 2, 3]).source == "model"
 
 
-def test_it_starts_without_redis_and_joins_later(load, redis):
+def test_a_replica_starts_without_redis_and_connects_later(load, redis):
     redis.kill()
-    with load(redis.settings, cache=ALWAYS) as runtime:
+    with load(redis.settings, cache=NO_BYPASS) as runtime:
         assert runtime.decide([1]).source == "model"
         redis.start()
         until(lambda: values(runtime, "redis_up") == {"": 1})

@@ -1,4 +1,4 @@
-"""Which records count as similar, under fixed thresholds that any one neighbour can meet."""
+"""Which records count as similar, with fixed thresholds under which one neighbour is enough."""
 
 import json
 
@@ -17,7 +17,7 @@ from tests.bundles import constant, feature, linear, rule_only, spy, write
 EAGER = {"mode": "similar", "bypass": "never", "max_disagreement": "off", "seed": 0}
 EAGER |= {"min_observations": 1}
 XYZ = [feature(name) for name in "xyz"]
-SURE = constant(0.99, 0.01, width=3)
+CONFIDENT_MODEL = constant(0.99, 0.01, width=3)
 
 
 def sources(runtime, *records):
@@ -25,15 +25,15 @@ def sources(runtime, *records):
 
 
 @pytest.fixture
-def table(load):
-    def make(cache=None, features=XYZ, onnx=SURE, **parts):
+def load_tabular(load):
+    def make(cache=None, features=XYZ, onnx=CONFIDENT_MODEL, **parts):
         return load(features=features, onnx=onnx, cache=EAGER | (cache or {}), **parts)
 
     return make
 
 
-def test_a_near_record_gets_its_neighbours_scores(table):
-    runtime = table(onnx=linear([[1, 0], [1, 0], [1, 0]], [0, 0]))
+def test_a_near_record_gets_its_neighbours_scores(load_tabular):
+    runtime = load_tabular(onnx=linear([[1, 0], [1, 0], [1, 0]], [0, 0]))
     first, calls = runtime.decide([1, 2, 3]), spy(runtime)
     second = runtime.decide([1.01, 2, 3])
     assert (second.source, second.rung, calls) == ("similar", "cpu", [])
@@ -43,35 +43,44 @@ def test_a_near_record_gets_its_neighbours_scores(table):
     assert runtime.stats()["cache"] == counts | {"near": 1, "near_and_sure": 1}
 
 
-def test_the_default_thresholds(table):
+def test_the_default_thresholds_limit_hits(load_tabular):
     near = [[1 + n / 100, 2, 3] for n in range(7)]
     defaults = {"min_observations": 5}
-    assert sources(table(defaults), *near) == ["model"] * 5 + ["similar"] * 2
-    assert "similar" not in sources(table(defaults, onnx=constant(0.94, 0.06, width=3)), *near)
-    assert sources(table(), [1, 0, 0], [1, 0.45, 0], [1, -0.4, 0]) == ["model", "model", "similar"]
+    assert sources(load_tabular(defaults), *near) == ["model"] * 5 + ["similar"] * 2
+    assert "similar" not in sources(
+        load_tabular(defaults, onnx=constant(0.94, 0.06, width=3)), *near
+    )
+    assert sources(load_tabular(), [1, 0, 0], [1, 0.45, 0], [1, -0.4, 0]) == [
+        "model",
+        "model",
+        "similar",
+    ]
 
 
-def test_neighbours_must_agree(table):
-    runtime = table({"min_observations": 2}, onnx=linear([[900, 0], [0, 0], [0, 0]], [0, 0]))
+def test_neighbours_must_agree(load_tabular):
+    runtime = load_tabular({"min_observations": 2}, onnx=linear([[900, 0], [0, 0], [0, 0]], [0, 0]))
     assert sources(runtime, [0.1, 2, 3], [-0.1, 2, 3], [0.05, 2, 3]) == ["model"] * 3
 
 
 @pytest.mark.parametrize("features", [XYZ, [feature("v", "vector", size=3)]])
-def test_case_3_magnitude_and_zero(table, features):
-    runtime = table(features=features)
+def test_case_3_scaled_and_zero_vectors_are_not_similar(load_tabular, features):
+    runtime = load_tabular(features=features)
     records = [1, 2, 3], [100, 200, 300], [0, 0, 0], [1e-30, 0, 0], [1e30, 1, 1], [0, 0, 0]
     decisions = [runtime.decide(record) for record in records]
     assert [d.source for d in decisions] == ["model"] * 5 + ["exact"]
     assert all(d.probabilities["allow"] == pytest.approx(0.99) for d in decisions)
 
 
-def test_case_4_an_evicted_entry_is_not_found(table):
+def test_case_4_an_evicted_entry_is_not_found(load_tabular):
     model = linear([[9, 0], [0, 9], [0, 0]], [0, 0])
-    runtime, plain = table({"size": 2}, onnx=model), table({"mode": "off"}, onnx=model)
+    runtime, uncached = (
+        load_tabular({"size": 2}, onnx=model),
+        load_tabular({"mode": "off"}, onnx=model),
+    )
     a, b, c = np.array([[1.0, 0, 0], [0, 1, 0], [-1, 0, 0]])
     assert sources(runtime, a, b, c, a * 1.01) == ["model"] * 4
     for record in (a, b, c) * 2:
-        assert runtime.decide(record).action == plain.decide(record).action
+        assert runtime.decide(record).action == uncached.decide(record).action
     memory = []
     for chunk in np.random.default_rng(0).normal(size=(20, 10_000, 3)):
         runtime.decide_many(chunk)
@@ -80,18 +89,20 @@ def test_case_4_an_evicted_entry_is_not_found(table):
     assert runtime.stats()["cache"]["entries"] == 2
 
 
-def test_case_5_a_reload_keeps_neighbours_only_if_the_scores_stand(table, bundle):
-    runtime, parts = table(), {"features": XYZ, "cache": EAGER}
+def test_case_5_a_reload_keeps_neighbours_only_if_the_scores_are_unchanged(load_tabular, bundle):
+    runtime, parts = load_tabular(), {"features": XYZ, "cache": EAGER}
     runtime.decide([1, 2, 3])
-    runtime.reload(bundle(onnx=SURE, rules="rule r { when: x > 0 then: add flag f }", **parts))
+    runtime.reload(
+        bundle(onnx=CONFIDENT_MODEL, rules="rule r { when: x > 0 then: add flag f }", **parts)
+    )
     assert sources(runtime, [1.01, 2, 3]) == ["similar"]
     runtime.reload(bundle(onnx=constant(0.01, 0.99, width=3), **parts))
     after = runtime.decide([1.02, 2, 3])
     assert (after.source, after.action) == ("model", "block")
 
 
-def test_cases_6_to_8_ids_rules_and_equal_rows(table):
-    runtime = table(
+def test_cases_6_to_8_ids_rules_and_equal_rows(load_tabular):
+    runtime = load_tabular(
         {"reuse_threshold": 0},
         features=[*XYZ, feature("order", "id"), rule_only("listed", "bool")],
         rules="rule listed { when: listed then: forbid allow }",
@@ -103,28 +114,30 @@ def test_cases_6_to_8_ids_rules_and_equal_rows(table):
 
 
 @pytest.mark.parametrize(
-    ("tenant", "one", "same", "other"),
+    ("tenant", "one", "same", "different"),
     [
         (feature("tenant", "id"), "a", " a", "b"),
         (rule_only("tenant", "category"), "acme", "ACME", "bolt"),
         (rule_only("tenant"), 7, "7", 7.001),
     ],
 )
-def test_a_feature_that_must_be_equal(table, tenant, one, same, other):
-    runtime = table(features=[*XYZ, tenant | {"match": "exact"}])
-    pairs = enumerate((one, other, same))
+def test_records_are_similar_only_if_their_exact_match_features_are_equal(
+    load_tabular, tenant, one, same, different
+):
+    runtime = load_tabular(features=[*XYZ, tenant | {"match": "exact"}])
+    pairs = enumerate((one, different, same))
     records = [{"x": 1 + n / 100, "y": 2, "z": 3, "tenant": name} for n, name in pairs]
     assert sources(runtime, *records) == ["model", "model", "similar"]
 
 
-def test_never_reuse_is_about_the_final_action(table):
+def test_never_reuse_applies_to_the_final_action(load_tabular):
     gate = [{"when": "x > 1.5", "action": "review"}]
-    runtime = table({"never_reuse": ["review"]}, gate=gate)
+    runtime = load_tabular({"never_reuse": ["review"]}, gate=gate)
     assert sources(runtime, [1.4, 2, 3], [1.45, 2, 3], [1.6, 2, 3]) == ["model", "similar", "model"]
 
 
-def test_entries_expire(table):
-    runtime, now = table({"ttl_seconds": 10}), [100.0]
+def test_entries_expire(load_tabular):
+    runtime, now = load_tabular({"ttl_seconds": 10}), [100.0]
     runtime._current().cache_state.exact._clock = lambda: now[0]
     assert sources(runtime, [1, 2, 3], [1.01, 2, 3], [1, 2, 3]) == ["model", "similar", "exact"]
     now[0] += 11
@@ -133,11 +146,11 @@ def test_entries_expire(table):
     assert sources(runtime, [1.01, 2, 3]) == ["model"]
 
 
-def test_a_cap_in_bytes(table):
-    memory = table({"max_bytes": 1_000_000})._current().cache_state
-    arrays = memory.exact.entries, memory.exact.buckets, memory.exact.scores
-    held = sum(getattr(array, "nbytes", 0) for array in (*arrays, *memory.lsh._insert.args))
-    assert 900_000 < held <= 1_000_000
+def test_max_bytes_limits_the_memory(load_tabular):
+    state = load_tabular({"max_bytes": 1_000_000})._current().cache_state
+    arrays = state.exact.entries, state.exact.buckets, state.exact.scores
+    allocated = sum(getattr(array, "nbytes", 0) for array in (*arrays, *state.lsh._insert.args))
+    assert 900_000 < allocated <= 1_000_000
 
 
 def statistics(**effects):
@@ -146,21 +159,23 @@ def statistics(**effects):
     return {"stats.json": json.dumps({"format": 1, "rows": 9, "actions": {}, "features": features})}
 
 
-def test_statistics_say_which_features_matter(table):
-    runtime = table(files=statistics(x=0.3, y=0.0, z=0.0))
+def test_statistics_say_which_features_matter(load_tabular):
+    runtime = load_tabular(files=statistics(x=0.3, y=0.0, z=0.0))
     records = [900, 10, 10], [900, 990, 500], [600, 10, 10]
     assert sources(runtime, *records) == ["model", "similar", "model"]
 
 
-def test_a_cyclic_feature_counts_by_its_phase(table):
+def test_a_cyclic_feature_is_compared_modulo_its_period(load_tabular):
     features = [feature("at", "time", period=86400), feature("x")]
-    runtime = table(features=features)
+    runtime = load_tabular(features=features)
     assert sources(runtime, [3600, 1], [3601 + 86400 * 999, 1]) == ["model", "similar"]
 
 
-def test_a_scale_is_learned_and_learned_again(table):
-    """As they come, these records differ only in `y`, which the model ignores."""
-    runtime = table(onnx=linear([[0, 3000], [0, 0], [0, 0]], [0, 0]), cache={"min_observations": 5})
+def test_a_scale_is_learned_from_traffic_and_refitted(load_tabular):
+    """Before scaling, the differences between these records are mostly in the ignored `y`."""
+    runtime = load_tabular(
+        onnx=linear([[0, 3000], [0, 0], [0, 0]], [0, 0]), cache={"min_observations": 5}
+    )
     traffic = np.random.default_rng(0).normal(size=(9000, 3)) * [0.01, 1000, 1]
     runtime.decide_many(traffic[:3000])
     later = runtime.decide_many(traffic[3000:])
@@ -182,49 +197,51 @@ def test_a_scale_is_learned_and_learned_again(table):
         ({"files": {"stats.json": "{"}}, "stats.json: .* delete the file"),
     ],
 )
-def test_mistakes(table, parts, message):
+def test_an_invalid_configuration_is_refused(load_tabular, parts, message):
     with pytest.raises(BundleError, match=message):
-        table(**parts)
+        load_tabular(**parts)
 
 
 @given(st.integers(1, 40), st.integers(0, 2**32))
-def test_the_search_is_the_plain_one_over_a_bucket(size, seed):
+def test_the_search_matches_brute_force_within_a_bucket(size, seed):
     from shared_core.stages.cache.kernels import ENTRY, MISS
 
     points = (np.random.default_rng(seed).normal(size=(9, size)) + 2).astype(np.float32)
-    spots, sketches = np.zeros(9, index_kernels.SPOT), np.empty(points.shape, np.int8)
-    spots["group"] = 1
-    index_kernels.sketch(points, sketches, spots)
-    assert np.allclose(sketches * spots["step"][:, None], points, atol=np.abs(points).max() / 250)
+    infos, sketches = np.zeros(9, index_kernels.POINT_INFO), np.empty(points.shape, np.int8)
+    infos["group"] = 1
+    index_kernels.sketch(points, sketches, infos)
+    assert np.allclose(sketches * infos["step"][:, None], points, atol=np.abs(points).max() / 250)
 
     keys, misses = np.zeros((9, index_kernels.TABLES), np.uint64), np.zeros(8, MISS)
-    misses["place"] = range(8)
-    index = np.zeros((1024, 8), np.uint32), 15, np.zeros_like(spots), np.zeros_like(sketches)
-    index_kernels.insert(*index, misses, spots, sketches, keys)
-    found, scratch = np.empty((1, 3), index_kernels.NEIGHBOUR), np.empty(384, np.int32)
-    own = spots[8:], sketches[8:], keys
-    index_kernels.search(*index, np.zeros(8, ENTRY), scratch, 0.0, *own, found)
+    misses["position"] = range(8)
+    index = np.zeros((1024, 8), np.uint32), 15, np.zeros_like(infos), np.zeros_like(sketches)
+    index_kernels.insert(*index, misses, infos, sketches, keys)
+    neighbours, scratch = np.empty((1, 3), index_kernels.NEIGHBOUR), np.empty(384, np.int32)
+    query = infos[8:], sketches[8:], keys
+    index_kernels.search(*index, np.zeros(8, ENTRY), scratch, 0.0, *query, neighbours)
 
-    *stored, asked = sketches * spots["step"][:, None].astype(float)
-    norms, norm = np.linalg.norm(stored, axis=1), np.linalg.norm(asked)
-    distances = np.linalg.norm(stored - asked, axis=1) / np.sqrt(norms * norm)
-    fit = (np.maximum(norms / norm, norm / norms) <= 1.5) & (stored @ asked >= norms * norm / 4)
-    expected = [*np.sort(distances[fit]), np.inf, np.inf, np.inf][:3]
-    assert np.allclose(found[0]["distance"], expected, atol=2e-3)
+    *stored, query_point = sketches * infos["step"][:, None].astype(float)
+    norms, norm = np.linalg.norm(stored, axis=1), np.linalg.norm(query_point)
+    distances = np.linalg.norm(stored - query_point, axis=1) / np.sqrt(norms * norm)
+    is_eligible = (np.maximum(norms / norm, norm / norms) <= 1.5) & (
+        stored @ query_point >= norms * norm / 4
+    )
+    expected = [*np.sort(distances[is_eligible]), np.inf, np.inf, np.inf][:3]
+    assert np.allclose(neighbours[0]["distance"], expected, atol=2e-3)
 
 
 @pytest.fixture(scope="module")
 def text_bundle(tmp_path_factory):
-    def make(cache=None, **keys):
+    def make(cache=None, **options):
         loose = {"reuse_threshold": 0, "similarity_threshold": 0.3} | (cache or {})
-        parts = texts.classifier_parts(**keys)
+        parts = texts.classifier_parts(**options)
         parts["files"] |= {"small.onnx": texts.ENCODER}
         return Runtime.load(write(tmp_path_factory.mktemp("text"), cache=EAGER | loose, **parts))
 
     return make
 
 
-TURNED = [
+OPPOSITE_MEANINGS = [
     ("turn on alerts", "turn off alerts"),
     ("I want a refund", "I do not want a refund"),
     ("我要退款", "我不要退款"),
@@ -253,8 +270,8 @@ TURNED = [
 
 
 @pytest.mark.parametrize("cache", [{}, {"encoder": "small.onnx", "tokenizer": "tokenizer.json"}])
-def test_cases_1_to_3_texts_that_look_alike_and_are_not(text_bundle, cache):
-    for pair in TURNED:
+def test_cases_1_to_3_lookalike_texts_with_different_meanings_do_not_hit(text_bundle, cache):
+    for pair in OPPOSITE_MEANINGS:
         for first, second in (pair, pair[::-1]):
             assert sources(text_bundle(cache), {"text": first}, {"text": second}) == ["model"] * 2
 
@@ -268,12 +285,12 @@ def test_cases_1_to_3_texts_that_look_alike_and_are_not(text_bundle, cache):
         ("track order ORD-123", "track order ORD-98765"),
     ],
 )
-def test_texts_that_are_alike(text_bundle, first, second):
+def test_texts_with_the_same_meaning_hit(text_bundle, first, second):
     runtime = text_bundle(mask=[r"ORD-\d+"])
     assert sources(runtime, {"text": first}, {"text": second}) == ["model", "similar"]
 
 
-def test_an_encoder_finds_other_words_for_the_same(text_bundle):
+def test_an_encoder_matches_paraphrases(text_bundle):
     records = {"text": "refund"}, {"text": "退"}, {"text": "thanks"}
     encoder = {"encoder": "small.onnx", "tokenizer": "tokenizer.json"}
     assert sources(text_bundle(encoder), *records) == ["model", "similar", "model"]
@@ -281,5 +298,5 @@ def test_an_encoder_finds_other_words_for_the_same(text_bundle):
 
 
 @given(st.text(max_size=30))
-def test_any_text_has_a_polarity_that_fits_a_word(text):
+def test_the_antonym_bits_of_any_text_fit_in_64_bits(text):
     assert 0 <= polarity(text)[1] < 2**64
