@@ -1,4 +1,4 @@
-"""`LayaClassifier`, which follows scikit-learn's conventions and needs none of its code."""
+"""`LayaClassifier`, which follows scikit-learn's conventions without depending on it."""
 
 import inspect
 import math
@@ -16,19 +16,36 @@ from shared_core.api.errors import suggest
 from shared_core.toolkit.batches import work_lock
 from shared_core.toolkit.bundles import CacheSection
 
-_KEYS = {"cache_size": "size", "random_state": "seed"}
-"""The arguments that `[cache]` has under another name."""
+_CACHE_KEY_NAMES = {"cache_size": "size", "random_state": "seed"}
+"""The arguments that have another name in `[cache]`."""
 
-_opening = work_lock()
+_open_lock = work_lock()
 
 
 class LayaClassifier:
-    """A model behind the similarity cache, with its `predict` and `predict_proba`.
+    """Wraps a model in the similarity cache, and offers `predict` and `predict_proba`.
 
-    `max_disagreement` is the share of answers that may differ from the model's own. With `None`
-    the three thresholds decide (by default 0.95, 0.92 and 5); otherwise any that are given are
-    floors. `reference` is a sample of inputs to learn the scaling from. Changing an argument, or
-    calling `fit`, empties the cache: so change `model_version` if the model changes in place.
+    Setting any argument, or calling `fit`, empties the cache. The wrapper is thread-safe, and
+    pickling it leaves out the cached entries.
+
+    Args:
+        model: Anything with `predict_proba`, an XGBoost or LightGBM booster, an ONNX Runtime
+            session, a PyTorch or Keras model, or a function from inputs to probabilities.
+        model_version: A label for the model. Change it when you modify the model in place, to
+            empty the cache.
+        max_disagreement: The share of answers that may differ from the model's own. With `None`
+            there is no such limit, and the next three thresholds alone decide what is a hit.
+            Otherwise, any of them that you set is an additional minimum.
+        reuse_threshold: The minimum confidence of the nearest entry (0.95 without a limit).
+        similarity_threshold: The minimum cosine similarity (0.92 without a limit).
+        min_observations: The minimum number of agreeing neighbours (5 without a limit).
+        cache_size: The maximum number of entries.
+        reference: Sample inputs from which to learn how to scale and weight the features.
+        bypass: "auto" skips the cache while it is slower than the model. "never" always uses it.
+        random_state: A seed that makes hashing and audits reproducible.
+
+    Raises:
+        LayaError: An argument is invalid, or the model gives no probabilities.
     """
 
     def __init__(
@@ -58,58 +75,126 @@ class LayaClassifier:
         self._fitted_on: Any = None
         self._cached: CachedModel | None = None
         self._section()
-        models.caller(model)
+        models.scoring_function(model)
 
     def predict_proba(self, X: Any) -> Any:  # noqa: N803
-        """As the model's own, to FP32's precision. Logits are turned into probabilities."""
+        """Return the model's probabilities, at FP32 precision. Logits are converted to them.
+
+        Args:
+            X: An array, tensor, DataFrame, sparse matrix or list of texts. Any other input goes
+                to the model uncached.
+
+        Returns:
+            A `[rows, classes]` array, or a list of `[rows, 2]` arrays if the model returns one
+            for each label. A row for which the model gives NaN is NaN.
+
+        Raises:
+            LayaError: An argument is invalid, or the model's output cannot be read as
+                probabilities. The model's own exceptions pass through unchanged.
+        """
         cached = self._cached or self._open()
         scores = cached.scores(X).astype(cached.dtype, copy=False)
         return [np.stack([1 - p, p], axis=1) for p in scores.T] if cached.gives_lists else scores
 
     def predict(self, X: Any) -> NDArray[Any]:  # noqa: N803
-        """The likeliest class or, for a multi-label model, a 0 or 1 for each label."""
+        """Return the predicted class of each row.
+
+        Args:
+            X: The inputs, as for `predict_proba`.
+
+        Returns:
+            Each row's most probable class, or the class that a tuned scikit-learn threshold
+            selects. For a multi-label model, a `[rows, labels]` array of 0 and 1.
+
+        Raises:
+            LayaError: The model gives NaN for a row, or as for `predict_proba`.
+        """
         cached = self._cached or self._open()
         scores = cached.scores(X)
         if math.isnan(scores.sum()):
             row = np.isnan(scores).any(axis=1).argmax()
             raise UsageError(f"the model gave NaN for row {row}; predict_proba shows which rows")
         classes = getattr(self.model, "classes_", None)
-        if cached.reading == models.Reading.LABELS:
+        if cached.output_kind == models.OutputKind.LABELS:
             chosen = (scores >= ABOVE_HALF).astype(np.int64)
             if cached.gives_lists and isinstance(classes, list):
                 return np.stack(
-                    [own[at] for own, at in zip(classes, chosen.T, strict=True)], axis=1
+                    [names[index] for names, index in zip(classes, chosen.T, strict=True)], axis=1
                 )
             return chosen
         if cached.threshold:
-            column, at = cached.threshold
-            chosen = np.where(scores[:, column] >= np.float32(at), column, 1 - column)
+            column, threshold = cached.threshold
+            chosen = np.where(scores[:, column] >= np.float32(threshold), column, 1 - column)
         else:
             chosen = scores.argmax(axis=1)
         return chosen if classes is None else np.asarray(classes)[chosen]
 
     def fit(self, X: Any, y: Any = None, **options: Any) -> Self:  # noqa: N803
-        """Fit a scikit-learn model in place. Some of `X` is kept, in case there is no reference."""
+        """Fit the wrapped model in place, if it is a scikit-learn model, and empty the cache.
+
+        Args:
+            X: The training inputs. A sample is kept, for use if `reference` is not set.
+            y: The training labels.
+            **options: Passed to the model's `fit`.
+
+        Returns:
+            This classifier.
+        """
         if hasattr(self.model, "get_params"):
             self.model.fit(X, y, **options)
         self._fitted_on, self._cached = reference.subset(X), None
         return self
 
     def score(self, X: Any, y: Any) -> float:  # noqa: N803
-        """The share of rows that `predict` gets wholly right."""
-        right = self.predict(X) == np.asarray(y)
-        return float(right.reshape(len(right), -1).all(axis=1).mean())
+        """Return the accuracy of `predict`.
+
+        Args:
+            X: The inputs, as for `predict_proba`.
+            y: Their true classes or labels.
+
+        Returns:
+            The share of rows predicted correctly. A multi-label row must have every label right.
+
+        Raises:
+            LayaError: As for `predict`.
+        """
+        is_correct = self.predict(X) == np.asarray(y)
+        return float(is_correct.reshape(len(is_correct), -1).all(axis=1).mean())
 
     def stats(self) -> dict[str, Any]:
-        """As `Runtime.stats`, with each class named by its position."""
+        """Return the cache's counters.
+
+        Returns:
+            `{"cache": counters}`, as in `Runtime.stats`, with each class named by its position.
+            The counters are empty until the first prediction.
+        """
         return {"cache": self._cached.stats() if self._cached else {}}
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in _PARAMETERS}
-        inner = self.model.get_params() if deep and hasattr(self.model, "get_params") else {}
-        return own | {f"model__{name}": value for name, value in inner.items()}
+        """Return the constructor's arguments, as scikit-learn's estimators do.
+
+        Args:
+            deep: Also include the wrapped model's parameters, with the prefix `model__`.
+
+        Returns:
+            The values, by name.
+        """
+        params = {name: getattr(self, name) for name in _PARAMETERS}
+        model_params = self.model.get_params() if deep and hasattr(self.model, "get_params") else {}
+        return params | {f"model__{name}": value for name, value in model_params.items()}
 
     def set_params(self, **params: Any) -> Self:
+        """Change arguments, and empty the cache.
+
+        Args:
+            **params: The new values. A name with the prefix `model__` goes to the wrapped model.
+
+        Returns:
+            This classifier.
+
+        Raises:
+            LayaError: A name is not one of the constructor's arguments.
+        """
         for name, value in sorted(params.items(), key=lambda pair: "__" in pair[0]):
             if name.startswith("model__"):
                 self.model.set_params(**{name.removeprefix("model__"): value})
@@ -121,8 +206,8 @@ class LayaClassifier:
         return self
 
     def _section(self) -> CacheSection:
-        given = self.get_params(deep=False)
-        keys = {_KEYS.get(name, name): value for name, value in given.items()}
+        params = self.get_params(deep=False)
+        keys = {_CACHE_KEY_NAMES.get(name, name): value for name, value in params.items()}
         keys["max_disagreement"] = "off" if self.max_disagreement is None else self.max_disagreement
         if isinstance(keys["seed"], np.random.RandomState | np.random.Generator):
             keys["seed"] = int.from_bytes(keys["seed"].bytes(4))
@@ -130,15 +215,17 @@ class LayaClassifier:
         try:
             return msgspec.convert(plain | {"mode": "similar"}, CacheSection)
         except msgspec.ValidationError as error:
-            what, _, key = str(error).rstrip("`").partition(" - at `$.")
-            name = next((name for name, other in _KEYS.items() if other == key), key)
-            raise UsageError(f"LayaClassifier: {name}: {what}") from None
+            message, _, key = str(error).rstrip("`").partition(" - at `$.")
+            name = next((name for name, alias in _CACHE_KEY_NAMES.items() if alias == key), key)
+            raise UsageError(f"LayaClassifier: {name}: {message}") from None
 
     def _open(self) -> CachedModel:
-        with _opening:
+        with _open_lock:
             if not self._cached:
-                given = self.reference
-                sample = self._fitted_on if given is None else reference.subset(given)
+                reference_data = self.reference
+                sample = (
+                    self._fitted_on if reference_data is None else reference.subset(reference_data)
+                )
                 self._cached = CachedModel(self.model, self._section(), sample)
             return self._cached
 
@@ -148,13 +235,13 @@ class LayaClassifier:
             self._cached = None
 
     def __getattr__(self, name: str) -> Any:
-        """What the model has learned, such as `classes_`."""
+        """Forward the model's fitted attributes, such as `classes_`."""
         if name.endswith("_") and not name.startswith("_"):
             return getattr(self.model, name)
         raise AttributeError(f"LayaClassifier has no attribute {name!r}")
 
     def __getstate__(self) -> dict[str, Any]:
-        """The cache is left behind. A session, which does not pickle, goes as its graph."""
+        """Leave out the cache. An ONNX Runtime session cannot be pickled, so store its graph."""
         state = self.__dict__ | {"_cached": None}
         if models.is_session(session := self.model):
             graph = session._model_bytes or Path(session._model_path).read_bytes()
@@ -180,10 +267,10 @@ _PARAMETERS = tuple(inspect.signature(LayaClassifier).parameters)
 
 
 class _Session:
-    """Unpickles as a session."""
+    """Stands in for an ONNX Runtime session in a pickle, and unpickles as a new session."""
 
     def __init__(self, kind: type, graph: bytes, providers: list[str]) -> None:
-        self._recipe = kind, (graph, None, providers)
+        self._reduce_value = kind, (graph, None, providers)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self._recipe
+        return self._reduce_value

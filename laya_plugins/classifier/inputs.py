@@ -1,6 +1,6 @@
-"""What callers give to `predict`, as the numbers that the cache keys on and compares.
+"""Converting the inputs of `predict` to the numbers that the cache hashes and compares.
 
-The model never sees these numbers: it gets the caller's own rows.
+The model never sees these numbers: it gets the caller's original rows.
 """
 
 import hashlib
@@ -23,10 +23,18 @@ EXACT_INTEGERS = 2**53
 
 
 class PredictInputs(NamedTuple):
+    """The inputs of one call, as a matrix of numbers."""
+
     form: str
-    """One of "numbers", "cells" (a number and a code each), "folded" (a hash first), "texts"."""
+    """What each row of `values` holds.
+
+    - "numbers": the input's own numbers.
+    - "cells": a number and a hash code for each cell, for a table of mixed types.
+    - "folded": a hash of the row, and then a count sketch of it, for wide or sparse input.
+    - "texts": a hash of the text.
+    """
     layout: Hashable
-    """Rows can stand for each other only if this is equal."""
+    """Rows can share cache entries only if their layouts are equal."""
     values: NDArray[Any]
     texts: list[str] = []  # noqa: RUF012
 
@@ -43,26 +51,29 @@ class PredictInputs(NamedTuple):
         ]
 
 
-def read(given: Any) -> PredictInputs | None:
-    """`None` for what cannot be cached, which is then the model's to take or to refuse."""
-    if hasattr(given, "tocsr"):
-        return _sparse(given.tocsr())
-    if isinstance(given, list | tuple) and given and isinstance(given[0], str):
-        return _texts(list(given))
-    names = tuple(given.columns) if hasattr(given, "columns") else ()
+def read(data: Any) -> PredictInputs | None:
+    """Convert a caller's input, or return `None` if it cannot be cached.
+
+    Such an input goes straight to the model, which accepts or rejects it.
+    """
+    if hasattr(data, "tocsr"):
+        return _sparse(data.tocsr())
+    if isinstance(data, list | tuple) and data and isinstance(data[0], str):
+        return _texts(list(data))
+    names = tuple(data.columns) if hasattr(data, "columns") else ()
     try:
-        array = np.asarray(given.detach().cpu() if hasattr(given, "detach") else given)
+        array = np.asarray(data.detach().cpu() if hasattr(data, "detach") else data)
     except (TypeError, ValueError):
         return None
     if (
-        hasattr(given, "iloc")
+        hasattr(data, "iloc")
         and array.dtype.kind == "f"
         and (np.abs(array) >= EXACT_INTEGERS).any()
     ):
-        array = given.astype(object).to_numpy()  # its integers may have been rounded
+        array = data.astype(object).to_numpy()  # its integers may have been rounded
     if array.ndim == 1 and array.dtype.kind in "OUT":
         return _texts(array.tolist())
-    if array.ndim < 2 or not array.size or isinstance(given, np.ma.MaskedArray):
+    if array.ndim < 2 or not array.size or isinstance(data, np.ma.MaskedArray):
         return None
     layout, flat = (names, array.shape[1:]), array.reshape(len(array), -1)
     if array.dtype.kind not in "fiub":
@@ -75,23 +86,23 @@ def read(given: Any) -> PredictInputs | None:
     if flat.shape[1] <= MAX_PLAIN_WIDTH:
         return PredictInputs("numbers", layout, flat)
     flat = np.ascontiguousarray(flat)
-    places, signs = _folding(flat.shape[1])
-    folded = np.array([np.bincount(places, row * signs, FOLDED_WIDTH) for row in flat])
+    buckets, signs = _count_sketch(flat.shape[1])
+    folded = np.array([np.bincount(buckets, row * signs, FOLDED_WIDTH) for row in flat])
     return PredictInputs("folded", (layout, flat.dtype), np.hstack([_hashes(flat), folded]))
 
 
-def take(given: Any, rows: Rows) -> Any:
-    """Some rows, in the form that they came in."""
-    if hasattr(given, "iloc"):
-        return given.iloc[rows]
-    if isinstance(given, list | tuple):
-        return [given[row] for row in rows.tolist()]
-    return (given.tocsr() if hasattr(given, "tocsr") else given)[rows]
+def take(data: Any, rows: Rows) -> Any:
+    """Return some rows of an input, in the input's own form."""
+    if hasattr(data, "iloc"):
+        return data.iloc[rows]
+    if isinstance(data, list | tuple):
+        return [data[row] for row in rows.tolist()]
+    return (data.tocsr() if hasattr(data, "tocsr") else data)[rows]
 
 
 def _hashes(buffers: Iterable[Any]) -> Matrix:
-    """144 bits of each one's hash, as numbers."""
-    digests = b"".join([hashlib.blake2b(own, digest_size=24).digest() for own in buffers])
+    """Return a 144-bit hash of each buffer, as `HASH_SLOTS` floats."""
+    digests = b"".join([hashlib.blake2b(buffer, digest_size=24).digest() for buffer in buffers])
     words = np.frombuffer(digests, "<u8") >> np.uint64(16)
     return np.array(words.reshape(-1, HASH_SLOTS), np.float64)
 
@@ -105,8 +116,8 @@ def _texts(texts: list[Any]) -> PredictInputs | None:
 
 
 @lru_cache(4)
-def _folding(width: int) -> tuple[NDArray[np.int64], NDArray[np.int8]]:
-    """A count sketch, which roughly keeps distances: each column's place, and its sign."""
+def _count_sketch(width: int) -> tuple[NDArray[np.int64], NDArray[np.int8]]:
+    """Return each column's bucket and sign for a count sketch, which roughly keeps distances."""
     signs = np.random.default_rng(0).choice(np.array([-1, 1], np.int8), width)
     return np.arange(width) % FOLDED_WIDTH, signs
 
@@ -115,12 +126,12 @@ def _sparse(matrix: Any) -> PredictInputs | None:
     if matrix.ndim != 2 or not all(matrix.shape):
         return None
     (count, width), starts = matrix.shape, matrix.indptr
-    indices, data = matrix.indices.astype(np.int64), matrix.data.astype(np.float64)
+    indices, nonzeros = matrix.indices.astype(np.int64), matrix.data.astype(np.float64)
     size, rows = min(width, FOLDED_WIDTH), np.repeat(np.arange(count), np.diff(starts))
     signs = 1 - 2 * (indices * 2654435761 >> 20 & 1)
-    folded = np.bincount(rows * size + indices % size, data * signs, count * size)
+    folded = np.bincount(rows * size + indices % size, nonzeros * signs, count * size)
     parts = (slice(*ends) for ends in itertools.pairwise(starts))
-    hashes = _hashes(indices[part].tobytes() + data[part].tobytes() for part in parts)
+    hashes = _hashes(indices[part].tobytes() + nonzeros[part].tobytes() for part in parts)
     return PredictInputs(
         "folded", ("sparse", width), np.hstack([hashes, folded.reshape(count, size)])
     )
@@ -129,7 +140,7 @@ def _sparse(matrix: Any) -> PredictInputs | None:
 def _cells(table: NDArray[Any], layout: Hashable) -> PredictInputs | None:
     try:
         values = np.array([_cell(cell) for cell in table.astype(object).flat], np.float64)
-    except TypeError:  # a list, say, which cannot be told from another by its looks
+    except TypeError:  # an unhashable cell, such as a list, whose repr may not identify it
         return None
     return PredictInputs("cells", layout, values.reshape(len(table), -1))
 

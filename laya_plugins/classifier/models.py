@@ -1,4 +1,4 @@
-"""Calling any library's classifier, and reading what it gives as probabilities."""
+"""Calling a classifier of any library, and interpreting its output as probabilities."""
 
 import enum
 from collections.abc import Callable
@@ -13,39 +13,40 @@ from shared_core.toolkit.models import as_matrix, to_probabilities
 _ONNX_TYPES = {"float": "float32", "double": "float64", "string": "object"}
 
 
-class Reading(enum.IntEnum):
-    """What a model's outputs are. Each fits all that those before it do."""
+class OutputKind(enum.IntEnum):
+    """The kind of a model's outputs. Each kind also accepts any output of the kinds before it."""
 
     CLASSES = 0
     LABELS = 1
     LOGITS = 2
 
 
-def _is(model: Any, library: str, name: str) -> bool:
+def _is_instance(model: Any, library: str, name: str) -> bool:
     """`isinstance`, without importing the library."""
     kinds = type(model).__mro__
     return any(k.__name__ == name and k.__module__.split(".")[0] == library for k in kinds)
 
 
 def is_session(model: Any) -> bool:
-    return _is(model, "onnxruntime", "InferenceSession")
+    """Return whether the model is an ONNX Runtime session."""
+    return _is_instance(model, "onnxruntime", "InferenceSession")
 
 
-def caller(model: Any) -> Callable[[Any], Any]:
-    """A function from inputs to the model's scores."""
+def scoring_function(model: Any) -> Callable[[Any], Any]:
+    """Return a function from inputs to the model's scores, or raise `UsageError` if it has none."""
     if hasattr(model, "predict_proba"):
         return lambda inputs: model.predict_proba(inputs)
     if is_session(model):
         return _onnx(model)
-    if _is(model, "xgboost", "Booster"):
+    if _is_instance(model, "xgboost", "Booster"):
         if "multi:softmax" in model.save_config():
             raise UsageError("multi:softmax gives no probabilities; train with multi:softprob")
         return model.inplace_predict  # type: ignore[no-any-return]
-    if _is(model, "lightgbm", "Booster"):
+    if _is_instance(model, "lightgbm", "Booster"):
         return model.predict  # type: ignore[no-any-return]
-    if _is(model, "keras", "Model"):
+    if _is_instance(model, "keras", "Model"):
         return lambda inputs: model.predict_on_batch(np.asarray(inputs))
-    if _is(model, "torch", "Module"):
+    if _is_instance(model, "torch", "Module"):
         return _torch(model)
     if callable(model):
         return model  # type: ignore[no-any-return]
@@ -65,9 +66,9 @@ def _onnx(session: Any) -> Callable[[Any], Any]:
         )
     name, kind = inputs[0].name, inputs[0].type.removeprefix("tensor(").removesuffix(")")
 
-    def call(given: Any) -> Any:
-        given = given.toarray() if hasattr(given, "toarray") else given
-        output = session.run(scores, {name: np.asarray(given, _ONNX_TYPES.get(kind, kind))})[0]
+    def call(data: Any) -> Any:
+        data = data.toarray() if hasattr(data, "toarray") else data
+        output = session.run(scores, {name: np.asarray(data, _ONNX_TYPES.get(kind, kind))})[0]
         return [list(row.values()) for row in output] if isinstance(output, list) else output
 
     return call
@@ -76,10 +77,10 @@ def _onnx(session: Any) -> Callable[[Any], Any]:
 def _torch(module: Any) -> Callable[[Any], Any]:
     import torch
 
-    def call(given: Any) -> Any:
+    def call(data: Any) -> Any:
         if module.training:
             raise UsageError("the module is in training mode, where its answers vary; call .eval()")
-        tensor = given if torch.is_tensor(given) else torch.tensor(np.asarray(given))
+        tensor = data if torch.is_tensor(data) else torch.tensor(np.asarray(data))
         if (weight := next(module.parameters(), None)) is not None:
             tensor = tensor.to(weight.device, weight.dtype if tensor.is_floating_point() else None)
         with torch.inference_mode():
@@ -89,36 +90,39 @@ def _torch(module: Any) -> Callable[[Any], Any]:
     return call
 
 
-def _last(model: Any) -> Any:
-    """The estimator that has the last word, inside any pipelines and searches."""
+def _final_estimator(model: Any) -> Any:
+    """Return the final estimator, inside any pipelines and hyperparameter searches."""
     while hasattr(model, "steps") or hasattr(model, "best_estimator_"):
         model = model.steps[-1][1] if hasattr(model, "steps") else model.best_estimator_
     return model
 
 
-def first_reading(model: Any) -> Reading:
-    """What a model says of itself. Its outputs may yet show more."""
-    model = _last(model)
+def declared_output_kind(model: Any) -> OutputKind:
+    """Return the kind of output that a model declares. Its actual outputs may widen that later."""
+    model = _final_estimator(model)
     booster = model.get_booster() if hasattr(model, "get_booster") else model
     is_multi_label = (
         getattr(model, "multilabel_", False)
         or getattr(getattr(model, "_label_binarizer", None), "y_type_", "").startswith("multilabel")
         or type(model).__name__ == "ClassifierChain"
-        or (_is(booster, "xgboost", "Booster") and '"num_target":"1"' not in booster.save_config())
+        or (
+            _is_instance(booster, "xgboost", "Booster")
+            and '"num_target":"1"' not in booster.save_config()
+        )
     )
-    return Reading.LABELS if is_multi_label else Reading.CLASSES
+    return OutputKind.LABELS if is_multi_label else OutputKind.CLASSES
 
 
 def threshold_of(model: Any) -> tuple[int, float] | None:
-    """For a classifier with a tuned threshold: the class that it gives from there on, and where."""
-    model = _last(model)
-    if not _is(model, "sklearn", "BaseThresholdClassifier"):
+    """Return the positive class's column and threshold, or `None` if no threshold was tuned."""
+    model = _final_estimator(model)
+    if not _is_instance(model, "sklearn", "BaseThresholdClassifier"):
         return None
     threshold = getattr(model, "best_threshold_", None)
     threshold = model.threshold if threshold is None else threshold
     if model.response_method == "decision_function":
         raise UsageError(
-            "its threshold is not on probabilities; use response_method='predict_proba'"
+            "the model's threshold is not on probabilities; use response_method='predict_proba'"
         )
     scorer = getattr(model, "_curve_scorer", None)
     positive = scorer._get_pos_label() if scorer else model.pos_label
@@ -127,18 +131,25 @@ def threshold_of(model: Any) -> tuple[int, float] | None:
 
 
 def is_list_of_labels(output: Any) -> bool:
-    """As scikit-learn's forests and `MultiOutputClassifier` give them."""
+    """Return whether an output is a list of one matrix per label.
+
+    scikit-learn's forests and `MultiOutputClassifier` return that form.
+    """
     return isinstance(output, list) and bool(output) and np.ndim(output[0]) == 2
 
 
-def read(output: Any, rows: int, least: Reading) -> tuple[NDArray[Any], Reading]:
-    """`[rows, outputs]`, and the first reading from `least` on that fits."""
+def read(output: Any, rows: int, min_kind: OutputKind) -> tuple[NDArray[Any], OutputKind]:
+    """Return an output as `[rows, outputs]`, with the first kind from `min_kind` on that fits it.
+
+    Raises:
+        UsageError: The output is not a row of probabilities or logits for each input row.
+    """
     if is_list_of_labels(output):
         if any(label.shape[1] != 2 for label in output):
             raise UsageError(
-                "each of the model's outputs must have two classes; wrap one at a time"
+                "each of the model's outputs must have two classes; wrap each output separately"
             )
-        least = max(least, Reading.LABELS)
+        min_kind = max(min_kind, OutputKind.LABELS)
     matrix = as_matrix(output)
     are_classes = (
         matrix.dtype.kind in "iu" and matrix.size == rows and not np.isin(matrix, (0, 1)).all()
@@ -149,17 +160,17 @@ def read(output: Any, rows: int, least: Reading) -> tuple[NDArray[Any], Reading]
             "expected a row of probabilities for each"
         )
     matrix = matrix.reshape(rows, -1)
-    if least == Reading.LOGITS or matrix.min() < -1e-3 or matrix.max() > 1 + 1e-3:
-        return matrix, Reading.LOGITS
-    is_one_of = matrix.shape[1] == 1 or not np.abs(matrix.sum(axis=1) - 1).max() > 5e-3
-    return matrix, least if is_one_of else Reading.LABELS
+    if min_kind == OutputKind.LOGITS or matrix.min() < -1e-3 or matrix.max() > 1 + 1e-3:
+        return matrix, OutputKind.LOGITS
+    is_exclusive = matrix.shape[1] == 1 or not np.abs(matrix.sum(axis=1) - 1).max() > 5e-3
+    return matrix, min_kind if is_exclusive else OutputKind.LABELS
 
 
-def probabilities(matrix: NDArray[Any], reading: Reading) -> NDArray[np.float32]:
-    """A lone column is the second of two classes."""
+def probabilities(matrix: NDArray[Any], output_kind: OutputKind) -> NDArray[np.float32]:
+    """Convert outputs to probabilities. A single column is taken as the second of two classes."""
     raw = np.array(matrix, np.float32, order="C")
-    if reading == Reading.LABELS or (reading == Reading.CLASSES and raw.shape[1] > 1):
+    if output_kind == OutputKind.LABELS or (output_kind == OutputKind.CLASSES and raw.shape[1] > 1):
         return raw
     out = np.empty((len(raw), max(raw.shape[1], 2)), np.float32)
-    to_probabilities(raw, reading == Reading.LOGITS, False, out)
+    to_probabilities(raw, output_kind == OutputKind.LOGITS, False, out)
     return out

@@ -14,32 +14,40 @@ SHUFFLED_ROWS = 200
 MAX_SHUFFLED_COLUMNS = 64
 
 
-def subset(given: Any) -> Any:
-    count = given.shape[0] if hasattr(given, "shape") else len(given)
-    return inputs.take(given, np.random.default_rng(0).permutation(count)[:SAMPLE_ROWS])
+def subset(data: Any) -> Any:
+    """Return a random sample of at most `SAMPLE_ROWS` rows, in the input's own form."""
+    count = data.shape[0] if hasattr(data, "shape") else len(data)
+    return inputs.take(data, np.random.default_rng(0).permutation(count)[:SAMPLE_ROWS])
 
 
 def sample_of(
-    given: Any, read: inputs.PredictInputs, score: Callable[[Any, int], Scores]
+    data: Any, parsed: inputs.PredictInputs, score: Callable[[Any, int], Scores]
 ) -> ScaleSample:
-    """Where it can, it shuffles each column in turn to see how far that moves the scores."""
-    values = read.values.astype(np.float64)
-    scores = np.nan_to_num(score(given, len(values)))
-    slots_each = 2 if read.form == "cells" else 1
-    width = values.shape[1] // slots_each
-    is_table = hasattr(given, "iloc") or (isinstance(given, np.ndarray) and given.ndim == 2)
-    if not is_table or read.form == "folded" or width > MAX_SHUFFLED_COLUMNS:
-        return observed(read.columns, values, scores)
-    some, before = given[:SHUFFLED_ROWS], scores[:SHUFFLED_ROWS]
+    """Score the reference `data`, and estimate each column's effect on the scores.
+
+    For a narrow table, each column is shuffled in turn (permutation importance). Otherwise the
+    effects are estimated from the variance that each column explains.
+    """
+    values = parsed.values.astype(np.float64)
+    scores = np.nan_to_num(score(data, len(values)))
+    slots_per_column = 2 if parsed.form == "cells" else 1
+    width = values.shape[1] // slots_per_column
+    is_table = hasattr(data, "iloc") or (isinstance(data, np.ndarray) and data.ndim == 2)
+    if not is_table or parsed.form == "folded" or width > MAX_SHUFFLED_COLUMNS:
+        return observed(parsed.columns, values, scores)
+    probe_rows, baseline = data[:SHUFFLED_ROWS], scores[:SHUFFLED_ROWS]
     effects = [
-        np.nan_to_num(np.abs(score(_shuffled(some, at), len(some)) - before)).max(axis=1).mean()
-        for at in range(width)
+        np.nan_to_num(np.abs(score(_shuffled(probe_rows, column), len(probe_rows)) - baseline))
+        .max(axis=1)
+        .mean()
+        for column in range(width)
     ]
-    return ScaleSample(values, np.repeat(effects, slots_each).astype(np.float64))
+    return ScaleSample(values, np.repeat(effects, slots_per_column).astype(np.float64))
 
 
 def _shuffled(table: Any, column: int) -> Any:
-    changed, order = table.copy(), np.roll(np.arange(len(table)), 1)  # the rows are in no order
+    # The rows are already in random order, so rotating them by one is a shuffle.
+    changed, order = table.copy(), np.roll(np.arange(len(table)), 1)
     if hasattr(table, "iloc"):
         changed.isetitem(column, table.iloc[order, column].array)
     else:
