@@ -1,1 +1,1 @@
-"""Models. Each kind meets the pipeline at `seam.Model`, and nowhere else."""
+"""The kinds of model. The pipeline uses each only through `stages.ladder.base.Model`."""

@@ -1,4 +1,4 @@
-"""One question to a checkpoint of the `laya` model. Its own package writes the prompt."""
+"""A checkpoint of the `laya` model, serving one question. The `laya` package builds the prompt."""
 
 import functools
 import json
@@ -34,11 +34,13 @@ _INPUTS = ("input_ids", "attention_mask", "marker_pos", "marker_mask", "qtype")
 _LAYOUT = ("position_ids", "option_ids")
 
 _agents: "weakref.WeakValueDictionary[tuple[str, str], Any]" = weakref.WeakValueDictionary()
-"""By digest and device, for as long as any bundle uses one."""
-_loading = forks.work_lock()
+"""The loaded checkpoints, by digest and device. Each is kept while any bundle uses it."""
+_load_lock = forks.work_lock()
 
 
 class CheckpointModel:
+    """A `Model` that runs a `laya` checkpoint on PyTorch."""
+
     is_pinned = True
 
     def __init__(
@@ -56,15 +58,18 @@ class CheckpointModel:
                 "`model = false`"
             )
         self._path, self._question = folder.root / str(section.path), question
-        self._files = _digest(folder, str(section.path))
-        self._state, self._examples = inputs[0], examples
+        self._files_digest = _digest(folder, str(section.path))
+        self._text_field, self._examples = inputs[0], examples
         self._outputs = ModelOutputs(section, str(section.path))
         self.width, self.slots = len(section.classes), slots_of(inputs)
-        self.digest = digest_of(self._files, question.text)
+        self.digest = digest_of(self._files_digest, question.text)
 
     def rungs(self, settings: Settings) -> Mapping[str, Callable[[], Scorer]]:
         devices = {"cuda": f"cuda:{settings.device}", "cpu": "cpu"}
-        return {rung: functools.partial(self._load, own, settings) for rung, own in devices.items()}
+        return {
+            rung: functools.partial(self._load, device, settings)
+            for rung, device in devices.items()
+        }
 
     def may_hang(self, rung: str) -> bool:
         """PyTorch cannot be interrupted on any device."""
@@ -77,20 +82,22 @@ class CheckpointModel:
             raise RungDownError(f"PyTorch has no CUDA device {settings.device}")
         torch.set_num_threads(threads_for(settings))
         try:
-            asker = Asker(agent_for(self._path, self._files, device), self._question)
+            scorer = QuestionScorer(
+                agent_for(self._path, self._files_digest, device), self._question
+            )
         except RungDownError:
             raise
         except Exception as error:
             raise RungDownError(f"{self._path.name}: {error}") from None
 
         def score(batch: Batch, rows: Rows) -> Scores:
-            scores, truncated = asker(self._state.strings_in(batch, rows))
+            scores, truncated = scorer(self._text_field.strings_in(batch, rows))
             batch.outcome["truncated"][rows[truncated]] = True
             return scores
 
         def size(batch: Batch, rows: Rows) -> float:
-            lengths = map(len, self._state.strings_in(batch, rows))
-            return len(rows) + sum(min(length, 8 * asker.most_tokens) for length in lengths) / 32
+            lengths = map(len, self._text_field.strings_in(batch, rows))
+            return len(rows) + sum(min(length, 8 * scorer.max_tokens) for length in lengths) / 32
 
         return self._outputs.checked(
             TimeoutWorker(score, size, settings.hang_ms / 1000), self._examples
@@ -98,66 +105,83 @@ class CheckpointModel:
 
 
 def _digest(folder: Folder, path: str) -> str:
-    """Also checks that nothing is absent, which upstream would fetch, and that nothing is code."""
-    words = sorted(own.name for own in (folder.root / path / TOKENIZER).glob("[!.]*"))
-    names = [*NEEDED, *(f"{TOKENIZER}/{name}" for name in words or ["tokenizer.json"])]
+    """Return the digest of a checkpoint's files.
+
+    This also checks that no file is missing, since `laya` would download it, and that no config
+    names code to run.
+    """
+    tokenizer_files = sorted(file.name for file in (folder.root / path / TOKENIZER).glob("[!.]*"))
+    names = [*NEEDED, *(f"{TOKENIZER}/{name}" for name in tokenizer_files or ["tokenizer.json"])]
     for name in (name for name in names if name.endswith("config.json")):
         if '"auto_map"' in folder.text(f"{path}/{name}"):
-            raise BundleError(f"{path}/{name} names code to run (auto_map), and a bundle has none")
+            raise BundleError(
+                f"{path}/{name} names code to run (auto_map), which a bundle may not contain"
+            )
     return digest_of({name: folder.digest(f"{path}/{name}") for name in names})
 
 
 def agent_for(path: Path, digest: str, device: str) -> Any:
+    """Return the `laya` agent for a checkpoint on a device, loading it only if no bundle has."""
     import laya
 
-    with _loading:
+    with _load_lock:
         agent = _agents.get((digest, device)) or laya.load(str(path), device=device)
-        if agent.device.type != device.partition(":")[0]:  # it falls back with only a warning
+        if agent.device.type != device.partition(":")[0]:  # `laya` falls back with only a warning
             raise RungDownError(f"the model could not be put on {device}")
         _agents[digest, device] = agent
         return agent
 
 
-class Asker:
-    """As upstream's `predict_batch`, but unrounded, always in FP32, and grouped by length."""
+class QuestionScorer:
+    """Scores texts as `laya`'s `predict_batch` does, but unrounded, in FP32, grouped by length."""
 
     def __init__(self, agent: Any, question: Question) -> None:
         from laya import common
 
-        self._agent, self._common, asked = agent, common, question.for_upstream()
-        agent._check_question("question", asked)
-        self._asked = {"": agent._to_internal(asked)}
+        self._agent, self._common, upstream_question = agent, common, question.for_upstream()
+        agent._check_question("question", upstream_question)
+        self._questions = {"": agent._to_internal(upstream_question)}
         self._order, self._width = question.option_order, len(question.options)
         kind = common.QTYPES[question.type]
         bucket = common.temp_bucket(kind, self._width)
         self._temperature = agent.temperature_by_options.get(bucket, agent.temperature[kind])
-        self.most_tokens = int(agent.cfg.get("max_len", 512))
+        self.max_tokens = int(agent.cfg.get("max_len", 512))
 
     def __call__(self, states: Sequence[str]) -> tuple[Scores, list[bool]]:
-        """Each state's probabilities, and whether it was truncated."""
-        # Not kept on `self`, where its cycle would hold the checkpoint after the bundle is closed.
+        """Return each text's probabilities, and whether it was truncated."""
+        # Storing this on `self` would make a reference cycle, which would keep the checkpoint in
+        # memory after the bundle is closed.
         encode = self._common._reuse_question_tokens(self._encode)
         items, scores = encode(states), np.empty((len(states), self._width), np.float32)
         for group in tokens.by_length([item["ids"] for item in items]):
-            found = self._probabilities([items[at] for at in group])
-            scores[group] = [self._common.unpermute_probs(own, self._order) for own in found]
+            probabilities = self._probabilities([items[i] for i in group])
+            scores[group] = [
+                self._common.unpermute_probs(row, self._order) for row in probabilities
+            ]
         return scores, [item["state_stats"]["truncated"] for item in items]
 
     def _encode(self, states: Sequence[str]) -> list[Any]:
-        return [self._agent._encode_state(_as_given(own), [""], self._asked)[0] for own in states]
+        return [
+            self._agent._encode_state(_to_upstream_state(state), [""], self._questions)[0]
+            for state in states
+        ]
 
     def _probabilities(self, items: list[Any]) -> Any:
         import torch
 
         agent = self._agent
-        given = self._common.collate_items([items], agent.tok.pad_token_id)
-        layout = {name: given[name].to(agent.device) for name in _LAYOUT if name in given}
+        tensors = self._common.collate_items([items], agent.tok.pad_token_id)
+        layout = {name: tensors[name].to(agent.device) for name in _LAYOUT if name in tensors}
         with torch.inference_mode():
-            logits, _ = agent.model(*(given[name].to(agent.device) for name in _INPUTS), **layout)
+            logits, _ = agent.model(*(tensors[name].to(agent.device) for name in _INPUTS), **layout)
             return torch.softmax(logits / self._temperature, -1).cpu().numpy()
 
 
-def _as_given(state: str) -> Any:
-    """Of a list, upstream keeps the end. A lone surrogate is valid in JSON, but not in Rust."""
+def _to_upstream_state(state: str) -> Any:
+    """Convert a text to the form that `laya` takes.
+
+    A conversation is passed as a list, so that `laya` keeps its end when truncating. Lone
+    surrogates are replaced, because they are valid in JSON but not in the Rust tokenizer.
+    """
     text = state if state.isascii() else state.encode(errors="replace").decode()
     return json.loads(text) if isinstance(state, Turns) else text

@@ -1,4 +1,4 @@
-"""Which kind of model a bundle has."""
+"""Choosing and loading the kind of model that a bundle has."""
 
 from collections.abc import Sequence
 
@@ -23,6 +23,13 @@ def open_model(
     examples: Batch,
     settings: Settings,
 ) -> Model:
+    """Load a bundle's model: a checkpoint, a Python object or an ONNX graph.
+
+    `examples` are the records on which each rung will be checked and warmed up.
+
+    Raises:
+        BundleError: The model cannot be loaded, or does not fit the manifest.
+    """
     inputs = [field for field in fields if field.in_model]
     if not inputs:
         raise BundleError(f"{MANIFEST}: no feature reaches the model; list those that it takes")

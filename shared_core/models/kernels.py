@@ -1,4 +1,4 @@
-"""From what a classifier gives out to a probability for each class."""
+"""Converting a classifier's raw output to a probability for each class."""
 
 import math
 
@@ -8,9 +8,10 @@ from shared_core.native.jit import kernel
 
 @kernel
 def to_probabilities(raw: Scores, are_logits: bool, independent: bool, out: Scores) -> None:
-    """`out` is `[rows, classes]`. `raw` is the same, or one column for the second of two.
+    """Write the probabilities for `raw` into `out`, `[rows, classes]`.
 
-    Logits go through a softmax or, if the classes are `independent` labels, each through a sigmoid.
+    `raw` holds logits of the same shape, or one column for the second of two classes: a logit or a
+    probability. Logits go through a softmax or, if the classes are `independent` labels, a sigmoid.
     """
     for row in range(len(raw)):
         if independent:
@@ -22,10 +23,10 @@ def to_probabilities(raw: Scores, are_logits: bool, independent: bool, out: Scor
             out[row, 0] = 1 / (1 + math.exp(value)) if are_logits else 1 - value
             out[row, 1] = 1 / (1 + math.exp(-value)) if are_logits else value
             continue
-        top, total = -math.inf, 0.0
+        largest, total = -math.inf, 0.0
         for column in range(raw.shape[1]):
-            top = max(top, raw[row, column])
+            largest = max(largest, raw[row, column])
         for column in range(raw.shape[1]):
-            total += math.exp(raw[row, column] - top)
+            total += math.exp(raw[row, column] - largest)
         for column in range(raw.shape[1]):
-            out[row, column] = math.exp(raw[row, column] - top) / total
+            out[row, column] = math.exp(raw[row, column] - largest) / total

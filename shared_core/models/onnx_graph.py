@@ -1,4 +1,4 @@
-"""Reading an ONNX classifier as its exporter left it."""
+"""Reading an ONNX model as it was exported, and reducing it to the one output that is needed."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -18,47 +18,49 @@ class TensorInfo:
     name: str
     dtype: np.dtype[Any]
     shape: tuple[int | None, ...] | None
-    """`None` where the graph does not say."""
+    """The shape, or a dimension, is `None` if the graph does not specify it."""
 
 
 class OnnxGraph:
-    """A graph, cut down to one output: its scores or, with no `section`, its embeddings."""
+    """A graph reduced to one output: its scores or, if `section` is `None`, its embeddings."""
 
     def __init__(self, folder: Folder, file: str, section: ModelSection | None) -> None:
         self.file, path = file, folder.path(file)
         try:
             model = onnx.load(path, format="protobuf", load_external_data=False)
-            folder.used |= {str(Path(file).parent / own) for own in _weight_files(model.graph)}
-            onnx.load_external_data_for_model(model, str(path.parent))  # they must be beside it
+            folder.used |= {str(Path(file).parent / name) for name in _weight_files(model.graph)}
+            onnx.load_external_data_for_model(model, str(path.parent))  # from the same folder
         except Exception as error:
             raise self.error(f"cannot be read as ONNX ({error}); export it again") from None
-        graph, self.metadata = model.graph, {own.key: own.value for own in model.metadata_props}
+        graph = model.graph
+        self.metadata = {entry.key: entry.value for entry in model.metadata_props}
         if section:
             self._check_class_order(graph, section.classes)
-            self.output = self._scores(graph, section, _drop_zipmaps(graph))
+            self.output = self._find_scores_output(graph, section, _drop_zipmaps(graph))
         elif graph.output:
             self.output = graph.output[0].name
         else:
             raise self.error("has no output; export it again")
-        kept = next(output for output in graph.output if output.name == self.output)
-        kept.type.tensor_type.ClearField("shape")  # exporters often get it wrong
+        selected = next(output for output in graph.output if output.name == self.output)
+        selected.type.tensor_type.ClearField("shape")  # exporters often get it wrong
         for output in [output for output in graph.output if output.name != self.output]:
             graph.output.remove(output)
         _drop_unused_nodes(graph)
 
         weights = {initializer.name for initializer in graph.initializer}
-        self.inputs = [self._tensor(info) for info in graph.input if info.name not in weights]
+        self.inputs = [self._tensor_info(info) for info in graph.input if info.name not in weights]
         self._operators = {node.op_type for node in _nodes(graph)}
         self.serialized: bytes = model.SerializeToString(deterministic=True)
 
     def has(self, operator: str) -> bool:
-        """Whether any operator's name begins so."""
+        """Return whether the graph has an operator whose name starts with `operator`."""
         return any(name.startswith(operator) for name in self._operators)
 
-    def error(self, what: str) -> BundleError:
-        return BundleError(f"{self.file}: {what}")
+    def error(self, message: str) -> BundleError:
+        """Return an error whose message starts with the graph's file name."""
+        return BundleError(f"{self.file}: {message}")
 
-    def _tensor(self, info: onnx.ValueInfoProto) -> TensorInfo:
+    def _tensor_info(self, info: onnx.ValueInfoProto) -> TensorInfo:
         kind = info.type.tensor_type
         if not kind.elem_type:
             raise self.error(f"input {info.name!r} is not a tensor; export it with tensor inputs")
@@ -66,7 +68,7 @@ class OnnxGraph:
         dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type))
         return TensorInfo(info.name, dtype, shape or None)
 
-    def _scores(
+    def _find_scores_output(
         self, graph: onnx.GraphProto, section: ModelSection, renamed: dict[str, str]
     ) -> str:
         kinds = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE, onnx.TensorProto.FLOAT16)
@@ -99,7 +101,7 @@ class OnnxGraph:
 
 
 def _drop_zipmaps(graph: onnx.GraphProto) -> dict[str, str]:
-    """Give out the tensor behind each "sequence of maps". Returns the outputs' new names."""
+    """Replace each ZipMap output with the tensor behind it. Returns the new names by old name."""
     renamed = {n.output[0]: n.input[0] for n in graph.node if n.op_type == "ZipMap"}
     for node in graph.node:
         if node.op_type == "Identity" and node.input[0] in renamed:
@@ -112,20 +114,22 @@ def _drop_zipmaps(graph: onnx.GraphProto) -> dict[str, str]:
 
 
 def _drop_unused_nodes(graph: onnx.GraphProto) -> None:
-    makers = {name: index for index, node in enumerate(graph.node) for name in node.output}
-    needed, waiting = set(), [output.name for output in graph.output]
-    while waiting:
-        if (index := makers.get(waiting.pop())) is not None and index not in needed:
+    producers = {name: index for index, node in enumerate(graph.node) for name in node.output}
+    needed, pending = set(), [output.name for output in graph.output]
+    while pending:
+        if (index := producers.get(pending.pop())) is not None and index not in needed:
             needed.add(index)
-            waiting += (name for node in _with_subgraphs(graph.node[index]) for name in node.input)
+            pending += (name for node in _with_subgraphs(graph.node[index]) for name in node.input)
     for index in sorted(set(range(len(graph.node))) - needed, reverse=True):
         del graph.node[index]
 
 
 def _weight_files(graph: Any) -> set[str]:
-    attributes = [own for node in _nodes(graph) for own in node.attribute]
-    tensors = [own for part in (graph, *(a.g for a in attributes)) for own in part.initializer]
-    entries = (e for own in (*tensors, *(a.t for a in attributes)) for e in own.external_data)
+    attributes = [attribute for node in _nodes(graph) for attribute in node.attribute]
+    tensors = [
+        tensor for part in (graph, *(a.g for a in attributes)) for tensor in part.initializer
+    ]
+    entries = (e for tensor in (*tensors, *(a.t for a in attributes)) for e in tensor.external_data)
     return {entry.value for entry in entries if entry.key == "location"}
 
 

@@ -19,15 +19,22 @@ Feed = Callable[[Batch, Rows], NDArray[Any]]
 
 
 def feeds(
-    graph: OnnxGraph, fields: Sequence[Field], named: str | None, blocks: Mapping[Field, Block]
+    graph: OnnxGraph, fields: Sequence[Field], input_name: str | None, blocks: Mapping[Field, Block]
 ) -> dict[str, Feed]:
-    """How to make each input: one tensor of all the features, or one for each, matched by name."""
+    """Return, by input name, a function that builds that input of the graph from a batch.
+
+    A graph with one input gets all the features in it. Otherwise each input gets the feature of the
+    same name. `input_name` is the manifest's `model.input`, and `blocks` encodes the text features.
+
+    Raises:
+        BundleError: The features do not fit the graph's inputs.
+    """
     names = [tensor.name for tensor in graph.inputs]
-    if named is not None and named not in names:
-        raise graph.error(f"has no input {named!r}; {suggest(named, names)}")
+    if input_name is not None and input_name not in names:
+        raise graph.error(f"has no input {input_name!r}; {suggest(input_name, names)}")
     if len(graph.inputs) == 1:
         return {names[0]: _feed(graph, graph.inputs[0], fields, blocks)}
-    # skl2onnx puts "_" in place of any other character in a column's name.
+    # skl2onnx replaces each non-word character of a column's name with "_".
     by_name = {re.sub(r"\W", "_", f.name): f for f in fields} | {f.name: f for f in fields}
     for name in names:
         if name not in by_name:

@@ -26,7 +26,7 @@ from shared_core.system.cpus import threads_for
 PROVIDERS = {"cuda": onnx_session.CUDA, "cpu": onnx_session.CPU}
 
 Opener = Callable[[OnnxGraph, str], onnx_session.Run]
-"""From a graph and a provider to a session, which rungs share."""
+"""Returns the session for a graph and a provider. Rungs share these sessions."""
 
 
 class OnnxModel:
@@ -48,7 +48,7 @@ class OnnxModel:
         self._vectorizers = {f: _vectorizer(f, folder) for f in texts if f.feature.vectorizer}
         self._texts = {f: self._transformer(f, folder) for f in texts if not f.feature.vectorizer}
         self._graphs = list(
-            dict.fromkeys([self._graph, *(own.graph for own in self._texts.values())])
+            dict.fromkeys([self._graph, *(text.graph for text in self._texts.values())])
         )
         self._outputs = ModelOutputs(section, self._graph.file)
         self._examples = examples
@@ -66,17 +66,19 @@ class OnnxModel:
         threads = threads_for(settings)
 
         @cache
-        def open_(graph: OnnxGraph, provider: str) -> onnx_session.Run:
+        def open_run(graph: OnnxGraph, provider: str) -> onnx_session.Run:
             # ONNX Runtime's threads add trees up in an order that depends on the batch's size.
-            # Sharing out rows instead gives a record the very same scores in any batch.
-            own = 1 if graph.has("TreeEnsemble") else threads
-            return onnx_session.open_run(graph, provider, own, settings.device, settings.hang_ms)
+            # Splitting the rows between threads gives a record identical scores in any batch.
+            session_threads = 1 if graph.has("TreeEnsemble") else threads
+            return onnx_session.open_run(
+                graph, provider, session_threads, settings.device, settings.hang_ms
+            )
 
         return {
-            "cuda": partial(self._load, open_, PROVIDERS["cuda"], threads),
-            "compiled": partial(self._compile, open_, threads),
-            "cpu": partial(self._load, open_, PROVIDERS["cpu"], threads),
-            "reference": partial(self._interpret, open_, settings.budget_ms),
+            "cuda": partial(self._load, open_run, PROVIDERS["cuda"], threads),
+            "compiled": partial(self._compile, open_run, threads),
+            "cpu": partial(self._load, open_run, PROVIDERS["cpu"], threads),
+            "reference": partial(self._interpret, open_run, settings.budget_ms),
         }
 
     def may_hang(self, rung: str) -> bool:
@@ -93,67 +95,67 @@ class OnnxModel:
         graph = OnnxGraph(folder, feature.encoder, None) if feature.encoder else self._graph
         return Transformer(graph, feature, folder)
 
-    def _load(self, open_: Opener, provider: str, threads: int) -> Scorer:
-        score = self._scorer(open_, provider)
-        coupled = self._copies_alone(self._graphs)
+    def _load(self, open_run: Opener, provider: str, threads: int) -> Scorer:
+        score = self._scorer(open_run, provider)
+        coupled = self._copies_per_call(self._graphs)
         checked = self._outputs.checked(score, self._examples, bool(coupled), coupled or 1)
         if checked is score and self._graph.has("TreeEnsemble") and not self._texts:
             return scorers.across_threads(score, threads)
         return checked
 
     @staticmethod
-    def _copies_alone(graphs: Sequence[OnnxGraph]) -> int:
-        """If rows cannot share a call: how many copies of a row one call takes. Or else 0."""
+    def _copies_per_call(graphs: Sequence[OnnxGraph]) -> int:
+        """Return 0 if rows can share a call, or else how many copies of a row one call needs."""
         shapes = [tensor.shape for graph in graphs for tensor in graph.inputs if tensor.shape]
         # Dynamic quantisation takes its range from the whole batch, which examples may not show.
         quantises = any(graph.has("DynamicQuantize") for graph in graphs)
         return max((int(quantises), *(shape[0] or 0 for shape in shapes)))
 
-    def _scorer(self, open_: Opener, provider: str) -> Scorer:
-        run, to_scores = open_(self._graph, provider), self._outputs.scores
+    def _scorer(self, open_run: Opener, provider: str) -> Scorer:
+        run, to_scores = open_run(self._graph, provider), self._outputs.scores
         for field, text in self._texts.items():
             if text.graph is self._graph:
                 classify = partial(text.outputs, run, field)
                 return lambda batch, rows: to_scores(classify(batch, rows), len(rows))
-        inputs = self._feeds(open_, provider).items()
+        inputs = self._feeds(open_run, provider).items()
 
         def score(batch: Batch, rows: Rows) -> Scores:
             return to_scores(run({name: feed(batch, rows) for name, feed in inputs}), len(rows))
 
         return score
 
-    def _compile(self, open_: Opener, threads: int) -> Scorer:
+    def _compile(self, open_run: Opener, threads: int) -> Scorer:
         graph, to_scores = self._graph, self._outputs.scores
         if not graph.has("TreeEnsemble"):
             raise RungDownError("it is for tree ensembles, and the graph has none")
         from shared_core.models.compiled.rung import compile_graph  # slow to load
 
-        run = open_(graph, onnx_session.CPU)
-        feed, *others = self._feeds(open_, onnx_session.CPU).values()
+        run = open_run(graph, onnx_session.CPU)
+        feed, *extra_feeds = self._feeds(open_run, onnx_session.CPU).values()
         examples = feed(self._examples, np.arange(len(self._examples)))
-        if others or examples.ndim != 2 or examples.dtype not in (np.float32, np.float64):
-            raise RungDownError("it is for graphs whose one input is a matrix of floats")
-        program, seconds = compile_graph(graph, run, examples)
+        if extra_feeds or examples.ndim != 2 or examples.dtype not in (np.float32, np.float64):
+            raise RungDownError("this rung needs a graph whose only input is a matrix of floats")
+        program, seconds_per_row = compile_graph(graph, run, examples)
 
         def score(batch: Batch, rows: Rows) -> Scores:
             return to_scores(program(feed(batch, rows)), len(rows))
 
-        coupled = self._copies_alone([text.graph for text in self._texts.values()])
+        coupled = self._copies_per_call([text.graph for text in self._texts.values()])
         checked = self._outputs.checked(score, self._examples, bool(coupled), coupled or 1)
-        return checked if self._texts else scorers.across_threads(checked, threads, seconds)
+        return checked if self._texts else scorers.across_threads(checked, threads, seconds_per_row)
 
-    def _interpret(self, open_: Opener, budget_ms: float) -> Scorer:
+    def _interpret(self, open_run: Opener, budget_ms: float) -> Scorer:
         score = self._scorer(reference.open_run, "")
-        if copies := self._copies_alone(self._graphs):
+        if copies := self._copies_per_call(self._graphs):
             score = scorers.row_by_row(score, copies)
-        expected = scorers.row_by_row(self._scorer(open_, onnx_session.CPU), copies or 1)
+        expected = scorers.row_by_row(self._scorer(open_run, onnx_session.CPU), copies or 1)
         reference.check(score, expected, self._examples, budget_ms)
         return self._outputs.checked(score, self._examples, quietly=True)
 
-    def _feeds(self, open_: Opener, provider: str) -> dict[str, Feed]:
+    def _feeds(self, open_run: Opener, provider: str) -> dict[str, Feed]:
         blocks = dict(self._vectorizers)
         for field, text in self._texts.items():
-            embed = partial(text.outputs, open_(text.graph, provider), field)
+            embed = partial(text.outputs, open_run(text.graph, provider), field)
             blocks[field] = Block(embed(self._examples, np.zeros(1, np.int64)).shape[1], embed)
         return feeds(self._graph, self._inputs, self._input_name, blocks)
 

@@ -1,4 +1,4 @@
-"""ONNX Runtime sessions that run where they were asked to, or say why not."""
+"""Opening ONNX Runtime sessions, and failing if one would not run on the requested provider."""
 
 import os
 from collections.abc import Callable
@@ -18,20 +18,25 @@ import onnxruntime
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
 
-_MAIN_WORK = ("TreeEnsemble", "SVM", "Linear", "MatMul", "Gemm", "Conv", "Attention")
+_HEAVY_OPERATORS = ("TreeEnsemble", "SVM", "Linear", "MatMul", "Gemm", "Conv", "Attention")
 
 Run = Callable[[dict[str, NDArray[Any]]], NDArray[Any]]
-"""From a graph's inputs to its one output."""
+"""Runs a graph on its inputs, by name, and returns its one output."""
 
 
 def providers() -> list[str]:
+    """Return the execution providers that this build of ONNX Runtime has."""
     return list(onnxruntime.get_available_providers())
 
 
 def open_run(
     graph: OnnxGraph, provider: str, threads: int, device: int, hang_ms: float = 1e9
 ) -> Run:
-    """A call raises `HangError` if it takes `hang_ms`, and far longer than its size explains."""
+    """Open a session, and return a function that runs the graph in it.
+
+    A call raises `HangError` if it takes longer than `hang_ms` and also far longer than is expected
+    for its size.
+    """
     session, outputs = open_session(graph.serialized, provider, threads, device), [graph.output]
     if provider != CPU:
         return timeouts.TimeoutWorker(_bound(session, graph), timeouts.elements, hang_ms / 1000)
@@ -44,7 +49,7 @@ def open_run(
 
 
 def _bound(session: Any, graph: OnnxGraph) -> Run:
-    """With I/O binding: each input goes to the device once, and only the scores come back."""
+    """Return a `Run` with I/O binding: inputs go to the device once, and only scores come back."""
     if any(tensor.dtype.kind == "O" for tensor in graph.inputs):  # strings cannot be bound
         return lambda inputs: session.run([graph.output], inputs)[0]
     binding = session.io_binding()
@@ -52,7 +57,7 @@ def _bound(session: Any, graph: OnnxGraph) -> Run:
     def run(inputs: dict[str, NDArray[Any]]) -> NDArray[Any]:
         for name, array in inputs.items():
             binding.bind_cpu_input(name, array)
-        binding.bind_output(graph.output)  # anew, or it would keep the last batch's shape
+        binding.bind_output(graph.output)  # each time, or it keeps the last batch's shape
         session.run_with_iobinding(binding)
         return binding.copy_outputs_to_cpu()[0]  # type: ignore[no-any-return]
 
@@ -60,11 +65,17 @@ def _bound(session: Any, graph: OnnxGraph) -> Run:
 
 
 def open_session(model: bytes, provider: str, threads: int, device: int) -> Any:
+    """Return an `InferenceSession` for a serialised model.
+
+    Raises:
+        RungDownError: The provider is unavailable, cannot load the model, or would leave the main
+            work on the CPU.
+    """
     if provider not in providers():
         raise RungDownError(f"this build of ONNX Runtime has no {provider}")
     if provider == CUDA and device < 0:
         raise RungDownError("this replica has been given no GPU")
-    if os.environ["ORT_DISABLE_TELEMETRY"] == "1":  # in case it had been loaded before
+    if os.environ["ORT_DISABLE_TELEMETRY"] == "1":  # in case onnxruntime was imported earlier
         onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
@@ -88,12 +99,15 @@ def open_session(model: bytes, provider: str, threads: int, device: int) -> Any:
 
 
 def _check_placement(session: Any, provider: str) -> None:
-    """ONNX Runtime moves to the CPU what a provider cannot run, with at most a warning."""
+    """Raise `RungDownError` if the main work would run on the CPU instead of on `provider`.
+
+    ONNX Runtime moves whatever a provider cannot run to the CPU, with at most a warning.
+    """
     if provider not in session.get_providers():
         raise RungDownError(f"{provider} did not start; check the driver and its libraries")
     parts = session.get_provider_graph_assignment_info()
     on_cpu = {node.op_type for part in parts if part.ep_name == CPU for node in part.get_nodes()}
     if any(part.ep_name == provider for part in parts):
-        on_cpu = {name for name in on_cpu if any(work in name for work in _MAIN_WORK)}
+        on_cpu = {name for name in on_cpu if any(heavy in name for heavy in _HEAVY_OPERATORS)}
     if on_cpu:
         raise RungDownError(f"{provider} would leave {', '.join(sorted(on_cpu))} on the CPU")

@@ -1,4 +1,4 @@
-"""What a model gives out, as the scores that the pipeline takes; and trying it at load."""
+"""Converting a model's output to the pipeline's scores, and checking the model when it loads."""
 
 import logging
 from typing import Any
@@ -20,7 +20,7 @@ FLOAT32 = np.dtype(np.float32)
 
 
 class ModelOutputs:
-    """The outputs of one model. `name` is what messages call it."""
+    """Converts and checks the outputs of one model. `name` identifies the model in messages."""
 
     def __init__(self, section: ModelSection, name: str) -> None:
         self._name = name
@@ -29,6 +29,7 @@ class ModelOutputs:
         self._are_logits = section.scores == "logits"
 
     def scores(self, raw: Any, rows: int) -> Scores:
+        """Convert a raw output to `[rows, classes]` FP32 scores, and logits to probabilities."""
         width = self._width
         if raw.shape != (rows, width) or raw.dtype is not FLOAT32 or not raw.flags.c_contiguous:
             with np.errstate(over="ignore"):
@@ -51,10 +52,24 @@ class ModelOutputs:
         copies: int = 1,
         quietly: bool = False,
     ) -> Scorer:
-        """`score`, warmed up; run row by row if it is `coupled`, or proves to be."""
-        each = scorers.row_by_row(score, copies)
-        rows, alone = self._try(each, examples)
-        if not coupled and scorers.rows_are_independent(score, examples, rows, alone):
+        """Warm up and check `score` on `examples`, and return the scorer to use.
+
+        That is `score` itself, unless rows cannot share a call: then it runs row by row.
+
+        Args:
+            score: The scorer to check.
+            examples: The records to run it on.
+            coupled: Whether it is already known that rows cannot share a call.
+            copies: How many copies of a row one call needs, if the batch size is fixed.
+            quietly: Log the switch to row by row at debug level, not as a warning.
+
+        Raises:
+            RungDownError: The model fails on every example.
+            BundleError: Its scores do not fit the manifest.
+        """
+        score_each = scorers.row_by_row(score, copies)
+        rows, separate_scores = self._score_examples(score_each, examples)
+        if not coupled and scorers.rows_are_independent(score, examples, rows, separate_scores):
             return score
         log.log(
             logging.DEBUG if quietly else logging.WARNING,
@@ -62,10 +77,10 @@ class ModelOutputs:
             "or its rows influence each other",
             self._name,
         )
-        return each
+        return score_each
 
-    def _try(self, score: Scorer, examples: Batch) -> tuple[Rows, Scores]:
-        """The examples that the model answers, and their scores."""
+    def _score_examples(self, score: Scorer, examples: Batch) -> tuple[Rows, Scores]:
+        """Return the rows of the examples that the model can score, and their scores."""
         answers, reason = {}, "it gives NaN or infinity"
         for row in range(len(examples)):
             try:
@@ -88,5 +103,5 @@ class ModelOutputs:
             raise self._error(f"gives scores outside 0 to 1; {remedy}")
         return np.array(list(answers), np.int64), scores
 
-    def _error(self, what: str) -> BundleError:
-        return BundleError(f"{self._name}: {what}")
+    def _error(self, message: str) -> BundleError:
+        return BundleError(f"{self._name}: {message}")

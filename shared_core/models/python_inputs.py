@@ -1,4 +1,4 @@
-"""What a Python model is given: a DataFrame, a list of texts, or a matrix."""
+"""Building a Python model's input: a DataFrame, a list of texts, or a matrix."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,11 +14,15 @@ from shared_core.stages.parse.fields import Field
 
 Reader = Callable[[Batch, Rows], Any]
 
-_WHOLE = ("int64", "bool")
+_INTEGER_DTYPES = ("int64", "bool")
 
 
 def reader(fields: Sequence[Field], wants_frame: bool, dtypes: Mapping[str, str]) -> Reader:
-    """A list of strings for a lone text, a DataFrame where names matter, and else an array."""
+    """Return a function that builds the model's input from rows of a batch.
+
+    The input is a DataFrame if `wants_frame` is set, or if there is a text among several features.
+    Otherwise it is a list of strings for a single text feature, or else an array.
+    """
     has_text = any(field.type == "text" for field in fields)
     if not wants_frame and not has_text:
         return NumberEncoder(fields, np.float64, {})
@@ -34,8 +38,9 @@ def reader(fields: Sequence[Field], wants_frame: bool, dtypes: Mapping[str, str]
 
 
 def matrix_reader(fields: Sequence[Field], dtypes: Mapping[str, str], is_sparse: bool) -> Reader:
-    is_single = set(dtypes.values()) == {"float32"}
-    encoder = NumberEncoder(fields, np.float32 if is_single else np.float64, {})
+    """Return a function that builds a dense or CSR matrix, in FP32 if every dtype is float32."""
+    is_float32 = set(dtypes.values()) == {"float32"}
+    encoder = NumberEncoder(fields, np.float32 if is_float32 else np.float64, {})
     if not is_sparse:
         return encoder
     require("pack", "scipy")
@@ -44,31 +49,35 @@ def matrix_reader(fields: Sequence[Field], dtypes: Mapping[str, str], is_sparse:
     return lambda batch, rows: csr_matrix(encoder(batch, rows))
 
 
-def whole_slots(fields: Sequence[Field], dtypes: Mapping[str, str]) -> list[int]:
-    return [field.slot for field in fields if dtypes.get(field.name) in _WHOLE]
+def integer_slots(fields: Sequence[Field], dtypes: Mapping[str, str]) -> list[int]:
+    """Return the slots of the features whose dtype is integer or boolean."""
+    return [field.slot for field in fields if dtypes.get(field.name) in _INTEGER_DTYPES]
 
 
-def keeping_dtypes(score: Scorer, fields: Sequence[Field], dtypes: Mapping[str, str]) -> Scorer:
-    """`score`, with a call of its own for each row that would change a column's dtype for others.
+def with_stable_dtypes(score: Scorer, fields: Sequence[Field], dtypes: Mapping[str, str]) -> Scorer:
+    """Wrap `score` so that a row that would change a column's dtype is scored in its own call.
 
-    That is a gap or a fraction among integers or truth values, or a new value of a `category`.
+    Otherwise it would change the dtype for the other rows too. Such a row has a missing value or a
+    fraction in an integer or boolean column, or an unlisted value in a `category` column.
     """
-    whole = whole_slots(fields, dtypes)
-    coded = [field.slot for field in fields if dtypes.get(field.name) == "category"]
+    integer_columns = integer_slots(fields, dtypes)
+    category_columns = [field.slot for field in fields if dtypes.get(field.name) == "category"]
 
-    def score_apart(batch: Batch, rows: Rows) -> Scores:
+    def score_in_groups(batch: Batch, rows: Rows) -> Scores:
         values = batch.values[rows]
-        is_odd = ~_are_whole(values[:, whole]).all(axis=1) | (values[:, coded] < 0).any(axis=1)
-        if not is_odd.any():
+        changes_dtype = ~_are_integers(values[:, integer_columns]).all(axis=1) | (
+            values[:, category_columns] < 0
+        ).any(axis=1)
+        if not changes_dtype.any():
             return score(batch, rows)
-        groups = [np.flatnonzero(~is_odd), *np.flatnonzero(is_odd)[:, None]]
+        groups = [np.flatnonzero(~changes_dtype), *np.flatnonzero(changes_dtype)[:, None]]
         scores = np.concatenate([score(batch, rows[group]) for group in groups if len(group)])
         return scores[np.argsort(np.concatenate(groups))]
 
-    return score_apart if whole or coded else score
+    return score_in_groups if integer_columns or category_columns else score
 
 
-def _are_whole(numbers: Any) -> Any:
+def _are_integers(numbers: Any) -> Any:
     return (numbers == np.floor(numbers)) & (np.abs(numbers) < 2**63)
 
 
@@ -83,18 +92,22 @@ def _column(field: Field, dtype: str | None) -> Reader:
 
     def read(batch: Batch, rows: Rows) -> Any:
         numbers = encoder(batch, rows)[:, 0]
-        return numbers.astype(dtype) if dtype in _WHOLE and _are_whole(numbers).all() else numbers
+        return (
+            numbers.astype(dtype)
+            if dtype in _INTEGER_DTYPES and _are_integers(numbers).all()
+            else numbers
+        )
 
     return read
 
 
 def _categorical(field: Field) -> Reader:
-    """The listed values keep their codes, and the unlisted come after them."""
+    """Return a reader of a `Categorical`: listed values keep their codes, unlisted ones follow."""
     import pandas as pd
 
     def read(batch: Batch, rows: Rows) -> Any:
         values = field.values_in(batch, rows)
-        given = (value for value in values if value == value)
-        return pd.Categorical(values, list(dict.fromkeys([*field.listed, *given])))
+        present = (value for value in values if value == value)
+        return pd.Categorical(values, list(dict.fromkeys([*field.listed, *present])))
 
     return read

@@ -1,4 +1,4 @@
-"""A model that cannot be converted, served as the Python object that it is."""
+"""A model that cannot be converted to ONNX, served as a Python object."""
 
 import importlib
 import inspect
@@ -25,7 +25,13 @@ from shared_core.system.timeouts import TimeoutWorker
 
 
 def make(spec: str, bundle: Path) -> Any:
-    """Call "package.module:factory", with the bundle's folder if it needs an argument."""
+    """Call the factory "package.module:factory", and return the model that it makes.
+
+    The factory is passed the bundle's folder if it has a required argument.
+
+    Raises:
+        BundleError: The factory cannot be imported, or it raises.
+    """
     module, _, name = spec.partition(":")
     try:
         factory = getattr(importlib.import_module(module), name)
@@ -42,21 +48,28 @@ def make(spec: str, bundle: Path) -> Any:
 
 
 def as_matrix(output: Any) -> Any:
-    """scikit-learn gives multi-label probabilities as a list of `[rows, 2]`, one for each label."""
+    """Return a model's output as an array.
+
+    scikit-learn gives multi-label probabilities as a list with a `[rows, 2]` array for each label.
+    Those become `[rows, labels]`.
+    """
     if isinstance(output, list) and np.ndim(output[0]) == 2:
         return np.stack([label[:, -1] for label in output], axis=1)
     return np.asarray(output)
 
 
 def probabilities_of(model: Any) -> Callable[[Any], Any]:
-    """Its `predict_proba` or, for a classifier without one, 1 for the class that it predicts."""
+    """Return the model's `predict_proba` or, if it has none, a one-hot version of `predict`."""
     if hasattr(model, "predict_proba"):
         return model.predict_proba  # type: ignore[no-any-return]
-    return lambda given: np.reshape(model.predict(given), (-1, 1)) == np.asarray(model.classes_)
+    return lambda inputs: np.reshape(model.predict(inputs), (-1, 1)) == np.asarray(model.classes_)
 
 
 class PythonModel:
-    """One object, or one for each of some rungs. Each gets one call at a time, so needs no lock."""
+    """A `Model` made by a factory, which returns one object or a dict of objects by rung.
+
+    Each object gets one call at a time, so it needs no lock.
+    """
 
     def __init__(
         self,
@@ -68,8 +81,8 @@ class PythonModel:
     ) -> None:
         spec = _allowed_factory(section, allowed)
         files = {name: folder.digest(name) for name in section.files}
-        made = make(spec, folder.root)
-        models = made if isinstance(made, dict) else {"cpu": made}
+        factory_result = make(spec, folder.root)
+        models = factory_result if isinstance(factory_result, dict) else {"cpu": factory_result}
         if not models or not models.keys() <= RUNG_CODES.keys():
             raise BundleError(f"setting model: {spec} returns a dict, so its keys must be rungs")
         self._scorers = {
@@ -79,8 +92,8 @@ class PythonModel:
         }
         self._outputs = ModelOutputs(section, spec)
         self._examples = examples
-        whole = python_inputs.whole_slots(inputs, section.dtypes)
-        examples.values[:, whole] = examples.values[:, whole].round()  # it may take no fractions
+        slots = python_inputs.integer_slots(inputs, section.dtypes)
+        examples.values[:, slots] = examples.values[:, slots].round()  # the model may need integers
         self._texts = [field for field in inputs if field.type == "text"]
 
         model = next(iter(models.values()))
@@ -99,8 +112,8 @@ class PythonModel:
 
     def rungs(self, settings: Settings) -> Mapping[str, Callable[[], Scorer]]:
         def load(score: Scorer) -> Scorer:
-            guarded = TimeoutWorker(score, self._size, settings.hang_ms / 1000)
-            return self._outputs.checked(guarded, self._examples)
+            with_timeout = TimeoutWorker(score, self._size, settings.hang_ms / 1000)
+            return self._outputs.checked(with_timeout, self._examples)
 
         return {rung: partial(load, score) for rung, score in self._scorers.items()}
 
@@ -109,13 +122,13 @@ class PythonModel:
         return True
 
     def _size(self, batch: Batch, rows: Rows) -> float:
-        """Its work, roughly: a long text counts as many records."""
+        """Estimate the work in a call, in records. A long text counts as many records."""
         texts = (text for field in self._texts for text in field.strings_in(batch, rows))
         return len(rows) + sum(map(len, texts)) / 32
 
 
 def _allowed_factory(section: ModelSection, allowed: Sequence[str]) -> str:
-    """A bundle is data, so it can name code to run only if the deployment names that too."""
+    """Return the factory to call. A bundle is data, so the deployment must allow its factory."""
     if section.factory in allowed or (section.factory is None and len(allowed) == 1):
         return section.factory or allowed[0]
     if section.factory:
@@ -139,20 +152,20 @@ def _scorer(spec: str, model: Any, section: ModelSection, inputs: Sequence[Field
     if not hasattr(model, method) and not (
         section.kind == "classes" and hasattr(model, "classes_")
     ):
-        raise BundleError(f"setting model: what {spec} returns has no {method}(); add one")
-    known = [str(name) for name in getattr(model, "classes_", ())]
-    if sorted(known) == sorted(section.classes) and known != list(section.classes):
-        raise BundleError(f"{spec} gives {known}; list model.classes in that order")
+        raise BundleError(f"setting model: the object from {spec} has no {method}(); add one")
+    model_classes = [str(name) for name in getattr(model, "classes_", ())]
+    if sorted(model_classes) == sorted(section.classes) and model_classes != list(section.classes):
+        raise BundleError(f"{spec} gives {model_classes}; list model.classes in that order")
     predict = model.predict if section.kind == "scores" else probabilities_of(model)
     outputs = ModelOutputs(section, spec)
     if section.dtypes and section.input in ("array", "sparse"):
-        given = python_inputs.matrix_reader(inputs, section.dtypes, section.input == "sparse")
+        read_inputs = python_inputs.matrix_reader(inputs, section.dtypes, section.input == "sparse")
     else:
         wants_frame = bool(section.dtypes) or hasattr(model, "feature_names_in_")
-        given = python_inputs.reader(inputs, wants_frame, section.dtypes)
+        read_inputs = python_inputs.reader(inputs, wants_frame, section.dtypes)
 
     def score(batch: Batch, rows: Rows) -> Scores:
-        # The scores are copied, since it may use its array again.
-        return outputs.scores(np.array(as_matrix(predict(given(batch, rows)))), len(rows))
+        # The scores are copied, since the model may reuse its output array.
+        return outputs.scores(np.array(as_matrix(predict(read_inputs(batch, rows)))), len(rows))
 
-    return python_inputs.keeping_dtypes(score, inputs, section.dtypes)
+    return python_inputs.with_stable_dtypes(score, inputs, section.dtypes)

@@ -1,4 +1,4 @@
-"""A small sentence encoder, by which the cache finds texts that say the same in other words."""
+"""A small sentence encoder, which lets the cache match paraphrases."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,10 @@ MAX_TOKENS = 128
 
 
 class SentenceEncoder:
-    """Mean-pooled and normalised. A text that is too long for it is like no other."""
+    """Embeds texts, mean-pooled and normalised.
+
+    A text that is too long for the encoder gets a zero vector, so it is similar to no other.
+    """
 
     def __init__(self, folder: Folder, file: str, tokenizer: str, settings: Settings) -> None:
         graph = OnnxGraph(folder, file, None)
@@ -32,7 +35,7 @@ class SentenceEncoder:
     def __call__(self, texts: Sequence[str]) -> tuple[Matrix32, None]:
         try:
             points, truncated = self._transformer.run(self._run, texts)
-        except Exception:  # the model may yet answer these
+        except Exception:  # treat them as misses, since the model may still be able to score them
             return np.zeros((len(texts), self.dimensions), np.float32), None
         points[truncated] = 0
         return np.nan_to_num(points), None

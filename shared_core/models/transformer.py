@@ -19,6 +19,8 @@ INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 
 
 class Transformer:
+    """Tokenises texts, runs a graph on them and, for an encoder, pools the output."""
+
     def __init__(self, graph: OnnxGraph, feature: Text, folder: Folder) -> None:
         names = {tensor.name for tensor in graph.inputs}
         if "input_ids" not in names or not names <= set(INPUTS):
@@ -30,7 +32,7 @@ class Transformer:
         self.tokenizer = tokens.Tokenizer(file, feature.max_tokens, feature.truncation)
 
     def outputs(self, run: Run, field: Field, batch: Batch, rows: Rows) -> NDArray[Any]:
-        """For a field of some rows, which are marked if they were truncated."""
+        """Return the output for a text field of some rows, and flag those that were truncated."""
         result, truncated = self.run(run, field.strings_in(batch, rows))
         if any(truncated):
             batch.outcome["truncated"][rows[truncated]] = True
@@ -39,18 +41,20 @@ class Transformer:
         return result
 
     def run(self, run: Run, texts: Sequence[str]) -> tuple[NDArray[Any], list[bool]]:
-        """A classifier's scores or an encoder's embeddings, and which texts were truncated."""
+        """Return a classifier's scores or an encoder's embeddings, and which texts were cut."""
         ids, truncated = self.tokenizer(texts)
-        groups = list(tokens.by_length(ids)) if self._can_pad else [[at] for at in range(len(ids))]
-        parts = np.concatenate([self._run(run, [ids[at] for at in group]) for group in groups])
+        groups = list(tokens.by_length(ids)) if self._can_pad else [[i] for i in range(len(ids))]
+        parts = np.concatenate([self._run(run, [ids[i] for i in group]) for group in groups])
         result = np.empty_like(parts)
         result[np.concatenate(groups)] = parts
         return result, truncated
 
     def _run(self, run: Run, ids: list[list[int]]) -> NDArray[Any]:
         matrix, mask = tokens.pad(ids)
-        given = dict(zip(INPUTS, (matrix, mask, np.zeros_like(matrix)), strict=True))
-        output = run({t.name: given[t.name].astype(t.dtype, copy=False) for t in self.graph.inputs})
+        tensors = dict(zip(INPUTS, (matrix, mask, np.zeros_like(matrix)), strict=True))
+        output = run(
+            {t.name: tensors[t.name].astype(t.dtype, copy=False) for t in self.graph.inputs}
+        )
         feature = self._feature
         if not feature.encoder:
             return output

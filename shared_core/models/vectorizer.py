@@ -1,4 +1,4 @@
-"""Count and TF-IDF vectorisers, which split and weigh a text exactly as scikit-learn does."""
+"""Count and TF-IDF vectorisers, which split and weight a text exactly as scikit-learn does."""
 
 import re
 import unicodedata
@@ -17,7 +17,7 @@ _SPACES = re.compile(r"\s\s+")
 
 
 class TextVectorizer:
-    """From texts to the `width` columns that the model takes in their place."""
+    """Converts texts to the `width` numeric columns that the model takes."""
 
     def __init__(self, folder: Folder, file: str) -> None:
         self._vocabularies, self.width = read_vocabularies(folder, file)
@@ -30,14 +30,16 @@ class TextVectorizer:
     def __call__(self, texts: Sequence[str]) -> Matrix:
         out = np.zeros((len(texts), self.width))
         for row, text in enumerate(texts):
-            # The folds of a calibrated model have a vocabulary each, and split a text alike.
+            # Each fold of a calibrated model has its own vocabulary, but they share an analyzer.
             terms = {analyzer: split(text) for analyzer, split in self._splitters.items()}
             for vocabulary, positions in zip(self._vocabularies, self._positions, strict=True):
-                given, weighting = terms[vocabulary.analyzer], vocabulary.weighting
-                found = np.fromiter(map(positions.get, given, repeat(-1)), np.int64, len(given))
-                found.sort()
+                text_terms, weighting = terms[vocabulary.analyzer], vocabulary.weighting
+                term_ids = np.fromiter(
+                    map(positions.get, text_terms, repeat(-1)), np.int64, len(text_terms)
+                )
+                term_ids.sort()
                 project(
-                    found,
+                    term_ids,
                     weighting.binary,
                     weighting.sublinear_tf,
                     NORMS[weighting.norm],
@@ -46,14 +48,14 @@ class TextVectorizer:
                     vocabulary.starts,
                     vocabulary.columns,
                     vocabulary.factors,
-                    np.empty(len(found)),
+                    np.empty(len(term_ids)),
                     out[row],
                 )
         return out
 
 
 class Splitter:
-    """From a text to its terms, in no particular order."""
+    """Splits a text into its terms, in no particular order."""
 
     def __init__(self, analyzer: Analyzer) -> None:
         self._analyzer = analyzer
@@ -68,10 +70,10 @@ class Splitter:
             return words if self._longest == 1 else list(map(" ".join, self._ngrams(words)))
         if self._analyzer.analyzer == "char":
             return self._ngrams(_SPACES.sub(" ", text))
-        return [term for word in text.split() for term in self._of_word(word)]
+        return [term for word in text.split() for term in self._word_ngrams(word)]
 
-    def _of_word(self, word: str) -> list[str]:
-        """A word that is too short for any n-gram counts once, whole."""
+    def _word_ngrams(self, word: str) -> list[str]:
+        """Return a word's character n-grams, or the whole word if it is too short for any."""
         return self._ngrams(f" {word} ") or [f" {word} "]
 
     def _normalised(self, text: str) -> str:
@@ -85,6 +87,6 @@ class Splitter:
         return "".join(char for char in text if not unicodedata.combining(char))
 
     def _ngrams(self, items: Any) -> list[Any]:
-        """Slices of a text, or of a list of words."""
+        """Return the n-grams of a text or of a list of words."""
         lengths = range(self._shortest, min(self._longest, len(items)) + 1)
-        return [items[at : at + n] for n in lengths for at in range(len(items) - n + 1)]
+        return [items[i : i + n] for n in lengths for i in range(len(items) - n + 1)]

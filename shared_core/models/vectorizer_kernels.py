@@ -1,4 +1,4 @@
-"""Weighing a text's terms, and multiplying the weights by a sparse matrix."""
+"""Weighting a text's terms, and multiplying the weights by a sparse matrix."""
 
 import math
 from typing import Final
@@ -14,17 +14,17 @@ NORMS = {None: 0, "l1": L1, "l2": L2}
 
 
 @inline
-def _rounded(value: float, single: bool) -> float:
-    return float(np.float32(value)) if single else value
+def _rounded(value: float, is_float32: bool) -> float:
+    return float(np.float32(value)) if is_float32 else value
 
 
 @kernel
 def project(
-    found: Ints,
+    term_ids: Ints,
     binary: bool,
     sublinear: bool,
     norm: int,
-    single: bool,
+    is_float32: bool,
     idf: Floats,
     starts: Ints,
     columns: Ints,
@@ -34,24 +34,24 @@ def project(
 ) -> None:
     """Add to `out` one text's weights, times the CSR matrix `starts`, `columns`, `factors`.
 
-    `found` is sorted, with a term's position in the vocabulary for each time that it occurs, or -1
-    for a term that is not there. `weights` is scratch, as long as `found`.
+    `term_ids` is sorted, and has a term's position in the vocabulary for each occurrence, or -1 for
+    an unknown term. `weights` is scratch of the same length. `is_float32` rounds each step to FP32.
     """
     count, total = 0, 0.0
-    for at, term in enumerate(found):
-        weights[at], count = 0.0, count + 1
-        if at + 1 < len(found) and found[at + 1] == term:
+    for i, term in enumerate(term_ids):
+        weights[i], count = 0.0, count + 1
+        if i + 1 < len(term_ids) and term_ids[i + 1] == term:
             continue
         if term >= 0:
             frequency = 1.0 if binary else float(count)
             if sublinear:
-                frequency = _rounded(_rounded(math.log(frequency), single) + 1, single)
-            weight = weights[at] = _rounded(frequency * idf[term], single)
-            total += _rounded(weight * weight, single) if norm == L2 else abs(weight)
+                frequency = _rounded(_rounded(math.log(frequency), is_float32) + 1, is_float32)
+            weight = weights[i] = _rounded(frequency * idf[term], is_float32)
+            total += _rounded(weight * weight, is_float32) if norm == L2 else abs(weight)
         count = 0
     length = math.sqrt(total) if norm == L2 else total if norm == L1 else 1.0
-    for at, term in enumerate(found):
-        if weights[at]:
-            weight = _rounded(weights[at] / length, single)
+    for i, term in enumerate(term_ids):
+        if weights[i]:
+            weight = _rounded(weights[i] / length, is_float32)
             for entry in range(starts[term], starts[term + 1]):
                 out[columns[entry]] += weight * factors[entry]

@@ -1,4 +1,4 @@
-"""The kinds of array that kernels take. All are C-contiguous; each names its dtype and its rank."""
+"""The array types that kernels take. All are C-contiguous, and each gives its dtype and rank."""
 
 from typing import Annotated, Any
 

@@ -10,20 +10,21 @@ from numba.extending import intrinsic
 
 
 def _prefetch(_: Any, array: Any, offset: Any) -> Any:
-    """`prefetch(array, offset)` starts loading an array's byte at `offset`, and does not wait."""
+    """`prefetch(array, offset)` starts loading the byte at `offset` into the CPU's cache."""
 
     def build(context: Any, builder: Any, _: Any, arguments: Any) -> None:
         data = context.make_array(array)(context, builder, arguments[0]).data
         address = builder.gep(builder.bitcast(data, cgutils.voidptr_t), [arguments[1]])
         kind = ir.FunctionType(ir.VoidType(), [address.type, *[cgutils.int32_t] * 3])
         function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)
-        builder.call(function, [address, *map(cgutils.int32_t, (0, 3, 1))])  # read, keep, data
+        # The constants mean: for reading, with the highest locality, into the data cache.
+        builder.call(function, [address, *map(cgutils.int32_t, (0, 3, 1))])
 
     return numba.void(array, numba.int64), build
 
 
 def _pick(context: Any, condition: Any, yes: Any, no: Any) -> Any:
-    """`pick(condition, yes, no)` never becomes a branch, which a search would mispredict."""
+    """`pick(condition, yes, no)` selects without a branch, which a search would mispredict."""
 
     def build(_: Any, builder: Any, __: Any, arguments: Any) -> Any:
         choice = builder.select(*arguments)

@@ -26,17 +26,18 @@ _SCALARS = {int: numba.int64, float: numba.float64, bool: numba.boolean}
 
 
 def kernel(function: Function) -> Function:
-    """Compile for the annotated types, without the GIL, and keep the machine code on disk.
+    """Compile a function for its annotated types, release the GIL in it, and cache it on disk.
 
-    For one record, calling a kernel costs more than running it, so two checks are left out. Arrays
-    are not reference-counted, which means that a kernel cannot allocate. And arguments are taken to
-    be as annotated, unless NUMBA_BOUNDSCHECK=1 asks for every check.
+    For one record, calling a kernel costs more than running it, so two kinds of overhead are
+    removed. Arrays are not reference-counted, which means that a kernel cannot allocate. And
+    argument types are not checked against the annotations, unless NUMBA_BOUNDSCHECK=1 turns on
+    every check.
     """
     return _compile(function, nogil=True)
 
 
 def atomic_kernel(function: Function) -> Function:
-    """A kernel that keeps the GIL, so that threads can share what it writes without a lock."""
+    """Compile a kernel that holds the GIL, so that threads need no lock for what it writes."""
     return _compile(function, nogil=False)
 
 
@@ -44,18 +45,18 @@ def _compile(function: Function, nogil: bool) -> Function:
     parameters = inspect.signature(function).parameters.values()
     signature = tuple(_numba_type(parameter.annotation) for parameter in parameters)
     jit = numba.njit(nogil=nogil, error_model="numpy", _nrt=False)
-    checked = jit(function)
+    dispatcher = jit(function)
     if not numba.config.BOUNDSCHECK:  # Numba's cache cannot tell the two builds apart
         with contextlib.suppress(RuntimeError):  # no writable folder: compile at each start
-            checked.enable_caching()
+            dispatcher.enable_caching()
     try:
-        entry_point = checked.compile(signature)
+        entry_point = dispatcher.compile(signature)
     except OSError:  # Numba's cache cannot be read or written, as on a full disk
-        checked = jit(function)
-        entry_point = checked.compile(signature)
-    checked.disable_compile()
-    _COMPILED.append(checked)
-    return cast(Function, checked if numba.config.BOUNDSCHECK else entry_point)
+        dispatcher = jit(function)
+        entry_point = dispatcher.compile(signature)
+    dispatcher.disable_compile()
+    _COMPILED.append(dispatcher)
+    return cast(Function, dispatcher if numba.config.BOUNDSCHECK else entry_point)
 
 
 _COMPILED: list[object] = []  # an entry point does not keep its own machine code alive
@@ -69,28 +70,31 @@ def _numba_type(annotation: Any) -> Any:
 
 
 def inline(function: Function) -> Function:
-    """A helper of kernels, merged into each that calls it."""
+    """Compile a helper that is inlined into each kernel that calls it."""
     return cast(Function, numba.njit(inline="always", error_model="numpy", _nrt=False)(function))
 
 
 @inline
 def has_bit(bits: Bits, row: int, index: int) -> bool:
+    """Return bit `index` of a row of `bits`, which is `[rows, 64-bit words]`."""
     return bool(bits[row, index >> 6] >> np.uint64(index & 63) & ONE)
 
 
 @inline
 def set_bit(bits: Bits, row: int, index: int) -> None:
+    """Set bit `index` of a row of `bits`, which is `[rows, 64-bit words]`."""
     bits[row, index >> 6] |= ONE << np.uint64(index & 63)
 
 
 @inline
 def lowest_bit(word: np.uint64) -> int:
+    """Return the index of the lowest bit that is set."""
     return np.int64(trailing_zeros(word))  # type: ignore[return-value]
 
 
 @inline
 def mix(x: np.uint64) -> np.uint64:
-    """SplitMix64's finaliser."""
+    """Hash a 64-bit integer with SplitMix64's finaliser."""
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return x ^ (x >> np.uint64(31))

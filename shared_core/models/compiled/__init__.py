@@ -1,5 +1,6 @@
-"""The `compiled` rung: a graph of tree ensembles, and the arithmetic around them, as kernels.
+"""The `compiled` rung, which runs tree ensembles and the arithmetic around them as kernels.
 
-`translation` reads the graph into steps over *registers*, `[registers, rows]` of FP64. `ensemble`
-reads an operator's trees, `forest` lays them out, and `rung` checks the result before it is used.
+`translation` turns the graph into steps over *registers*, an FP64 array of `[registers, rows]`.
+`ensemble` reads an operator's trees, `forest` lays them out for the kernels, and `rung` checks the
+result against ONNX Runtime before it is used.
 """

@@ -8,11 +8,12 @@ import numpy as np
 from shared_core.native.arrays import Floats, Ints, Matrix, Matrix32, Records, Scores, Words
 from shared_core.native.jit import ONE, inline, kernel, mix
 
+# The opcodes. An instruction has the operands a, b and c, and `numbers` is the constant pool.
 CONSTANT: Final = 0  # numbers[a]
-DOT: Final = 1  # the c registers that numbers[a:] names, times numbers[b:]
+DOT: Final = 1  # the dot product of the c registers listed at numbers[a:] with numbers[b:]
 
-# Of the register a:
-SINGLE: Final = 2  # rounded to FP32
+# Functions of register a:
+ROUND_TO_FP32: Final = 2  # rounded to FP32
 EXP: Final = 3
 LOG: Final = 4
 SQRT: Final = 5
@@ -21,7 +22,7 @@ TRUNCATE: Final = 7
 ABS: Final = 8
 TANH: Final = 9
 
-# Of the registers a and b:
+# Functions of registers a and b:
 ADD: Final = 10
 SUBTRACT: Final = 11
 MULTIPLY: Final = 12
@@ -33,20 +34,21 @@ EQUAL: Final = 17
 LESS: Final = 18
 
 WHERE: Final = 19  # b if a, else c
-LOOK_UP: Final = 20  # a among the c at numbers[b:], from the end if negative; NaN if out of range
+# Indexes numbers[b : b + c] by register a, from the end if negative. NaN if out of range.
+LOOK_UP: Final = 20
 
 # For hashing. These registers and numbers hold the bits of 64-bit integers, which wrap around.
 TO_WORD: Final = 21
 ADD_WORDS: Final = 22
 MULTIPLY_WORDS: Final = 23
-FIND: Final = 24  # the value of the key a, in the hash table of c pairs at numbers[b:]
+FIND: Final = 24  # looks up register a in the hash table of c pairs at numbers[b:]
 
 INSTRUCTION = np.dtype([(name, np.int64) for name in ("op", "out", "a", "b", "c")])
 
 
 @inline
 def _unary(op: int, x: Floats, out: Floats) -> None:
-    if op == SINGLE:
+    if op == ROUND_TO_FP32:
         for row in range(len(out)):
             out[row] = np.float32(x[row])
         return
@@ -89,26 +91,32 @@ def _binary(op: int, x: Floats, y: Floats, out: Floats) -> None:
 
 
 @inline
-def _word(number: float) -> Any:
+def _to_bits(number: float) -> Any:
     return np.float64(number).view(np.uint64)
 
 
 @inline
-def _place(table: Floats, pairs: int, key: np.uint64) -> Any:
-    """Where a key is, or else would be put. Each pair is a key and its value, NaN if it is free."""
+def _probe(table: Floats, pairs: int, key: np.uint64) -> Any:
+    """Return the offset in `table` at which a key is stored, or would be stored.
+
+    The table is a flat array of (key, value) pairs, and a free pair has the value NaN.
+    """
     mask = np.uint64(pairs - 1)
-    at = mix(key) & mask
-    while not math.isnan(table[at + at + ONE]) and _word(table[at + at]) != key:
-        at = (at + ONE) & mask
-    return at + at
+    offset = mix(key) & mask
+    while not math.isnan(table[offset + offset + ONE]) and _to_bits(table[offset + offset]) != key:
+        offset = (offset + ONE) & mask
+    return offset + offset
 
 
 @kernel
 def fill_table(keys: Words, values: Floats, table: Floats) -> None:
-    """`table` is all NaN, with a power of two of pairs, and more of them than there are keys."""
-    for number, key in enumerate(keys):
-        at = _place(table, len(table) // 2, key)
-        table[at], table[at + ONE] = np.uint64(key).view(np.float64), values[number]
+    """Insert `keys` and `values` into `table`, a flat array of (key, value) pairs.
+
+    `table` starts as all NaN. Its number of pairs is a power of two above `len(keys)`.
+    """
+    for i, key in enumerate(keys):
+        offset = _probe(table, len(table) // 2, key)
+        table[offset], table[offset + ONE] = np.uint64(key).view(np.float64), values[i]
 
 
 @inline
@@ -121,17 +129,18 @@ def _hashing(
     elif op == FIND:
         table = numbers[b:]
         for row in range(len(out)):
-            out[row] = table[_place(table, c, _word(x[row])) + ONE]
+            out[row] = table[_probe(table, c, _to_bits(x[row])) + ONE]
     else:
         y = registers[b]
         for row in range(len(out)):
-            first, second = _word(x[row]), _word(y[row])
+            first, second = _to_bits(x[row]), _to_bits(y[row])
             word = first + second if op == ADD_WORDS else first * second
             out[row] = np.uint64(word).view(np.float64)
 
 
 @kernel
 def calculate(code: Annotated[Records, INSTRUCTION, 1], numbers: Floats, registers: Matrix) -> None:
+    """Run the instructions in `code` on `registers`, `[registers, rows]`."""
     for instruction in code:
         op, a, b, c = instruction.op, instruction.a, instruction.b, instruction.c
         out = registers[instruction.out]
@@ -163,7 +172,7 @@ def calculate(code: Annotated[Records, INSTRUCTION, 1], numbers: Floats, registe
 
 @inline
 def _load(matrix: Any, registers: Matrix) -> None:
-    """The first registers are the columns of `matrix`."""
+    """Copy the columns of `matrix` into the first registers."""
     for start in range(0, len(matrix), 8):  # a cache line of each register at a time
         for column in range(matrix.shape[1]):
             part = registers[column, start : start + 8]
@@ -173,16 +182,19 @@ def _load(matrix: Any, registers: Matrix) -> None:
 
 @kernel
 def load32(matrix: Matrix32, registers: Matrix) -> None:
+    """Copy an FP32 input, `[rows, columns]`, into the first of `registers`, `[registers, rows]`."""
     _load(matrix, registers)
 
 
 @kernel
 def load64(matrix: Matrix, registers: Matrix) -> None:
+    """Copy an FP64 input, `[rows, columns]`, into the first of `registers`, `[registers, rows]`."""
     _load(matrix, registers)
 
 
 @kernel
 def unload(outputs: Ints, registers: Matrix, scores: Scores) -> None:
+    """Copy the registers that `outputs` lists into `scores`, `[rows, outputs]`."""
     for row in range(len(scores)):
         for column, register in enumerate(outputs):
             scores[row, column] = registers[register, row]

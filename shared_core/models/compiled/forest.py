@@ -1,4 +1,4 @@
-"""Laying an ensemble out for `tree_kernels`, in memory that is linear in its number of nodes."""
+"""Laying out an ensemble for `tree_kernels`, in memory that is linear in its number of nodes."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,13 +13,16 @@ from shared_core.models.compiled.tree_kernels import GROUP, MAX_EDGES
 from shared_core.native.arrays import Floats, Ints, Matrix
 from shared_core.stages.ladder.base import RungDownError
 
-ROWS_WORTH_A_SWEEP = 24
+MIN_SWEEP_ROWS = 24
 LANES = 128
-"""Rows that the vectorised loop of a sweep takes at once. A remainder would go one by one."""
+"""The rows that a sweep's vectorised loop takes at once.
+
+Rows are padded to a multiple of this, because a remainder would be processed one by one.
+"""
 
 
 class Forest:
-    """A step that reads the registers `inputs`, and adds to those from `first_output` on."""
+    """A program step that reads the registers `inputs` and adds to those from `first_output` on."""
 
     def __init__(self, ensemble: Ensemble, inputs: Ints, first_output: int) -> None:
         level, roots = _levels(ensemble)
@@ -28,36 +31,39 @@ class Forest:
         order = order[level[order] >= 0]
         leaves, splits = order[ensemble.is_leaf[order]], order[~ensemble.is_leaf[order]]
         searches, edges, column, edge = _bins(ensemble, splits, inputs)
-        self._columns = int(column.max(initial=0)) + 1
-        if self._columns >= 1 << 24:
-            raise RungDownError("its trees have too many distinct tests")
+        self._column_count = int(column.max(initial=0)) + 1
+        if self._column_count >= 1 << 24:
+            raise RungDownError("the trees have too many distinct split conditions")
         levels = (int(searches["edges"].max(initial=1)) - 1).bit_length()
-        self._searches = len(searches)
+        self._search_count = len(searches)
         self._bin_rows = partial(kernels.bin_rows, searches, edges, levels)
         self._bin_columns = partial(kernels.bin_columns, searches, edges)
 
         values, outputs = _values(ensemble, leaves, len(roots))
-        depths = np.zeros(len(roots) + 1, np.int64)  # the last tree is the filler: one leaf, of 0
+        # The extra last tree pads incomplete groups. It is a single leaf with the value 0.
+        depths = np.zeros(len(roots) + 1, np.int64)
         np.maximum.at(depths, ensemble.tree, level)
         members = _grouped(outputs, depths)
         groups = np.zeros(len(members), kernels.GROUPS)
         groups["register"] = first_output + outputs[members[:, 0]]
         groups["depth"] = depths[members].max(axis=1)
 
-        words = np.zeros(len(level), np.int64)
-        leaf_words = np.arange(len(values)) << 32 | 255
-        words[leaves] = leaf_words[:-1]
-        words[splits] = (len(values) + 2 * np.arange(len(splits))) << 32 | column << 8 | edge
+        packed_nodes = np.zeros(len(level), np.int64)
+        packed_leaves = np.arange(len(values)) << 32 | 255
+        packed_nodes[leaves] = packed_leaves[:-1]
+        packed_nodes[splits] = (len(values) + 2 * np.arange(len(splits))) << 32 | column << 8 | edge
         children = np.column_stack([ensemble.left[splits], ensemble.right[splits]])
-        groups["roots"] = np.append(words[roots], leaf_words[-1])[members]
-        slots = np.append(leaf_words, words[children]).astype(np.uint64)
+        groups["roots"] = np.append(packed_nodes[roots], packed_leaves[-1])[members]
+        slots = np.append(packed_leaves, packed_nodes[children]).astype(np.uint64)
         self._walk = partial(kernels.walk, groups, slots, values)
 
         self._sweep = None
         sizes = np.bincount(ensemble.tree[order])
         if sizes.max() <= 256:
-            local = np.zeros(len(level), np.int64)
-            local[order] = np.arange(len(order)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+            index_in_tree = np.zeros(len(level), np.int64)
+            index_in_tree[order] = np.arange(len(order)) - np.repeat(
+                np.cumsum(sizes) - sizes, sizes
+            )
             counts = np.bincount(ensemble.tree[splits], minlength=len(roots) + 1)
             leaf_counts = np.append(sizes, 1) - counts
             trees = _records(
@@ -65,27 +71,29 @@ class Forest:
                 np.cumsum(leaf_counts) - leaf_counts,
                 np.cumsum(counts) - counts,
                 counts,
-                np.append(local[roots], 0),
+                np.append(index_in_tree[roots], 0),
             )
-            tests = _records(kernels.SPLIT, column, local[splits], edge, *local[children].T)
+            tests = _records(
+                kernels.SPLIT, column, index_in_tree[splits], edge, *index_in_tree[children].T
+            )
             self._sweep = partial(kernels.sweep, groups, trees[members], tests, values)
 
     def calls_for(self, registers: Matrix) -> list[Callable[[], None]]:
-        """For a few rows: the step as kernels with all their arguments, to be called many times."""
-        bins = np.empty((registers.shape[1], self._columns), np.uint8)
-        places = np.empty(self._searches, np.uint64)
+        """Return this step as kernel calls bound to `registers`, for repeated use on a few rows."""
+        bins = np.empty((registers.shape[1], self._column_count), np.uint8)
+        cursors = np.empty(self._search_count, np.uint64)
         return [
-            partial(self._bin_rows, registers, places, bins),
+            partial(self._bin_rows, registers, cursors, bins),
             partial(self._walk, bins, registers),
         ]
 
     def __call__(self, registers: Matrix) -> None:
         rows = registers.shape[1]
-        if rows < ROWS_WORTH_A_SWEEP:
+        if rows < MIN_SWEEP_ROWS:
             for call in self.calls_for(registers):
                 call()
             return
-        bins = np.empty((self._columns, -(-rows // LANES) * LANES), np.uint8)
+        bins = np.empty((self._column_count, -(-rows // LANES) * LANES), np.uint8)
         self._bin_columns(registers, np.empty(rows, np.uint64), bins)
         if self._sweep:
             self._sweep(bins, np.empty((GROUP, bins.shape[1]), np.uint8), registers)
@@ -101,7 +109,7 @@ def _records(dtype: np.dtype[Any], *columns: Any) -> NDArray[Any]:
 
 
 def _levels(ensemble: Ensemble) -> tuple[Ints, Ints]:
-    """Each node's greatest depth, or -1 if it is never reached; and each tree's root: its first."""
+    """Return each node's greatest depth (-1 if unreachable), and each tree's root (first node)."""
     _, roots = np.unique(ensemble.tree, return_index=True)
     level, nodes = np.full(len(ensemble.tree), -1), roots
     for depth in range(int(np.bincount(ensemble.tree).max()) + 1):
@@ -110,11 +118,11 @@ def _levels(ensemble: Ensemble) -> tuple[Ints, Ints]:
         if not len(nodes):
             return level, roots
         nodes = np.unique(np.append(ensemble.left[nodes], ensemble.right[nodes]))
-    raise RungDownError("one of its trees has a cycle")
+    raise RungDownError("one of the trees has a cycle")
 
 
 def _bins(ensemble: Ensemble, splits: Ints, inputs: Ints) -> tuple[Any, Floats, Ints, Ints]:
-    """The searches and their edges, and each split's column and edge there."""
+    """Return the `SEARCH` records, their sorted edges, and each split's bin column and edge."""
     register, threshold = inputs[ensemble.feature[splits]], ensemble.threshold[splits]
     equal, missing = ensemble.tests_equal[splits], ensemble.missing_goes_right[splits]
     kind = register << 2 | equal << 1 | missing
@@ -140,27 +148,27 @@ def _bins(ensemble: Ensemble, splits: Ints, inputs: Ints) -> tuple[Any, Floats, 
 
 
 def _values(ensemble: Ensemble, leaves: Ints, trees: int) -> tuple[Matrix, Ints]:
-    """The leaves' values, with the filler's last, and the first output of each tree."""
-    number = np.full(len(ensemble.tree), -1)
-    number[leaves] = np.arange(len(leaves))
-    kept = number[ensemble.weight_node] >= 0
-    node, output = ensemble.weight_node[kept], ensemble.weight_output[kept]
+    """Return the leaves' values, with the padding tree's last, and each tree's first output."""
+    leaf_index = np.full(len(ensemble.tree), -1)
+    leaf_index[leaves] = np.arange(len(leaves))
+    is_reachable = leaf_index[ensemble.weight_node] >= 0
+    node, output = ensemble.weight_node[is_reachable], ensemble.weight_output[is_reachable]
     outputs = np.zeros(trees, np.int64)
     outputs[ensemble.tree[node]] = output
     if (outputs[ensemble.tree[node]] == output).all():  # boosting: a tree serves one output
         width, output = 1, np.zeros_like(output)
     else:
         width, outputs = len(ensemble.base), np.zeros_like(outputs)
-    cells = number[node] * width + output
-    values = np.bincount(cells, ensemble.weight[kept], (len(leaves) + 1) * width)
+    cells = leaf_index[node] * width + output
+    values = np.bincount(cells, ensemble.weight[is_reachable], (len(leaves) + 1) * width)
     return values.astype(np.float64).reshape(-1, width), outputs
 
 
 def _grouped(outputs: Ints, depths: Ints) -> NDArray[np.int64]:
-    """`[groups, GROUP]`: trees of one output and of like depth, made up with the filler."""
+    """Return `[groups, GROUP]`: trees with one output and similar depth, padded to full groups."""
     parts = []
     for output in np.unique(outputs):
-        own = np.flatnonzero(outputs == output)
-        own = own[np.argsort(depths[own], kind="stable")]
-        parts.append(np.append(own, np.full(-len(own) % GROUP, len(outputs))))
+        trees = np.flatnonzero(outputs == output)
+        trees = trees[np.argsort(depths[trees], kind="stable")]
+        parts.append(np.append(trees, np.full(-len(trees) % GROUP, len(outputs))))
     return np.concatenate(parts).reshape(-1, GROUP)

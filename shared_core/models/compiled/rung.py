@@ -20,45 +20,56 @@ Function = Callable[[NDArray[Any]], NDArray[Any]]
 
 
 def compile_graph(graph: OnnxGraph, run: Run, examples: NDArray[Any]) -> tuple[TreeProgram, float]:
-    """The program, and the seconds that it takes a row. `run` is the graph on ONNX Runtime."""
+    """Compile a graph and check it. Returns the program and its time per row, in seconds.
+
+    `run` runs the graph on ONNX Runtime, and `examples` is `[rows, width]` of typical inputs.
+
+    Raises:
+        RungDownError: The graph cannot be compiled, or the program disagrees with ONNX Runtime.
+    """
     program = translate(graph, examples.shape[1])
-    (given,) = graph.inputs
+    (graph_input,) = graph.inputs
 
     def expected(matrix: NDArray[Any]) -> NDArray[Any]:
-        parts = matrix[:, None] if given.shape and given.shape[0] else [matrix]
-        return np.concatenate([run({given.name: part}).reshape(len(part), -1) for part in parts])
+        parts = matrix[:, None] if graph_input.shape and graph_input.shape[0] else [matrix]
+        return np.concatenate(
+            [run({graph_input.name: part}).reshape(len(part), -1) for part in parts]
+        )
 
-    matrix = _hard_rows(program, examples)
+    matrix = _edge_case_rows(program, examples)
     try:
-        wanted = expected(matrix)
+        expected_scores = expected(matrix)
     except Exception as error:
         raise RungDownError(f"it could not be checked against ONNX Runtime: {error}") from None
-    tolerance = TOLERANCE * np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
-    for rows in (slice(None), slice(8)):  # many rows and few take different ways
-        found = program(matrix[rows])
-        if found.shape != wanted[rows].shape or not np.allclose(
-            found, wanted[rows], 0, tolerance, equal_nan=True
+    tolerance = TOLERANCE * np.abs(expected_scores[np.isfinite(expected_scores)]).max(initial=1)
+    for rows in (slice(None), slice(8)):  # large and small batches use different kernels
+        scores = program(matrix[rows])
+        if scores.shape != expected_scores[rows].shape or not np.allclose(
+            scores, expected_scores[rows], 0, tolerance, equal_nan=True
         ):
             raise RungDownError("it does not give the scores that ONNX Runtime does")
-    return program, _seconds(program, matrix) / len(matrix)
+    return program, _best_seconds(program, matrix) / len(matrix)
 
 
-def _hard_rows(program: TreeProgram, examples: NDArray[Any]) -> NDArray[Any]:
-    """The examples, mixed. Where trees read a column as it is: at or by a split, or missing."""
+def _edge_case_rows(program: TreeProgram, examples: NDArray[Any]) -> NDArray[Any]:
+    """Return test rows, made by resampling each column of the examples.
+
+    A column that the trees read directly instead gets values at or next to its thresholds, or NaN.
+    """
     random = np.random.default_rng(0)
     shape = CHECKED_ROWS, examples.shape[1]
     matrix = np.take_along_axis(examples, random.integers(len(examples), size=shape), 0)
     for column, thresholds in program.thresholds.items():
         with np.errstate(over="ignore"):
-            own = random.choice(thresholds, CHECKED_ROWS).astype(matrix.dtype)
+            values = random.choice(thresholds, CHECKED_ROWS).astype(matrix.dtype)
         side = random.choice((-np.inf, 0, np.inf), CHECKED_ROWS)
-        towards = np.where(side, side, own)
-        own = np.nextafter(own, towards.astype(matrix.dtype))
-        matrix[:, column] = np.where(random.random(CHECKED_ROWS) < 0.1, np.nan, own)
+        towards = np.where(side, side, values)
+        values = np.nextafter(values, towards.astype(matrix.dtype))
+        matrix[:, column] = np.where(random.random(CHECKED_ROWS) < 0.1, np.nan, values)
     return np.ascontiguousarray(matrix)
 
 
-def _seconds(function: Function, matrix: NDArray[Any]) -> float:
+def _best_seconds(function: Function, matrix: NDArray[Any]) -> float:
     times = []
     for _ in range(3):
         start = time.perf_counter()

@@ -27,7 +27,7 @@ from tests.bundles import feature, write
 
 X, Y = make_classification(1500, 6, n_informative=4, n_classes=3, flip_y=0.2, random_state=0)
 X = X.astype(np.float32)
-HOLED = np.where(np.random.default_rng(0).random(X.shape) < 0.1, np.nan, X)
+WITH_MISSING = np.where(np.random.default_rng(0).random(X.shape) < 0.1, np.nan, X)
 FEATURES = [feature(f"x{n}", optional=True) for n in range(6)]
 
 
@@ -51,12 +51,12 @@ def parts_for(model, classes):
 
 
 MODELS = {
-    "xgboost": (XGBClassifier(n_estimators=11), HOLED, 3),
-    "xgboost, binary": (XGBClassifier(n_estimators=11), HOLED, 2),
-    "xgboost, scores": (XGBRegressor(n_estimators=11), HOLED, 1),
-    "lightgbm": (LGBMClassifier(n_estimators=11, verbose=-1), HOLED, 3),
-    "lightgbm, binary": (LGBMClassifier(n_estimators=11, verbose=-1), HOLED, 2),
-    "lightgbm, scores": (LGBMRegressor(n_estimators=11, verbose=-1), HOLED, 1),
+    "xgboost": (XGBClassifier(n_estimators=11), WITH_MISSING, 3),
+    "xgboost, binary": (XGBClassifier(n_estimators=11), WITH_MISSING, 2),
+    "xgboost, scores": (XGBRegressor(n_estimators=11), WITH_MISSING, 1),
+    "lightgbm": (LGBMClassifier(n_estimators=11, verbose=-1), WITH_MISSING, 3),
+    "lightgbm, binary": (LGBMClassifier(n_estimators=11, verbose=-1), WITH_MISSING, 2),
+    "lightgbm, scores": (LGBMRegressor(n_estimators=11, verbose=-1), WITH_MISSING, 1),
     "forest": (ensemble.RandomForestClassifier(11, random_state=0), X, 3),
     "forest, binary": (ensemble.ExtraTreesClassifier(11, random_state=0), X, 2),
     "boosting": (ensemble.GradientBoostingClassifier(n_estimators=11), X, 3),
@@ -66,28 +66,30 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_each_exporter_in_any_batch_and_on_any_threads(bundle, monkeypatch, name):
+def test_each_exporters_scores_do_not_depend_on_batch_size_or_threads(bundle, monkeypatch, name):
     monkeypatch.setattr("shared_core.models.scorers.SECONDS_WORTH_A_THREAD", 0)
     model, training, classes = MODELS[name]
     folder = bundle(**parts_for(model.fit(training, Y % max(classes, 2)), classes))
     runtime = Runtime.load(folder, threads=1)
     assert runtime.rungs["compiled"] == "up"
-    decisions, cpu = runtime.decide_many(HOLED), Runtime.load(folder, rungs=["cpu"])
+    decisions, cpu = runtime.decide_many(WITH_MISSING), Runtime.load(folder, rungs=["cpu"])
     assert decisions[0].rung == "compiled"
-    assert np.allclose(decisions.probabilities, cpu.decide_many(HOLED).probabilities, 0, 1e-5)
+    assert np.allclose(
+        decisions.probabilities, cpu.decide_many(WITH_MISSING).probabilities, 0, 1e-5
+    )
     for settings in ({"batch_rows": 1}, {"batch_rows": 37}, {"batch_rows": 1000, "threads": 3}):
-        other = Runtime.load(folder, **settings).decide_many(HOLED)
-        assert np.array_equal(other.probabilities, decisions.probabilities)
+        rebatched = Runtime.load(folder, **settings).decide_many(WITH_MISSING)
+        assert np.array_equal(rebatched.probabilities, decisions.probabilities)
 
 
-def random_ensemble(random, dtype, splits, trees, outputs, lopsided):
-    """Every kind of split, with nodes in no order and under any ids."""
+def random_ensemble(random, dtype, splits, trees, outputs, unbalanced):
+    """Return a model with every kind of split and shuffled nodes, and its possible thresholds."""
     numbers = np.append(random.normal(size=splits * 2), [0.0, 1.0, 2.0]).astype(dtype)
     nodes, weights = [], []
     for tree in range(trees):
         leaves, children = [0], {}
         for _ in range(random.integers(splits + 1) if tree else splits):
-            parent = leaves.pop(-1 if lopsided else random.integers(len(leaves)))
+            parent = leaves.pop(-1 if unbalanced else random.integers(len(leaves)))
             children[parent] = 2 * len(children) + 1, 2 * len(children) + 2
             leaves += children[parent]
         for node in [0, *random.permutation(2 * len(children)) + 1]:
@@ -95,31 +97,35 @@ def random_ensemble(random, dtype, splits, trees, outputs, lopsided):
             mode = f"BRANCH_{mode}" if node in children else "LEAF"
             test = random.integers(2), random.choice(numbers), random.integers(2)
             nodes.append((3 * tree, node, mode, *test, *children.get(node, (0, 0))))
-        own = range(outputs) if lopsided else [tree % outputs]
-        weights += [(3 * tree, leaf, k, random.normal()) for leaf in leaves for k in own]
+        tree_outputs = range(outputs) if unbalanced else [tree % outputs]
+        weights += [(3 * tree, leaf, k, random.normal()) for leaf in leaves for k in tree_outputs]
     names = (
         "treeids nodeids modes featureids values missing_value_tracks_true truenodeids falsenodeids"
     )
-    keys = {
+    attributes = {
         f"nodes_{n}": list(c) for n, c in zip(names.split(), zip(*nodes, strict=True), strict=True)
     }
     names = ["treeids", "nodeids", "ids", "weights"]
-    keys |= {f"target_{n}": list(c) for n, c in zip(names, zip(*weights, strict=True), strict=True)}
+    attributes |= {
+        f"target_{n}": list(c) for n, c in zip(names, zip(*weights, strict=True), strict=True)
+    }
     for name in ("nodes_values", "target_weights") if dtype == np.float64 else ():
-        keys[f"{name}_as_tensor"] = numpy_helper.from_array(np.array(keys.pop(name), dtype))
+        attributes[f"{name}_as_tensor"] = numpy_helper.from_array(
+            np.array(attributes.pop(name), dtype)
+        )
     node = helper.make_node(
-        "TreeEnsembleRegressor", ["x"], ["y"], domain="ai.onnx.ml", n_targets=outputs, **keys
+        "TreeEnsembleRegressor", ["x"], ["y"], domain="ai.onnx.ml", n_targets=outputs, **attributes
     )
-    given = helper.make_tensor_value_info(
+    graph_input = helper.make_tensor_value_info(
         "x", helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), [None, 2]
     )
-    result = helper.make_tensor_value_info("y", TensorProto.FLOAT, None)
+    graph_output = helper.make_tensor_value_info("y", TensorProto.FLOAT, None)
     opsets = [helper.make_opsetid("", 17), helper.make_opsetid("ai.onnx.ml", 3)]
-    graph = helper.make_graph([node], "g", [given], [result])
+    graph = helper.make_graph([node], "g", [graph_input], [graph_output])
     return helper.make_model(graph, opset_imports=opsets, ir_version=8), numbers
 
 
-def opened(folder, model):
+def open_graph(folder, model):
     graph = OnnxGraph(Folder(write(folder, onnx=model.SerializeToString())), "model.onnx", None)
     return graph, onnx_session.open_run(graph, onnx_session.CPU, 1, 0)
 
@@ -131,12 +137,12 @@ def opened(folder, model):
     st.integers(1, 3),
     st.booleans(),
 )
-def test_any_trees(tmp_path_factory, seed, dtype, sizes, outputs, lopsided):
+def test_random_trees_match_onnx_runtime(tmp_path_factory, seed, dtype, sizes, outputs, unbalanced):
     random = np.random.default_rng(seed)
-    model, numbers = random_ensemble(random, dtype, *sizes, outputs, lopsided)
-    graph, run = opened(tmp_path_factory.mktemp("trees"), model)
-    beside = [np.nextafter(numbers, dtype(side)) for side in (-9, 9)]
-    matrix = random.choice(np.concatenate([numbers, *beside]), (300, 2))
+    model, numbers = random_ensemble(random, dtype, *sizes, outputs, unbalanced)
+    graph, run = open_graph(tmp_path_factory.mktemp("trees"), model)
+    adjacent = [np.nextafter(numbers, dtype(side)) for side in (-9, 9)]
+    matrix = random.choice(np.concatenate([numbers, *adjacent]), (300, 2))
     matrix[random.random(matrix.shape) < 0.1] = np.nan
     program = translate(graph, 2)
     together = program(matrix)
@@ -144,32 +150,30 @@ def test_any_trees(tmp_path_factory, seed, dtype, sizes, outputs, lopsided):
     assert np.array_equal(together[:9], np.concatenate([program(row[None]) for row in matrix[:9]]))
 
 
-def test_a_lopsided_tree_takes_memory_by_its_nodes(tmp_path):
+def test_an_unbalanced_tree_takes_memory_linear_in_its_nodes(tmp_path):
     model, _ = random_ensemble(np.random.default_rng(0), np.float32, 2000, 1, 1, True)
-    steps = translate(opened(tmp_path, model)[0], 2)._steps
+    steps = translate(open_graph(tmp_path, model)[0], 2)._steps
     (trees,) = (step for step in steps if isinstance(step, forest.Forest))
     assert sum(array.nbytes for array in trees._walk.args) < 20 * 4001
 
 
-def test_what_it_does_not_cover_goes_to_the_cpu_with_the_reason(load):
+def test_an_unsupported_graph_falls_back_to_the_cpu_with_a_reason(load):
     model = make_pipeline(PCA(2), ensemble.RandomForestClassifier(3)).fit(X, Y)
     runtime = load(**parts_for(model, 3))
-    assert (
-        runtime.rungs["compiled"] == "down: its graph has the operator MatMul, which is not covered"
-    )
+    assert runtime.rungs["compiled"] == "down: the graph has the unsupported operator MatMul"
     assert runtime.decide(X[0]).rung == "cpu"
     assert load().rungs["compiled"] == "down: it is for tree ensembles, and the graph has none"
 
 
-def test_it_is_used_only_where_it_agrees(load, monkeypatch):
-    # Wrong only at a split's very threshold, where the examples never fall.
+def test_the_rung_is_down_if_it_disagrees_with_onnx_runtime(load, monkeypatch):
+    # This makes the program wrong only exactly at a threshold, where no example falls.
     monkeypatch.setattr("shared_core.models.compiled.ensemble.LT", 99)
     runtime = load(**parts_for(XGBClassifier(n_estimators=5).fit(X, Y), 3))
     assert "does not give the scores" in runtime.rungs["compiled"]
     assert runtime.decide(X[0]).rung == "cpu"
 
 
-def test_a_graph_with_a_batch_of_one_is_compiled_for_any(load):
+def test_a_graph_with_a_batch_size_of_one_is_compiled_for_any_batch_size(load):
     parts = parts_for(XGBClassifier(n_estimators=5).fit(X, Y), 3)
     model = onnx.load_from_string(parts["onnx"])
     model.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 1

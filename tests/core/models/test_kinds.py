@@ -1,4 +1,4 @@
-"""Multi-label models, scores, and the encodings. Each model here gives back its input."""
+"""Multi-label models, score models, and feature encodings. Each model here returns its input."""
 
 import io
 import zlib
@@ -71,7 +71,7 @@ def test_scores_without_bands(load):
     assert load(onnx=identity(1), model=model, actions=None).decide([2]).scores == {"score": 2}
 
 
-def test_bands(load):
+def test_bands_map_a_score_to_an_action(load):
     bands = [
         {"score": "risk", "below": 1, "action": "allow"},
         {"score": "risk", "below": 5, "action": "review"},
@@ -123,7 +123,9 @@ AB = {"type": "category", "values": ["a", "b"]}
         (AB | {"default": "b"}, None, [0, 1]),
     ],
 )
-def test_encodings(load, monkeypatch, large, keys, value, encoded):
+def test_each_encoding_gives_the_expected_model_input(
+    load, monkeypatch, large, keys, value, encoded
+):
     if large:
         monkeypatch.setattr(layout, "MAX_ENUM_VALUES", 0)
         monkeypatch.setattr(layout, "MAPPED_FROM_BYTES", 0)

@@ -1,4 +1,4 @@
-"""Classifiers as people export them."""
+"""ONNX classifiers, as the common exporters write them."""
 
 import os
 import subprocess
@@ -49,7 +49,7 @@ def export(model):
     ],
     ids=lambda model: type(model).__name__,
 )
-def test_exporters_defaults(load, model, count):
+def test_each_exporters_default_output_is_served(load, model, count):
     model.fit(X, Y % count)
     classes = ["allow", "block", "review"][:count]
     runtime = load(
@@ -60,7 +60,7 @@ def test_exporters_defaults(load, model, count):
     assert calls == [len(X)]
 
 
-def test_trees_score_a_record_alike_in_any_batch(load):
+def test_trees_give_a_record_the_same_scores_in_any_batch(load):
     model = RandomForestClassifier(200, min_samples_leaf=9, random_state=0).fit(X, Y % 2)
     runtime = load(
         {"threads": 2},
@@ -68,8 +68,8 @@ def test_trees_score_a_record_alike_in_any_batch(load):
         features=NUMBERS,
         cache={"mode": "off"},
     )
-    alone = [list(runtime.decide(row).probabilities.values()) for row in X]
-    assert runtime.decide_many(X).probabilities.tolist() == alone
+    separate = [list(runtime.decide(row).probabilities.values()) for row in X]
+    assert runtime.decide_many(X).probabilities.tolist() == separate
 
 
 def test_a_pipeline_with_an_input_for_each_column(load):
@@ -89,7 +89,7 @@ def test_a_pipeline_with_an_input_for_each_column(load):
     )
 
 
-def test_classes_in_the_wrong_order(load):
+def test_classes_in_the_wrong_order_are_refused(load):
     model = LogisticRegression().fit(X[:, :1], np.where(Y, "allow", "block"))
     with pytest.raises(
         BundleError, match=r"gives \['allow', 'block'\]; list model.classes in that"
@@ -119,7 +119,7 @@ def test_classes_in_the_wrong_order(load):
         ),
     ],
 )
-def test_shapes_and_types(load, text, scores):
+def test_graphs_of_various_shapes_and_dtypes_are_served(load, text, scores):
     amounts = np.array([[-2.0], [0], [3]])
     decisions = load(onnx=graph(f"g {text}"), model={"scores": scores}).decide_many(amounts)
     block = 1 / (1 + np.exp(-amounts))
@@ -127,7 +127,7 @@ def test_shapes_and_types(load, text, scores):
 
 
 @pytest.mark.parametrize(
-    ("parts", "words"),
+    ("parts", "message"),
     [
         (
             {"onnx": graph("g (float[N, 1] x) => (float[N, 1] y) { y = Neg(x) }")},
@@ -146,16 +146,18 @@ def test_shapes_and_types(load, text, scores):
         ({"model": {"input": "z"}}, "no input 'z'"),
     ],
 )
-def test_a_model_that_does_not_fit(load, parts, words):
-    with pytest.raises(BundleError, match=words):
+def test_a_model_that_does_not_fit_the_manifest_is_refused(load, parts, message):
+    with pytest.raises(BundleError, match=message):
         load(**parts)
 
 
 def test_an_ambiguous_output_must_be_named(load):
-    two = graph("g (float[N, 1] x) => (float[N, 1] a, float[N, 1] b) { a = Sigmoid(x) b = Neg(x) }")
+    two_outputs = graph(
+        "g (float[N, 1] x) => (float[N, 1] a, float[N, 1] b) { a = Sigmoid(x) b = Neg(x) }"
+    )
     with pytest.raises(BundleError, match=r"model\.output"):
-        load(onnx=two)
-    assert load(onnx=two, model={"output": "a"}).decide([3]).action == "block"
+        load(onnx=two_outputs)
+    assert load(onnx=two_outputs, model={"output": "a"}).decide([3]).action == "block"
 
 
 def test_rows_that_influence_each_other_run_one_by_one(load, caplog):

@@ -36,7 +36,7 @@ def test_on_a_full_disk_a_kernel_compiles_without_the_cache(tmp_path):
 
 def test_with_the_jit_disabled_a_command_says_why_it_cannot_run(bundle):
     main = "from laya_plugins.cli import main; main()"
-    ended = run("-c", main, "check", bundle(), NUMBA_DISABLE_JIT="1")
-    assert ended.returncode != 0
-    assert b"NUMBA_DISABLE_JIT is set" in ended.stderr
-    assert b"Traceback" not in ended.stderr
+    result = run("-c", main, "check", bundle(), NUMBA_DISABLE_JIT="1")
+    assert result.returncode != 0
+    assert b"NUMBA_DISABLE_JIT is set" in result.stderr
+    assert b"Traceback" not in result.stderr
