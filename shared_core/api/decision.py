@@ -1,4 +1,4 @@
-"""What a caller gets back. The client imports this, so it stays free of the runtime."""
+"""`Decision` and `Decisions`. The client imports these, so they must not import the runtime."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, overload
@@ -13,7 +13,27 @@ Source = Literal["model", "exact", "similar", "rule", "fallback"]
 
 
 class Decision(msgspec.Struct, frozen=True, gc=False):
-    """The answer for one record, and why it was given."""
+    """The result for one record: its action, and what produced it.
+
+    Attributes:
+        id: A unique id for this decision.
+        action: The chosen action. None if the record failed, or if a model of labels or scores
+            leads to no action.
+        labels: The output of a model of labels, otherwise None.
+        scores: The output of a model of scores, otherwise None.
+        confidence: The probability of the best class that the rules allow. None if the model did
+            not answer.
+        probabilities: The probability of every class. None if the model did not answer.
+        source: What answered: the model, a cache hit ("exact" or "similar"), a rule or the
+            fallback. None if the record failed.
+        rung: The rung that computed the scores, or "rules" if none did.
+        gated: Whether a gate chose the action.
+        rules: The names of the rules that matched, in file order.
+        flags: The flags that were set.
+        version: The bundle's version label.
+        digest: The hash of the bundle's contents.
+        error: Why the record failed, or None.
+    """
 
     id: str
     action: str | None
@@ -31,12 +51,23 @@ class Decision(msgspec.Struct, frozen=True, gc=False):
     error: str | None
 
     def to_dict(self) -> dict[str, Any]:
-        """The decision as plain data, ready for JSON."""
+        """Convert the decision to plain data.
+
+        Returns:
+            A dict with one key for each field, ready to be written as JSON.
+        """
         return msgspec.structs.asdict(self)
 
 
 class Decisions(Sequence[Decision]):
-    """The decisions for several records, in their order, with the common fields as columns."""
+    """A sequence with one `Decision` for each record of a request, in the same order.
+
+    The most used fields are also available as columns: `actions`, `sources` and `probabilities`.
+
+    Args:
+        decisions: One decision for each record.
+        probabilities: The model's outputs, as `[records, classes]`.
+    """
 
     def __init__(
         self,
@@ -50,17 +81,17 @@ class Decisions(Sequence[Decision]):
 
     @property
     def actions(self) -> list[str | None]:
-        """Each record's action; `None` where it has none."""
+        """The action of each record, or None for a record that has no action."""
         return [decision.action for decision in self]
 
     @property
     def sources(self) -> list[Source | None]:
-        """What answered each record; `None` where it failed."""
+        """The source of each decision, or None for a record that failed."""
         return [decision.source for decision in self]
 
     @property
     def probabilities(self) -> NDArray[np.float32]:
-        """`[records, classes]`, as the model gave them; NaN where it did not answer."""
+        """The model's outputs as `[records, classes]`, with NaN where the model did not answer."""
         return self._probabilities
 
     def __len__(self) -> int:
@@ -80,7 +111,7 @@ class Decisions(Sequence[Decision]):
         return self._decisions[row]
 
     def _errors(self) -> dict[int, LayaError]:
-        """The error of each row that has no answer, for answers that the executor has made."""
+        """Return the error of each failed row. Only results made by the executor have these."""
         return self._row_errors
 
     def _confidences(self) -> NDArray[np.float32]:
@@ -97,7 +128,11 @@ class Decisions(Sequence[Decision]):
 
 
 def keeps_errors(errors: str) -> bool:
-    """Reads the `errors` argument that every `decide_many` takes."""
+    """Return whether the `errors` argument of a `decide_many` method is "keep".
+
+    Raises:
+        ValueError: `errors` is neither "raise" nor "keep".
+    """
     if errors not in ("raise", "keep"):
         raise ValueError(f'errors must be "raise" or "keep", not {errors!r}')
     return errors == "keep"

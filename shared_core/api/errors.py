@@ -1,4 +1,4 @@
-"""The errors that callers see. Each knows its status code on gRPC and on HTTP."""
+"""The errors that callers see. Each class has its gRPC and HTTP status codes."""
 
 import difflib
 import re
@@ -11,7 +11,12 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
 
 
 class LayaError(Exception):
-    """The base of every error raised here. Its text begins `[ErrorName]`."""
+    """The base class of the runtime's and the client's errors. Its text begins `[ErrorName]`.
+
+    Attributes:
+        grpc_code: The name of the gRPC status code that a server answers with.
+        http_status: The HTTP status code that a server answers with.
+    """
 
     grpc_code: ClassVar[str] = "INTERNAL"
     http_status: int = 500
@@ -22,7 +27,7 @@ class LayaError(Exception):
 
     @property
     def message(self) -> str:
-        """The text without its `[ErrorName]`."""
+        """The error's text without the `[ErrorName]` prefix."""
         return super().__str__()
 
     def __str__(self) -> str:
@@ -76,7 +81,7 @@ class DeadlineExceeded(Unavailable):
 
 
 class BundleError(LayaError):
-    """A bundle cannot be loaded as it is, or with these settings."""
+    """A bundle is invalid, or cannot be loaded with the given settings."""
 
 
 def at_row(error: Error, row: int) -> Error:
@@ -93,45 +98,50 @@ def at_place(error: Error, place: str | None) -> Error:
 
 
 def too_large(message: str) -> InvalidInput:
-    """An `InvalidInput` for input past a size limit, which HTTP tells apart."""
+    """Make an `InvalidInput` for input that exceeds a size limit. Its HTTP status is 413."""
     error = InvalidInput(message)
     error.http_status = 413
     return error
 
 
 def overloaded(limit: int) -> Overloaded:
+    """Make the error for a queue that already holds `limit` records."""
     return Overloaded(f"over {limit:,} records are waiting (max_queue_rows); try again")
 
 
 def from_text(text: str) -> LayaError | None:
-    """The error whose text this is, even where a platform has put words of its own in front."""
-    sent = (InvalidInput, RuleConflict, Unauthorized, UnknownModel, Overloaded, Unavailable)
-    kinds = {kind.__name__: kind for kind in sent}
-    found = re.search(rf"\[({'|'.join(kinds)})\] (.*)", text, re.DOTALL)
-    return kinds[found[1]](found[2]) if found else None
+    """Rebuild an error from its text, ignoring any prefix that a platform added.
+
+    Returns:
+        The error, or None if the text does not name an error that servers send.
+    """
+    server_errors = (InvalidInput, RuleConflict, Unauthorized, UnknownModel, Overloaded, Unavailable)
+    classes_by_name = {error_class.__name__: error_class for error_class in server_errors}
+    match = re.search(rf"\[({'|'.join(classes_by_name)})\] (.*)", text, re.DOTALL)
+    return classes_by_name[match[1]](match[2]) if match else None
 
 
 def show(value: object) -> str:
-    """A caller's value for a message: escaped, and short whatever its size."""
+    """Format a caller's value for an error message: escaped, and at most 60 characters long."""
     try:
         text = repr(value[:80] if isinstance(value, str | bytes | list) else value)
-    except (ValueError, RecursionError):  # thousands of digits, or of levels
+    except (ValueError, RecursionError):  # too many digits, or nested too deeply
         return f"a huge {type(value).__name__}"
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
 def printable(text: str) -> str:
-    """With control codes escaped, so that a terminal shows them and does not obey them."""
-    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
+    """Escape control characters, so that a terminal displays them instead of acting on them."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown word: the nearest known one, or else the choices."""
+    """Return a hint for an unknown word: the closest known word, or else a list of the choices."""
     choices = list(known)
     if nearest := difflib.get_close_matches(word[:100], choices, n=1):
         return f"did you mean {nearest[0]!r}?"
-    more = ", ..." if len(choices) > 12 else ""
+    ellipsis = ", ..." if len(choices) > 12 else ""
     names = (
         name if name.isprintable() and len(name) <= 60 else show(name) for name in choices[:12]
     )
-    return f"expected one of: {', '.join(names)}{more}"
+    return f"expected one of: {', '.join(names)}{ellipsis}"

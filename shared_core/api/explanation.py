@@ -1,4 +1,4 @@
-"""A decision with its reasons. The client imports this, so it stays free of the runtime."""
+"""`Explanation` and its parts. The client imports these, so they must not import the runtime."""
 
 import json
 from collections.abc import Iterator
@@ -10,18 +10,18 @@ from shared_core.api.decision import Decision
 
 
 class Check(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A condition, or a part of one."""
+    """The result of evaluating a condition, or one of its sub-conditions, for a record."""
 
     text: str
     result: bool | None
-    """`None` if it is unknown."""
+    """None if the result is unknown, because a value that the condition reads is missing."""
     values: dict[str, Any] = {}
-    """Of the names that it reads, if it has no parts."""
+    """The value of each name that the condition reads. Empty if it has `parts`."""
     parts: tuple["Check", ...] = ()
 
 
 class Verdict(msgspec.Struct, frozen=True):
-    """What became of a rule or a gate."""
+    """Whether a rule or a gate matched a record, with its evaluated condition and its effects."""
 
     name: str
     matched: bool
@@ -31,6 +31,8 @@ class Verdict(msgspec.Struct, frozen=True):
 
 
 class Counterfactual(msgspec.Struct, frozen=True):
+    """A new `value` for one `feature`, and the different answer that the record then gets."""
+
     feature: str
     value: Any
     action: str | None
@@ -38,81 +40,95 @@ class Counterfactual(msgspec.Struct, frozen=True):
 
 
 class Explanation(Decision, frozen=True):
-    """A `Decision`, and how it came about. `print` it to read it."""
+    """A `Decision` with the steps that led to it. `print` it to get a readable report.
+
+    Attributes:
+        inputs: The parsed feature values with defaults filled in, and any window totals.
+        rule_checks: The result of each rule.
+        mask: For each action, the rules that forbid it.
+        masked_scores: The `probabilities`, with 0 for forbidden actions.
+        gate_checks: The result of each gate. Empty if the model did not run.
+        reason: Which step chose the action, in words.
+        counterfactuals: Changes to one feature that give another answer, smallest first.
+        unsearched: The features that the search for counterfactuals had no time to try.
+    """
 
     inputs: dict[str, Any] = msgspec.field(default_factory=dict)
     rule_checks: tuple[Verdict, ...] = ()
     mask: dict[str, tuple[str, ...]] = msgspec.field(default_factory=dict)
-    """For each action, the rules that forbid it."""
     masked_scores: dict[str, float] | None = None
     gate_checks: tuple[Verdict, ...] = ()
     reason: str = ""
     counterfactuals: tuple[Counterfactual, ...] = ()
     unsearched: tuple[str, ...] = ()
-    """The features that there was no time to try changing."""
 
     def to_dict(self) -> dict[str, Any]:
+        """Convert the explanation to plain data.
+
+        Returns:
+            A dict with one key for each field. Nested checks and counterfactuals become dicts too.
+        """
         return msgspec.to_builtins(self)  # type: ignore[no-any-return]
 
     def __str__(self) -> str:
-        # What cannot be printed is escaped, or a caller's text could pass for a line of ours.
+        # Escape unprintable characters, so that a caller's text cannot fake a line of the report.
         return "\n".join(
             "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
-            for line in _lines(self)
+            for line in _report_lines(self)
         )
 
 
-def _show(value: Any) -> str:
+def _format_value(value: Any) -> str:
     text = "missing" if value is None else json.dumps(value, ensure_ascii=False)
     text = text.removesuffix(".0")
     return text if len(text) <= 70 else f"{text[:67]}..."
 
 
-def _answer(own: Explanation | Counterfactual) -> str:
-    return " + ".join(dict.fromkeys(filter(None, [own.action, *(own.labels or ())]))) or "no action"
+def _format_answer(result: Explanation | Counterfactual) -> str:
+    return " + ".join(dict.fromkeys(filter(None, [result.action, *(result.labels or ())]))) or "no action"
 
 
-def _lines(own: Explanation) -> Iterator[str]:
-    yield own.error or f"{_answer(own)}: {own.reason}"
-    yield f"version {own.version}, digest {own.digest[:12]}" + (
-        f", flags {', '.join(own.flags)}" if own.flags else ""
+def _report_lines(explanation: Explanation) -> Iterator[str]:
+    yield explanation.error or f"{_format_answer(explanation)}: {explanation.reason}"
+    yield f"version {explanation.version}, digest {explanation.digest[:12]}" + (
+        f", flags {', '.join(explanation.flags)}" if explanation.flags else ""
     )
-    scores = own.probabilities or own.scores or {}
-    masked = {name: f" -> {score:.4g}" for name, score in (own.masked_scores or {}).items()}
+    scores = explanation.probabilities or explanation.scores or {}
+    masked = {name: f" -> {score:.4g}" for name, score in (explanation.masked_scores or {}).items()}
     sections = {
-        "Values": [f"{name} = {_show(value)}" for name, value in own.inputs.items()],
-        "Rules": [line for verdict in own.rule_checks for line in _verdict(verdict)],
+        "Values": [f"{name} = {_format_value(value)}" for name, value in explanation.inputs.items()],
+        "Rules": [line for verdict in explanation.rule_checks for line in _verdict_lines(verdict)],
         "Mask": [
             f"{action}: {'forbidden by ' + ', '.join(rules) if rules else 'allowed'}"
-            for action, rules in own.mask.items()
+            for action, rules in explanation.mask.items()
         ],
-        f"Scores on {own.rung}{', before and after the mask' if masked else ''}": [
+        f"Scores on {explanation.rung}{', before and after the mask' if masked else ''}": [
             f"{name}: {score:.4g}{masked.get(name, '')}"
             for name, score in sorted(scores.items(), key=lambda pair: -pair[1])
         ],
-        "Gates": [line for verdict in own.gate_checks for line in _verdict(verdict)],
+        "Gates": [line for verdict in explanation.gate_checks for line in _verdict_lines(verdict)],
         "The smallest changes that give another answer": [
-            f"{c.feature}: {_show(own.inputs[c.feature])} -> {_show(c.value)} gives {_answer(c)}"
-            for c in own.counterfactuals
+            f"{change.feature}: {_format_value(explanation.inputs[change.feature])} -> {_format_value(change.value)} gives {_format_answer(change)}"
+            for change in explanation.counterfactuals
         ]
-        or ["none was found"] * bool(own.inputs and not own.error),
-        "Not tried, for lack of time": own.unsearched,
+        or ["none was found"] * bool(explanation.inputs and not explanation.error),
+        "Not tried, for lack of time": explanation.unsearched,
     }
     for title, lines in sections.items():
         if lines:
             yield from ("", title, *(f"  {line}" for line in lines))
 
 
-def _verdict(verdict: Verdict) -> Iterator[str]:
+def _verdict_lines(verdict: Verdict) -> Iterator[str]:
     state = f"matched, so {verdict.then}" if verdict.matched else "did not match"
-    settled = f" (if_missing: {verdict.if_missing})" if verdict.when.result is None else ""
-    yield f"{verdict.name}: {state}{settled}"
-    yield from _check(verdict.when, "  ")
+    if_missing_note = f" (if_missing: {verdict.if_missing})" if verdict.when.result is None else ""
+    yield f"{verdict.name}: {state}{if_missing_note}"
+    yield from _check_lines(verdict.when, "  ")
 
 
-def _check(check: Check, indent: str) -> Iterator[str]:
+def _check_lines(check: Check, indent: str) -> Iterator[str]:
     result = {True: "true", False: "false", None: "unknown"}[check.result]
-    values = ", ".join(f"{name} = {_show(value)}" for name, value in check.values.items())
+    values = ", ".join(f"{name} = {_format_value(value)}" for name, value in check.values.items())
     yield f"{indent}{result:8}{check.text}{f'    ({values})' if values else ''}"
     for part in check.parts:
-        yield from _check(part, indent + "  ")
+        yield from _check_lines(part, indent + "  ")

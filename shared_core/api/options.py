@@ -14,5 +14,5 @@ class RequestOptions(NamedTuple):
 
     @classmethod
     def read(cls, is_set: Callable[[str], bool]) -> "RequestOptions":
-        """Build the options by asking `is_set` about each one's name."""
+        """Build the options by calling `is_set` with the name of each one."""
         return cls(**{name: is_set(name) for name in cls._fields})

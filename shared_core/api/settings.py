@@ -1,4 +1,4 @@
-"""What belongs to a deployment rather than to a bundle."""
+"""The settings: options that belong to a deployment rather than to a bundle."""
 
 import logging
 import os
@@ -20,7 +20,7 @@ _PATHS = ("candidate", "profiles", "trace_dir", "snapshot_dir")
 _SECRETS = ("api_key", "trace_key", "redis_url")
 
 ANY_TIME = 1e10
-"""As `max_skew_seconds`, for a file of records."""
+"""A `max_skew_seconds` large enough to accept the old timestamps in a file of records."""
 
 Positive = Annotated[int, msgspec.Meta(gt=0)]
 AboveZero = Annotated[float, msgspec.Meta(gt=0, le=1e9)]
@@ -84,19 +84,25 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     max_condition_depth: Annotated[int, msgspec.Meta(gt=0, le=200)] = 64
 
     @classmethod
-    def resolve(cls, **given: Any) -> Self:
-        """Keywords first, then `LAYA_PLUGINS_<NAME>` in the environment, then the defaults."""
-        chosen = cls._environment() | {k: v for k, v in given.items() if v is not None}
-        if unknown := given.keys() - set(cls.__struct_fields__):
+    def resolve(cls, **keywords: Any) -> Self:
+        """Build the settings from keywords, then `LAYA_PLUGINS_<NAME>` variables, then defaults.
+
+        A keyword whose value is None counts as not given.
+
+        Raises:
+            BundleError: A setting is unknown or has an invalid value.
+        """
+        values = cls._read_environment() | {k: v for k, v in keywords.items() if v is not None}
+        if unknown := keywords.keys() - set(cls.__struct_fields__):
             name = min(unknown)
             raise BundleError(f"unknown setting {name!r}; {suggest(name, cls.__struct_fields__)}")
-        chosen = {name: _typed(name, value) for name, value in chosen.items()}
+        values = {name: _parse_setting(name, value) for name, value in values.items()}
         try:
-            settings = msgspec.convert(chosen, cls, strict=False)
+            settings = msgspec.convert(values, cls, strict=False)
         except msgspec.ValidationError as error:
-            what, _, name = str(error).rstrip("`").partition(" - at `$.")
+            problem, _, name = str(error).rstrip("`").partition(" - at `$.")
             name = name.partition("[")[0]
-            raise BundleError(f"setting {name} (or {ENV_PREFIX}{name.upper()}): {what}") from None
+            raise BundleError(f"setting {name} (or {ENV_PREFIX}{name.upper()}): {problem}") from None
         for rung in settings.rungs or ():
             if rung not in RUNGS:
                 raise BundleError(f"setting rungs: no rung {rung!r}; {suggest(rung, RUNGS)}")
@@ -107,11 +113,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         if list(settings.canary_steps) != sorted(settings.canary_steps):
             raise BundleError("setting canary_steps must rise, as in 0.01,0.1,0.5")
         if bool(settings.grpc_tls_cert) != bool(settings.grpc_tls_key):
-            raise BundleError("settings grpc_tls_cert and grpc_tls_key go together; give both")
+            raise BundleError("settings grpc_tls_cert and grpc_tls_key need each other; give both")
         return settings
 
     @classmethod
-    def _environment(cls) -> dict[str, Any]:
+    def _read_environment(cls) -> dict[str, Any]:
         names = {ENV_PREFIX + name.upper(): name for name in cls.__struct_fields__}
         for variable in os.environ:
             if variable.startswith(ENV_PREFIX) and variable not in {*names, f"{ENV_PREFIX}BUNDLE"}:
@@ -119,23 +125,26 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         return {name: value for key, name in names.items() if (value := os.environ.get(key))}
 
     def as_environment(self) -> dict[str, str]:
-        """The variables from which another process resolves these same settings."""
+        """Return the environment variables that give another process these same settings."""
         values = msgspec.structs.asdict(self).items()
-        return {ENV_PREFIX + name.upper(): _text(own) for name, own in values if own is not None}
+        return {ENV_PREFIX + name.upper(): _format_setting(value) for name, value in values if value is not None}
 
     def offline(self) -> Self:
-        """For a tool that loads a bundle only to look at it, and so must leave nothing behind."""
-        nowhere = dict.fromkeys(["trace_dir", "snapshot_dir", "redis_url"])
-        return msgspec.structs.replace(self, **nowhere, pin_cores=False, max_skew_seconds=ANY_TIME)
+        """Return settings for an offline tool, which must have no side effects.
+
+        They have no trace, snapshots, Redis or core pinning, and they accept any timestamp.
+        """
+        no_storage = dict.fromkeys(["trace_dir", "snapshot_dir", "redis_url"])
+        return msgspec.structs.replace(self, **no_storage, pin_cores=False, max_skew_seconds=ANY_TIME)
 
     def __repr__(self) -> str:
         secrets = {name: "..." for name in _SECRETS if getattr(self, name)}
         return f"Settings({msgspec.structs.asdict(self) | secrets})"
 
 
-def _typed(name: str, value: Any) -> Any:
+def _parse_setting(name: str, value: Any) -> Any:
     if name in _PATHS and isinstance(value, str | os.PathLike):
-        return str(Path(value).expanduser().absolute())  # a replica starts in another folder
+        return str(Path(value).expanduser().absolute())  # replicas have another working directory
     if name in ("rungs", "canary_steps", "model") and isinstance(value, str):
         return value.replace(",", " ").split()
     if name == "stage_budgets_ms" and isinstance(value, str):
@@ -144,7 +153,7 @@ def _typed(name: str, value: Any) -> Any:
     return value
 
 
-def _text(value: Any) -> str:
+def _format_setting(value: Any) -> str:
     if isinstance(value, dict):
-        return ",".join(f"{key}={own}" for key, own in value.items())
+        return ",".join(f"{key}={item}" for key, item in value.items())
     return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)

@@ -1,1 +1,1 @@
-"""The audit trail: `entries` says what a line holds, and `chain` how lines are bound together."""
+"""The audit trail. `entries` defines what a line holds, and `chain` how lines are hash-chained."""

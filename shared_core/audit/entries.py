@@ -1,4 +1,4 @@
-"""What the trace says of each decision."""
+"""The trace's entry for each decision, and the `Tracer` that writes the entries."""
 
 import copy
 import datetime
@@ -25,6 +25,8 @@ from shared_core.stages.parse.fields import Field
 
 
 class Entry(Decision, frozen=True, omit_defaults=True, tag_field="type", tag="decision"):
+    """One decision as a line of the trace. `docs/audit.md` describes the fields."""
+
     time: str
     model: str
     model_digest: str
@@ -32,9 +34,9 @@ class Entry(Decision, frozen=True, omit_defaults=True, tag_field="type", tag="de
     inputs: dict[str, Any]
     redacted: tuple[str, ...] = ()
     entry: str | None = None
-    """In a similarity cache: the key that its scores are stored under."""
+    """With a similarity cache, the key under which the record's scores are stored."""
     similar_to: str | None = None
-    """For a similar hit: the `entry` that it came from."""
+    """For a similar hit, the `entry` whose scores were reused."""
     counts: dict[str, float | None] | None = None
     counted_at: float | None = None
 
@@ -43,14 +45,14 @@ _encode = msgspec.json.Encoder().encode
 
 
 def hidden(value: Any, key: str | None) -> str | None:
-    """A sensitive value as the trace has it."""
+    """Return what the trace stores for a sensitive value: a keyed hash, or None without a key."""
     if key is None or value is None:
         return None
     return chain.hasher(key, b"values")(json.dumps(value).encode())[:32].decode()
 
 
 class Tracer:
-    """One bundle's way into the trace."""
+    """Queues one bundle's decided batches for the trace, and encodes them as lines."""
 
     def __init__(
         self,
@@ -58,39 +60,45 @@ class Tracer:
         manifest: Manifest,
         fields: Sequence[Field],
         reporter: Reporter,
-        subject: CacheSpec,
+        cache_spec: CacheSpec,
         model_digest: str,
     ) -> None:
         self._writer, self._key, self._reporter = writer, writer.key, reporter
-        self._bundle = manifest.name, model_digest
-        self._ids = [field for field in fields if field.type == "id"]
-        self._inputs = [field for field in fields if field.type != "id"]
+        self._model_name_and_digest = manifest.name, model_digest
+        self._id_fields = [field for field in fields if field.type == "id"]
+        self._input_fields = [field for field in fields if field.type != "id"]
         self._redacted = tuple(field.name for field in fields if field.feature.sensitive)
-        self._subject = subject if manifest.cache.mode == "similar" else None
-        self._hides_entries = any(field.in_model and field.feature.sensitive for field in fields)
-        sums = (own for own in manifest.features if isinstance(own, Sum))
-        self._secret_sums = {own.name for own in sums if own.of in self._redacted}
-        """The first of a sum is the value itself."""
+        self._cache_spec = cache_spec if manifest.cache.mode == "similar" else None
+        self._redacts_cache_keys = any(field.in_model and field.feature.sensitive for field in fields)
+        sums = (feature for feature in manifest.features if isinstance(feature, Sum))
+        self._sensitive_sums = {feature.name for feature in sums if feature.of in self._redacted}
+        """Sums of sensitive features. They are left out, as a sum of one value reveals it."""
         self.dropped = 0
 
     def put(self, batch: Batch, batch_id: str) -> None:
-        own = copy.copy(batch)
-        own.scores = batch.scores.copy()  # its caller is handed these, and may change them
-        if not self._writer.put(QueuedBatch(self._lines, own, batch_id, time.time())):
+        """Queue a batch for the trace, or count it as dropped. It raises as `TraceWriter.put` does.
+        """
+        snapshot = copy.copy(batch)
+        snapshot.scores = batch.scores.copy()  # the caller gets these too, and may change them
+        if not self._writer.put(QueuedBatch(self._encode_lines, snapshot, batch_id, time.time())):
             self.dropped += len(batch)
 
-    def _lines(self, items: Sequence[QueuedBatch]) -> list[bytes]:
-        """Batches of one are joined, since reading a column costs much the same for any length."""
+    def _encode_lines(self, items: Sequence[QueuedBatch]) -> list[bytes]:
+        """Encode queued batches as trace lines, one for each decision.
+
+        The batches are joined first, because reading a column costs about the same at any length,
+        and many batches have only one row.
+        """
         joined = copy.copy(items[0].batch)
         joined.values = np.concatenate([item.batch.values for item in items])
         joined.cells = [cells for item in items for cells in item.batch.cells]
-        ids, inputs = (self._records(joined, fields) for fields in (self._ids, self._inputs))
-        keys = keys_of(self._subject, joined.values)[:, 1] if self._subject else None
-        lines, at = [], -1
+        ids, inputs = (self._records(joined, fields) for fields in (self._id_fields, self._input_fields))
+        keys = keys_of(self._cache_spec, joined.values)[:, 1] if self._cache_spec else None
+        lines, joined_row = [], -1
         for _, batch, batch_id, seconds in items:
-            moment = datetime.datetime.fromtimestamp(seconds, datetime.UTC).isoformat()
+            timestamp = datetime.datetime.fromtimestamp(seconds, datetime.UTC).isoformat()
             for row, state in enumerate(batch.outcome["state"].tolist()):
-                at += 1
+                joined_row += 1
                 if state == REFUSED:
                     continue
                 *fields, has_error = msgspec.structs.astuple(
@@ -100,17 +108,17 @@ class Tracer:
                 entry = Entry(  # type: ignore[call-arg]
                     *fields,
                     has_error and self._error_text(batch, row),
-                    moment,
-                    *self._bundle,
-                    ids[at],
-                    inputs[at],
+                    timestamp,
+                    *self._model_name_and_digest,
+                    ids[joined_row],
+                    inputs[joined_row],
                     self._redacted,
-                    self._name(keys[at]) if keys is not None and is_stored else None,
-                    self._name(batch.origins[row]) if state == SIMILAR else None,
+                    self._format_cache_key(keys[joined_row]) if keys is not None and is_stored else None,
+                    self._format_cache_key(batch.origins[row]) if state == SIMILAR else None,
                     self._counts(batch, row) if batch.stamp else None,
                     batch.stamp or None,
                 )
-                lines.append(_line(entry))
+                lines.append(_encode_entry(entry))
         return lines
 
     def _records(self, batch: Batch, fields: Sequence[Field]) -> list[dict[str, Any]]:
@@ -123,22 +131,28 @@ class Tracer:
     def _counts(self, batch: Batch, row: int) -> dict[str, float | None]:
         counts = self._reporter.counts(batch, row)
         return {
-            n: own for n, own in counts.items() if n.rpartition("[")[0] not in self._secret_sums
+            name: total for name, total in counts.items() if name.rpartition("[")[0] not in self._sensitive_sums
         }
 
-    def _name(self, key: np.uint64) -> str | None:
-        """The cache's hash is no secret, so it would give away a sensitive input."""
-        return hidden(int(key), self._key) if self._hides_entries else f"{key:016x}"
+    def _format_cache_key(self, key: np.uint64) -> str | None:
+        """Format a cache key. It is redacted if the model reads a sensitive feature.
+
+        The cache's hash function is not secret, so the key could reveal the sensitive input.
+        """
+        return hidden(int(key), self._key) if self._redacts_cache_keys else f"{key:016x}"
 
     def _error_text(self, batch: Batch, row: int) -> str:
-        """The message names no row. It is left out if it could quote a sensitive value."""
+        """Return a row's error without its row number.
+
+        Only the error's name is given if the message could quote a sensitive value.
+        """
         error = self._reporter.error(batch, row)
-        is_secret = self._redacted and isinstance(error, InvalidInput)
-        return f"[{type(error).__name__}]" if is_secret else str(error)
+        is_sensitive = self._redacted and isinstance(error, InvalidInput)
+        return f"[{type(error).__name__}]" if is_sensitive else str(error)
 
 
-def _line(entry: Entry) -> bytes:
+def _encode_entry(entry: Entry) -> bytes:
     try:
         return _encode(entry)
-    except UnicodeError:  # half of a surrogate pair, which only an escape can hold
+    except UnicodeError:  # a lone surrogate, which JSON can hold only as an escape
         return json.dumps(msgspec.to_builtins(entry), separators=(",", ":")).encode()

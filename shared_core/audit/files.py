@@ -1,4 +1,4 @@
-"""One writer's files. A write that fails leaves them as they were, so it can be tried again."""
+"""The files of one trace writer. A failed write leaves them unchanged, so it can be retried."""
 
 import contextlib
 import os
@@ -13,29 +13,33 @@ SECONDS_BETWEEN_SYNCS = 1.0
 
 
 class TraceFiles:
-    def __init__(self, folder: Path, writer: str, key: str | None, most_bytes: int) -> None:
-        self._folder, self._writer, self._most_bytes = folder, writer, most_bytes
+    """Appends hash-chained lines to a file, and starts a new file once it reaches `max_bytes`."""
+
+    def __init__(self, folder: Path, writer: str, key: str | None, max_bytes: int) -> None:
+        self._folder, self._writer, self._max_bytes = folder, writer, max_bytes
         self._digest, self._keyed = chain.hasher(key), bool(key)
         self._file: int | None = None
         self._sequence = self._size = self._synced_size = 0
-        self._last = b""
+        self._last_hash = b""
         self._synced_at = time.monotonic()
 
     def append(self, documents: list[bytes]) -> None:
-        if self._file is not None and self._size >= self._most_bytes:
+        """Write JSON objects as the next lines of the chain."""
+        if self._file is not None and self._size >= self._max_bytes:
             self.seal(continues=True)
-        self._write(self._open(), documents, self._last)
+        self._write(self._open(), documents, self._last_hash)
 
     def sync(self) -> None:
-        """To the disk itself, if that is due."""
+        """Flush new lines to the disk, at most once every `SECONDS_BETWEEN_SYNCS`."""
         is_due = time.monotonic() - self._synced_at >= SECONDS_BETWEEN_SYNCS
         if is_due and self._file is not None and self._size > self._synced_size:
             self._synced_at, self._synced_size = time.monotonic(), self._size
             os.fsync(self._file)
 
     def seal(self, continues: bool) -> None:
+        """End the open file, if there is one, with a `Seal` line, and close it."""
         if (file := self._file) is not None:
-            self._write(file, [msgspec.json.encode(chain.Seal(continues))], self._last)
+            self._write(file, [msgspec.json.encode(chain.Seal(continues))], self._last_hash)
             self._file, self._sequence = None, self._sequence + 1
             try:
                 os.fsync(file)
@@ -44,10 +48,10 @@ class TraceFiles:
 
     def _open(self) -> int:
         if self._file is None:
-            moment = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
-            path = self._folder / f"trace-{moment}-{self._writer}-{self._sequence:04}.jsonl"
-            place = self._writer, self._sequence, self._last.decode()
-            header = msgspec.json.encode(chain.Header(chain.FORMAT, *place, self._keyed))
+            timestamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
+            path = self._folder / f"trace-{timestamp}-{self._writer}-{self._sequence:04}.jsonl"
+            position = self._writer, self._sequence, self._last_hash.decode()
+            header = msgspec.json.encode(chain.Header(chain.FORMAT, *position, self._keyed))
             file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o640)
             self._size = self._synced_size = 0
             try:
@@ -59,8 +63,8 @@ class TraceFiles:
             self._file = file
         return self._file
 
-    def _write(self, file: int, documents: list[bytes], last: bytes) -> None:
-        lines, written = chain.linked(documents, last, self._digest), 0
+    def _write(self, file: int, documents: list[bytes], last_hash: bytes) -> None:
+        lines, written = chain.linked(documents, last_hash, self._digest), 0
         try:
             while written < len(lines):
                 written += os.pwrite(file, memoryview(lines)[written:], self._size + written)
@@ -69,4 +73,4 @@ class TraceFiles:
                 os.ftruncate(file, self._size)
             raise
         self._size += written
-        self._last = chain.split(lines)[1]
+        self._last_hash = chain.split(lines)[1]

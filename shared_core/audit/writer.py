@@ -1,4 +1,4 @@
-"""A process's trace: a bounded queue, and the thread that empties it into files."""
+"""The trace writer: a bounded queue, and a background task that writes the queue to files."""
 
 import logging
 import secrets
@@ -24,11 +24,13 @@ log = logging.getLogger("laya_plugins")
 IDLE_SECONDS = 0.05
 RETRY_SECONDS = 0.5
 STALL_SECONDS = 1.0
-"""A request waits for room while the writer moves at least this often. Otherwise it is refused."""
+"""A request that waits for room is refused if the writer makes no progress for this long."""
 STEP_ROWS = 512
 
 
 class QueuedBatch(NamedTuple):
+    """A decided batch that waits to be written, with the function that encodes it as lines."""
+
     encode: Callable[[Sequence["QueuedBatch"]], list[bytes]]
     batch: Batch
     batch_id: str
@@ -36,6 +38,8 @@ class QueuedBatch(NamedTuple):
 
 
 class TraceWriter:
+    """Writes queued batches to the trace in the background. Get one with `acquire`."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings, self.key = settings, settings.trace_key
         self.folder = Path(str(settings.trace_dir))
@@ -43,19 +47,20 @@ class TraceWriter:
             self.folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise BundleError(
-                f"setting trace_dir: cannot make {self.folder} ({error.strerror}); name another"
+                f"setting trace_dir: cannot make {self.folder} ({error.strerror}); "
+                "name another folder"
             ) from None
-        self.users = 0
+        self.reference_count = 0
         self._task = PeriodicTask("laya-trace", self._poll, on_exit=self.close)
-        self._closing = forks.work_lock()
+        self._close_lock = forks.work_lock()
         self._reset()
         forks.reset_in_child(self._reset)
 
     def _reset(self) -> None:
-        """At first, and in a forked child, which must leave its parent's file alone."""
-        own = self._settings
+        """Start with an empty queue and new files. A forked child must not write its parent's."""
+        settings = self._settings
         self._files = TraceFiles(
-            self.folder, secrets.token_hex(6), own.trace_key, own.trace_file_bytes
+            self.folder, secrets.token_hex(6), settings.trace_key, settings.trace_file_bytes
         )
         self._queue: deque[QueuedBatch] = deque()
         self._rows = self._dropped = 0
@@ -64,7 +69,15 @@ class TraceWriter:
         self._is_started = False
 
     def put(self, item: QueuedBatch) -> bool:
-        """Whether it was taken. Raises instead, unless the settings say to drop."""
+        """Add a batch to the queue. If the queue is full, wait or drop, as `trace_when_full` says.
+
+        Returns:
+            True if the batch was queued, or False if it was dropped.
+
+        Raises:
+            Unavailable: The writer is closing, or writes are failing and the mode is "refuse".
+            Overloaded: The queue is full, the writer has stalled, and the mode is "refuse".
+        """
         rows, settings = len(item.batch), self._settings
         refuses = settings.trace_when_full == "refuse"
         with self._changed:
@@ -86,16 +99,16 @@ class TraceWriter:
         return True
 
     def close(self) -> None:
-        """Write all that waits, and seal the file."""
+        """Write everything that is queued, and seal the file."""
         with self._changed:
             self._is_closing = True
         self._task.stop()
-        with self._closing:
+        with self._close_lock:
             try:
                 while self._queue or self._dropped:
-                    self._step()
+                    self._write_next()
             except Exception as error:
-                self._note_failure(error)
+                self._record_failure(error)
                 log.error("the trace ends unsealed, and %d decisions are lost", self._rows)
                 return
             try:
@@ -110,29 +123,32 @@ class TraceWriter:
 
     def _poll(self) -> float:
         try:
-            is_busy = self._step()
+            is_busy = self._write_next()
             self._files.sync()
         except Exception as error:
-            self._note_failure(error)
+            self._record_failure(error)
             return RETRY_SECONDS
         return 0.0 if is_busy else IDLE_SECONDS
 
-    def _note_failure(self, error: Exception) -> None:
+    def _record_failure(self, error: Exception) -> None:
         if not self._is_failing:
             log.error("the trace in %s cannot be written: %s", self.folder, error)
         with self._changed:
             self._is_failing = True
             self._changed.notify_all()
 
-    def _step(self) -> bool:
-        """Write the front of the queue, and only then let it go. Returns whether more waits."""
+    def _write_next(self) -> bool:
+        """Write about `STEP_ROWS` rows from the queue, and return whether more may be waiting.
+
+        Batches leave the queue only after they are written, so a failed write loses nothing.
+        """
         items, rows, dropped = list[QueuedBatch](), 0, self._dropped
         while len(items) < len(self._queue) and rows < STEP_ROWS:
             items.append(self._queue[len(items)])
             rows += len(items[-1].batch)
         lines = [msgspec.json.encode(chain.Dropped(dropped))] if dropped else []
         for encode, group in groupby(items, lambda item: item.encode):
-            lines += _encoded(encode, list(group))
+            lines += _encode_or_drop(encode, list(group))
         if lines:
             self._files.append(lines)
         with self._changed:
@@ -146,36 +162,37 @@ class TraceWriter:
         return rows >= STEP_ROWS
 
 
-def _encoded(
+def _encode_or_drop(
     encode: Callable[[Sequence[QueuedBatch]], list[bytes]], items: list[QueuedBatch]
 ) -> list[bytes]:
-    """A batch that cannot be written as lines is noted as dropped, so that it holds up no other."""
+    """Encode batches. One that fails is recorded as dropped, so that it does not block the rest."""
     try:
         return encode(items)
     except Exception:
         if len(items) > 1:
-            return [line for item in items for line in _encoded(encode, [item])]
+            return [line for item in items for line in _encode_or_drop(encode, [item])]
         log.exception("batch %s is left out of the trace", items[0].batch_id)
         return [msgspec.json.encode(chain.Dropped(len(items[0].batch)))]
 
 
 _writers: dict[object, TraceWriter] = {}
-_sharing = forks.work_lock()
+_writers_lock = forks.work_lock()
 
 
 def acquire(settings: Settings) -> TraceWriter:
-    """Runtimes whose trace settings are the same share one file."""
-    key = tuple(getattr(settings, n) for n in settings.__struct_fields__ if n.startswith("trace_"))
-    with _sharing:
+    """Return the writer for these settings. Runtimes with equal trace settings share one writer."""
+    key = tuple(getattr(settings, name) for name in settings.__struct_fields__ if name.startswith("trace_"))
+    with _writers_lock:
         writer = _writers[key] = _writers.get(key) or TraceWriter(settings)
-        writer.users += 1
+        writer.reference_count += 1
         return writer
 
 
 def release(writer: TraceWriter) -> None:
-    with _sharing:
-        writer.users -= 1
-        if writer.users:
+    """Give back a writer from `acquire`. The last user to release it closes it."""
+    with _writers_lock:
+        writer.reference_count -= 1
+        if writer.reference_count:
             return
-        del _writers[next(key for key, own in _writers.items() if own is writer)]
+        del _writers[next(key for key, registered in _writers.items() if registered is writer)]
     writer.close()

@@ -1,4 +1,4 @@
-"""Digests, which say what exactly answered."""
+"""Content hashes, which identify the exact bundle or model that gave an answer."""
 
 import hashlib
 
@@ -6,5 +6,5 @@ import msgspec
 
 
 def digest_of(*parts: object) -> str:
-    """The SHA-256 of some plain data, whatever the order of its keys."""
+    """Return the SHA-256 of plain data, in hex. The order of dict keys does not affect it."""
     return hashlib.sha256(msgspec.json.encode(parts, order="sorted")).hexdigest()

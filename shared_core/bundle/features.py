@@ -18,16 +18,19 @@ Size = Annotated[int, Meta(gt=0, le=1_000_000)]
 
 
 def check_unique(key: str, names: Iterable[object]) -> None:
+    """Raise `ValueError` if `names`, the value of the manifest key `key`, has a duplicate."""
     for name, count in Counter(map(str, names)).items():
         if count > 1:
             raise ValueError(f"{key} lists {name!r} twice; remove one")
 
 
 class Section(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """A table of the manifest."""
+    """The base class of the manifest's TOML tables."""
 
 
 class BaseFeature(Section, frozen=True, kw_only=True, tag_field="type", tag=str.lower):
+    """The keys that every feature of a record has."""
+
     name: Name
     optional: bool = False
     model: bool = True
@@ -36,6 +39,7 @@ class BaseFeature(Section, frozen=True, kw_only=True, tag_field="type", tag=str.
 
     @property
     def in_model(self) -> bool:
+        """Whether the feature is an input of the model."""
         return self.model
 
 
@@ -51,14 +55,15 @@ class Quantity(BaseFeature, frozen=True, kw_only=True):
 
     @property
     def is_encoded(self) -> bool:
+        """Whether the value is transformed before the model reads it."""
         return bool(self.clip or self.buckets or self.period or (self.mean, self.std) != (0, 1))
 
     def __post_init__(self) -> None:
         if sum(map(bool, (self.buckets, self.period, (self.mean, self.std) != (0, 1)))) > 1:
-            raise ValueError("keep one of `buckets`, `period`, and `mean` with `std`")
+            raise ValueError("use only one of these: `buckets`, `period`, or `mean` with `std`")
         for key, numbers in (("clip", self.clip or ()), ("buckets", self.buckets)):
             if any(low >= high for low, high in itertools.pairwise(numbers)):
-                raise ValueError(f"{key} must rise; sort it, and remove repeats")
+                raise ValueError(f"{key} must be in increasing order; sort it, and remove repeats")
 
 
 class Number(Quantity, frozen=True, kw_only=True):
@@ -79,7 +84,7 @@ class Number(Quantity, frozen=True, kw_only=True):
 class Time(Quantity, frozen=True, kw_only=True):
     default: datetime.datetime | None = None
     unit: Literal["s", "ms", "us", "ns"] | None = None
-    """Of a time that is given as a number. Without it, that is seconds, up to the year 9999."""
+    """The unit of a time that is given as a number. The default is seconds, up to year 9999."""
 
     @property
     def in_model(self) -> bool:
@@ -92,7 +97,7 @@ class Bool(BaseFeature, frozen=True, kw_only=True):
 
 class Category(BaseFeature, frozen=True, kw_only=True):
     values: tuple[str | int, ...] | Name = ()
-    """The values, or a file with one on each line."""
+    """The values, or the name of a file that has one value on each line."""
     default: Name | int | None = None
     encoding: Literal["one-hot", "ordinal", "hashed", "lookup", "catboost"] = "one-hot"
     size: Size | None = None
@@ -147,18 +152,26 @@ class Id(BaseFeature, frozen=True, kw_only=True):
 
 
 class Windowed(Section, frozen=True, kw_only=True, tag_field="type", tag=str.lower):
-    """Not a part of a record, but a total of those that share its key. Only rules read it."""
+    """A total over the recent records that share a key.
+
+    It is not a field of a record, and only rules can read it.
+    """
 
     name: Name
     by: Name | Annotated[tuple[Name, ...], Meta(min_length=1)]
     id: Name
-    """Never guessed: with a card's or a device's, every record after the first would be a retry."""
+    """The feature that identifies a record, so that a retry is not counted twice.
+
+    It is never guessed. If the guess were a card's or a device's id, every record after the first
+    would look like a retry.
+    """
     when: Name | None = None
     if_missing: IfMissing | None = None
     time: Name | None = None
 
     @property
     def keys(self) -> tuple[str, ...]:
+        """The names of the features that records are grouped by."""
         return (self.by,) if isinstance(self.by, str) else self.by
 
 

@@ -1,4 +1,4 @@
-"""Reading a bundle's files, none of which may lie outside its folder."""
+"""Reads a bundle's files, and refuses any path that leads outside the bundle's folder."""
 
 import codecs
 import hashlib
@@ -13,28 +13,47 @@ from shared_core.api.errors import BundleError
 
 MANIFEST = "laya.toml"
 NOT_COPIED = shutil.ignore_patterns(".git", "..*")
-"""The second is where Kubernetes keeps what a volume's files are links to."""
+"""What a copy of a bundle leaves out.
+
+A Kubernetes volume's files are links into folders named `..*`, which would be copied twice.
+"""
 
 BundlePath = str | os.PathLike[str]
 Stored = TypeVar("Stored", bound=msgspec.Struct)
 
 
 class Folder:
-    """The folder of a bundle."""
+    """The folder of a bundle. It records which of its files are used.
+
+    Args:
+        path: The folder, or the manifest in it.
+
+    Raises:
+        BundleError: The folder has no manifest.
+    """
 
     def __init__(self, path: BundlePath) -> None:
-        given = Path(path).expanduser()
-        self.root = (given.parent if given.name == MANIFEST else given).resolve()
+        location = Path(path).expanduser()
+        self.root = (location.parent if location.name == MANIFEST else location).resolve()
         if not (self.root / MANIFEST).is_file():
-            raise BundleError(f"{given} is not a bundle: give a folder that holds {MANIFEST}")
+            raise BundleError(f"{location} is not a bundle: give a folder that holds {MANIFEST}")
         self.used: set[str] = set()
-        """The names of the files that have been asked for."""
+        """The files that have been requested through `path`, relative to `root`."""
 
     def has(self, name: str) -> bool:
+        """Return whether the bundle has a file of this name."""
         return os.path.isfile(self.root / name)  # noqa: PTH113 (is_file raises on a long name)
 
     def path(self, name: str, named_by: str = MANIFEST) -> Path:
-        """A file of the bundle. `named_by` is the place that refers to it, for messages."""
+        """Return the absolute path of a bundle's file, and mark the file as used.
+
+        Args:
+            name: The file's path within the bundle.
+            named_by: The place that refers to the file, for error messages.
+
+        Raises:
+            BundleError: The file does not exist, or is outside the bundle.
+        """
         if "\0" in name or not (path := (self.root / name).resolve()).is_relative_to(self.root):
             raise BundleError(f"{named_by}: {name!r} is outside the bundle; copy the file into it")
         if not self.has(name):
@@ -44,8 +63,8 @@ class Folder:
         self.used.add(os.path.relpath(self.root / name, self.root))
         return path
 
-    def others(self) -> list[str]:
-        """The files that have not been asked for, less the hidden and those that lie outside."""
+    def unused_files(self) -> list[str]:
+        """List the files not used so far, except hidden files, profiles and links to outside."""
         names = (path.relative_to(self.root) for path in sorted(self.root.rglob("*")))
         return [
             str(name)
@@ -58,32 +77,41 @@ class Folder:
         ]
 
     def digest(self, name: str) -> str:
+        """Return the SHA-256 of a file, in hex."""
         with self.path(name).open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
-    def versioned(self, name: str, shape: type[Stored], version: int) -> Stored | None:
-        """A JSON file that `pack` writes, with a `format`, and that a bundle can do without."""
+    def read_optional_json(self, name: str, struct_type: type[Stored], version: int) -> Stored | None:
+        """Read an optional JSON file that `pack` writes, or return None if it is absent.
+
+        Raises:
+            BundleError: The file does not fit `struct_type`, or its `format` is not `version`.
+        """
         if not self.has(name):
             return None
         try:
-            stored = msgspec.json.decode(self.text(name), type=shape)
+            stored = msgspec.json.decode(self.text(name), type=struct_type)
         except msgspec.DecodeError as error:
             raise BundleError(
                 f"{name}: {error}; pack the model again, or delete the file"
             ) from None
-        if (found := stored.format) != version:  # type: ignore[attr-defined]
+        if (file_format := stored.format) != version:  # type: ignore[attr-defined]
             raise BundleError(
-                f"{name}: format is {found}, and this release reads {version}; "
+                f"{name}: format is {file_format}, and this release reads {version}; "
                 "upgrade laya-plugins, or delete the file"
             )
         return stored
 
     def text(self, name: str, named_by: str = MANIFEST) -> str:
-        """A text file, however an editor saved it: with or without a BOM, any line ending."""
+        """Read a UTF-8 or UTF-16 text file. Any BOM is dropped, and line endings are normalised.
+
+        Raises:
+            BundleError: The file is absent, is outside the bundle, or cannot be read or decoded.
+        """
         try:
             raw = self.path(name, named_by).read_bytes()
-            wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            text = raw.decode("utf-16" if wide else "utf-8-sig")
+            is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
         except OSError as error:
             raise BundleError(f"{name} cannot be read: {error.strerror}") from None
         except UnicodeDecodeError as error:

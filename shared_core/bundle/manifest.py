@@ -26,6 +26,8 @@ Dtype = Literal["float64", "float32", "int64", "bool", "category", "object"]
 
 
 class Band(Section, frozen=True, kw_only=True):
+    """A range of a score, and the action that it gives."""
+
     action: Name
     below: Finite | None = None
     score: Name | None = None
@@ -39,7 +41,7 @@ class ModelSection(Section, frozen=True, kw_only=True):
     scores: Literal["probabilities", "logits"] = "probabilities"
     thresholds: Share | dict[Name, Share] = 0.5
     threshold: Share | None = None
-    """Of two classes, the second wins from this probability on."""
+    """For a model with two classes, the probability at or above which the second class wins."""
     bands: tuple[Band, ...] = ()
     input: Name | None = None
     output: Name | None = None
@@ -47,11 +49,14 @@ class ModelSection(Section, frozen=True, kw_only=True):
     factory: Name | None = None
     files: tuple[Name, ...] = ()
     dtypes: dict[Name, Dtype] = {}  # noqa: RUF012 (msgspec copies it)
-    """Of a Python model's columns. With any, it is given a DataFrame, or what `input` says."""
+    """The types of a Python model's columns.
+
+    If any are set, the model receives a DataFrame, unless `input` names another form.
+    """
 
     @property
     def own_actions(self) -> tuple[str, ...]:
-        """Those that the model's answer can lead to."""
+        """The actions that the model's output can give, without any rule or gate."""
         bands = tuple(dict.fromkeys(band.action for band in self.bands))
         return bands if self.kind == "scores" else self.classes
 
@@ -62,8 +67,9 @@ class ModelSection(Section, frozen=True, kw_only=True):
 
     @property
     def each_threshold(self) -> list[float]:
-        given = self.thresholds
-        return [given.get(c, 0.5) if isinstance(given, dict) else given for c in self.classes]
+        """The threshold of each label, in the order of `classes`."""
+        thresholds = self.thresholds
+        return [thresholds.get(name, 0.5) if isinstance(thresholds, dict) else thresholds for name in self.classes]
 
     def __post_init__(self) -> None:
         check_unique("classes", self.classes)
@@ -82,11 +88,11 @@ class ModelSection(Section, frozen=True, kw_only=True):
         if self.bands and self.kind != "scores":
             raise ValueError('`bands` is for `kind = "scores"`; for classes, write a gate')
         if self.bands and self.bands[-1].below is not None:
-            raise ValueError("the last band takes all that is left; remove its `below`")
+            raise ValueError("the last band covers all remaining scores; remove its `below`")
         if self.kind == "scores" and self.scores == "logits":
-            raise ValueError('scores are given as they are; remove `scores = "logits"`')
-        named = list(self.thresholds) if isinstance(self.thresholds, dict) else []
-        for name in [*named, *(band.score for band in self.bands if band.score)]:
+            raise ValueError('`kind = "scores"` returns raw scores; remove `scores = "logits"`')
+        threshold_names = list(self.thresholds) if isinstance(self.thresholds, dict) else []
+        for name in [*threshold_names, *(band.score for band in self.bands if band.score)]:
             if name not in self.classes:
                 raise ValueError(f"a threshold or band names {name!r}, which is not in `classes`")
 
@@ -141,27 +147,31 @@ class Manifest(Section, frozen=True, kw_only=True):
 
     @property
     def record_features(self) -> list[Feature]:
-        return [own for own in self.features if not isinstance(own, Count | Sum)]
+        """The features that are fields of a record: all except the windowed ones."""
+        return [feature for feature in self.features if not isinstance(feature, Count | Sum)]
 
     @property
     def windowed_features(self) -> list[Windowed]:
-        return [own for own in self.features if isinstance(own, Windowed)]
+        """The counts and sums over recent records."""
+        return [feature for feature in self.features if isinstance(feature, Windowed)]
 
     @property
     def all_actions(self) -> tuple[str, ...]:
+        """Every action that the bundle can give: `actions`, or by default those of the model."""
         return self.actions or self.model.own_actions
 
     def __post_init__(self) -> None:
         if not self.name.isprintable() or self.name.startswith(".") or set(self.name) & set('/\\"'):
-            raise ValueError("name is also a folder's name: no slash, quote or leading dot")
+            raise ValueError("name is used as a folder name, so it must be printable, "
+ "with no slash, quote or leading dot")
         check_unique("actions", self.all_actions)
         check_unique("features", (feature.name for feature in self.features))
-        own = "model.bands" if self.model.kind == "scores" else "model.classes"
-        used = [(own, name) for name in self.model.own_actions]
-        used += [("fallback_actions", name) for name in self.fallback_actions]
-        used += [(f"gate[{i}].action", g.action) for i, g in enumerate(self.gate) if g.action]
-        used += [("cache.never_reuse", name) for name in self.cache.never_reuse]
+        model_key = "model.bands" if self.model.kind == "scores" else "model.classes"
+        references = [(model_key, name) for name in self.model.own_actions]
+        references += [("fallback_actions", name) for name in self.fallback_actions]
+        references += [(f"gate[{i}].action", g.action) for i, g in enumerate(self.gate) if g.action]
+        references += [("cache.never_reuse", name) for name in self.cache.never_reuse]
         actions = set(self.all_actions)
-        for key, name in used:
+        for key, name in references:
             if name not in actions:
                 raise ValueError(f"{key} has {name!r}, which is not an action; add it to `actions`")

@@ -1,4 +1,4 @@
-"""From the text of `laya.toml` to a `Manifest`, or to an error that names the key."""
+"""Parses `laya.toml` into a `Manifest`. Its errors name the key that is wrong."""
 
 import re
 import tomllib
@@ -11,60 +11,61 @@ from shared_core.api.errors import BundleError, show, suggest
 from shared_core.bundle.folder import MANIFEST, Folder
 from shared_core.bundle.manifest import FORMAT, Manifest
 
-_SHAPE = inspect.type_info(Manifest)
+_MANIFEST_TYPE = inspect.type_info(Manifest)
 
 
 def read_manifest(folder: Folder) -> Manifest:
+    """Read and validate a bundle's manifest. Raises `BundleError` if it is invalid."""
     try:
         data = tomllib.loads(folder.text(MANIFEST))
     except (ValueError, RecursionError) as error:
         raise BundleError(f"{MANIFEST} is not valid TOML: {error}") from None
     if data.get("format") != FORMAT:
-        found = f"format is {show(data['format'])}" if "format" in data else "format is absent"
+        problem = f"format is {show(data['format'])}" if "format" in data else "format is absent"
         raise BundleError(
-            f"{MANIFEST}: {found}, and this release reads `format = {FORMAT}`; "
-            "write that, or if a later release wrote the bundle, upgrade laya-plugins"
+            f"{MANIFEST}: {problem}, and this release reads `format = {FORMAT}`; "
+            "set it to that or, if a later release wrote the bundle, upgrade laya-plugins"
         )
-    _check_words(data, _SHAPE, "")
+    _check_keys_and_choices(data, _MANIFEST_TYPE, "")
     try:
         return msgspec.convert(data, Manifest)
     except msgspec.ValidationError as error:
-        what, _, key = str(error).partition(" - at `$.")
-        what = what.replace("Object missing required field", "add the key").replace(" | null", "")
-        raise _error(_with_feature_name(key.rstrip("`"), data), what) from None
+        message, _, key = str(error).partition(" - at `$.")
+        message = message.replace("Object missing required field", "add the key").replace(" | null", "")
+        raise _error(_with_feature_name(key.rstrip("`"), data), message) from None
 
 
-def _check_words(value: Any, shape: inspect.Type, key: str) -> None:
-    """Refuse unknown keys and choices, with the nearest known one, which msgspec cannot name."""
-    match shape, value:
+def _check_keys_and_choices(value: Any, type_info: inspect.Type, key: str) -> None:
+    """Refuse unknown keys and choices with a "did you mean" hint, which msgspec does not give."""
+    match type_info, value:
         case inspect.StructType(), dict():
-            fields = {field.name: field.type for field in shape.fields}
+            fields = {field.name: field.type for field in type_info.fields}
             for name, item in value.items():
                 if name in fields:
-                    _check_words(item, fields[name], f"{key}.{name}".lstrip("."))
-                elif name != shape.tag_field:
+                    _check_keys_and_choices(item, fields[name], f"{key}.{name}".lstrip("."))
+                elif name != type_info.tag_field:
                     raise _error(key, f"unknown key {name!r}; {suggest(name, fields)}")
         case inspect.VarTupleType(), list():
             for index, item in enumerate(value):
-                _check_words(item, shape.item_type, f"{key}[{index}]")
-        case inspect.LiteralType(), str() if value not in shape.values:
+                _check_keys_and_choices(item, type_info.item_type, f"{key}[{index}]")
+        case inspect.LiteralType(), str() if value not in type_info.values:
             raise _error(
-                key, f"{value!r} is not a choice; {suggest(value, map(str, shape.values))}"
+                key, f"{value!r} is not a choice; {suggest(value, map(str, type_info.values))}"
             )
         case inspect.UnionType(types=[inspect.StructType(tag=str()), *_]), {"type": str(tag)}:
-            kinds = {str(t.tag): t for t in shape.types if isinstance(t, inspect.StructType)}
-            if tag not in kinds:
-                raise _error(key, f"unknown type {tag!r}; {suggest(tag, kinds)}")
-            _check_words(value, kinds[tag], key)
+            structs_by_tag = {str(t.tag): t for t in type_info.types if isinstance(t, inspect.StructType)}
+            if tag not in structs_by_tag:
+                raise _error(key, f"unknown type {tag!r}; {suggest(tag, structs_by_tag)}")
+            _check_keys_and_choices(value, structs_by_tag[tag], key)
         case inspect.UnionType(types=[only, inspect.NoneType()]), _:
-            _check_words(value, only, key)
+            _check_keys_and_choices(value, only, key)
 
 
 def _with_feature_name(key: str, data: dict[str, Any]) -> str:
-    found = re.match(r"features\[(\d+)\]", key)
-    feature = data["features"][int(found[1])] if found else None
+    match = re.match(r"features\[(\d+)\]", key)
+    feature = data["features"][int(match[1])] if match else None
     return f"{key} ({feature['name']})" if isinstance(feature, dict) and "name" in feature else key
 
 
-def _error(key: str, what: str) -> BundleError:
-    return BundleError(": ".join(filter(None, (MANIFEST, key, what))))
+def _error(key: str, message: str) -> BundleError:
+    return BundleError(": ".join(filter(None, (MANIFEST, key, message))))

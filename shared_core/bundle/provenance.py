@@ -1,6 +1,6 @@
-"""A bundle as the leaves of a Merkle tree, whose root is its digest.
+"""A bundle's digest: the root of a Merkle tree whose leaves are the parts of the bundle.
 
-Traces name bundles by that digest, so the way that a leaf is written must never change.
+Traces refer to bundles by this digest, so the way that a leaf is encoded must never change.
 """
 
 import hashlib
@@ -13,52 +13,63 @@ from shared_core.bundle.folder import Folder
 from shared_core.bundle.manifest import Manifest
 
 Leaves = dict[str, str]
-"""From the name of each part, in order, to its text or, for a file, its digest."""
+"""Maps the name of each part, in order, to its text or, for a file, to its digest."""
 
 
 def of_manifest(manifest: Manifest) -> Leaves:
-    """Keys at their defaults are left out, so that adding one to the format changes no digest."""
+    """Return the leaves for the manifest's keys and features.
+
+    Keys that have their default value are left out, so that adding a key to the format does not
+    change any existing digest.
+    """
     parts: dict[str, Any] = msgspec.to_builtins(manifest)
-    parts |= {f"feature {own.pop('name')}": own for own in parts.pop("features")}
-    parts = {key: own for key, own in parts.items() if own and key not in ("rules", "gate")}
-    return {key: msgspec.json.encode(own, order="sorted").decode() for key, own in parts.items()}
+    parts |= {f"feature {table.pop('name')}": table for table in parts.pop("features")}
+    parts = {key: value for key, value in parts.items() if value and key not in ("rules", "gate")}
+    return {key: msgspec.json.encode(value, order="sorted").decode() for key, value in parts.items()}
 
 
 def of_files(manifest: Manifest, folder: Folder) -> Leaves:
-    """Those that no stage has a digest of. A Python model may have read any that is left."""
+    """Return the leaves for the files that no stage's digest covers.
+
+    For a Python model these include every unused file, because the model may have read any of them.
+    """
     cache = manifest.cache
     names = [cache.encoder, cache.tokenizer] if cache.mode == "similar" else []
-    names += [] if manifest.model.path else folder.others()
+    names += [] if manifest.model.path else folder.unused_files()
     return {f"file {name}": folder.digest(name) for name in names if name}
 
 
 def root(leaves: Leaves) -> str:
-    """As in RFC 6962: a leaf and a pair are hashed with different first bytes."""
+    """Return the Merkle root in hex. As in RFC 6962, leaves and pairs get different prefix bytes.
+    """
     texts = (f"{len(name)}:{name}{text}" for name, text in leaves.items())
     level = [_hash(b"\0" + text.encode(errors="surrogatepass")) for text in texts]
     while len(level) > 1:
-        pairs = (level[at : at + 2] for at in range(0, len(level), 2))
+        pairs = (level[start : start + 2] for start in range(0, len(level), 2))
         level = [_hash(b"\1" + b"".join(pair)) if len(pair) == 2 else pair[0] for pair in pairs]
     return level[0].hex()
 
 
 def changes(old: Mapping[str, str], new: Mapping[str, str]) -> list[dict[str, str | None]]:
-    """Each part that differs. The order of rules and of features matters, so a move is one too."""
-    found: list[dict[str, str | None]] = []
+    """List the parts that were added, removed or changed between two bundles' leaves.
+
+    The order of rules and of features matters, so a change of order is listed too.
+    """
+    differences: list[dict[str, str | None]] = []
     for part in dict.fromkeys([*new, *old]):
         before, after = old.get(part), new.get(part)
         if before != after:
             change = "added" if before is None else "removed" if after is None else "changed"
-            found.append({"part": part, "change": change, "old": before, "new": after})
+            differences.append({"part": part, "change": change, "old": before, "new": after})
     for kind in ("feature ", "rule "):
-        was, now = (
-            [part.removeprefix(kind) for part in own if part.startswith(kind) and part in other]
-            for own, other in ((old, new), (new, old))
+        old_order, new_order = (
+            [part.removeprefix(kind) for part in leaves if part.startswith(kind) and part in opposite_leaves]
+            for leaves, opposite_leaves in ((old, new), (new, old))
         )
-        if moved := [pair for pair in zip(was, now, strict=True) if pair[0] != pair[1]]:
+        if moved := [pair for pair in zip(old_order, new_order, strict=True) if pair[0] != pair[1]]:
             before, after = (", ".join(names) for names in zip(*moved, strict=True))
-            found.append({"part": f"{kind}order", "change": "changed", "old": before, "new": after})
-    return found
+            differences.append({"part": f"{kind}order", "change": "changed", "old": before, "new": after})
+    return differences
 
 
 def _hash(data: bytes) -> bytes:

@@ -1,4 +1,4 @@
-"""A typed question for a checkpoint of the `laya` model, in one spelling."""
+"""A typed question for a checkpoint of the `laya` model, in canonical form."""
 
 import json
 from typing import Annotated, Any, Literal, Self
@@ -9,18 +9,20 @@ from shared_core.api.errors import BundleError
 from shared_core.bundle.folder import MANIFEST, Folder
 from shared_core.bundle.manifest import ModelSection
 
-UNSAID = {
+DEFAULT_INSTRUCTIONS = {
     "choice": "Which option fits best?",
     "score": "Which level fits best?",
     "noul": "Does the statement hold?",
 }
-"""The official client may leave the instructions out, and the model needs some."""
+"""The official client may omit the instructions, but the model needs some."""
 
 Content = str | dict[str, Any] | list[Any]
 Order = Annotated[list[int], msgspec.Meta(max_length=10_000)]
 
 
 class Question(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """A choice between options, a score on a scale of levels, or true or false ("noul")."""
+
     type: Literal["choice", "score", "noul"]
     instructions: Content | None = None
     criteria: dict[str, Any] | list[Any] | None = None
@@ -28,28 +30,33 @@ class Question(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
     option_order: Order | None = None
 
     @classmethod
-    def of(cls, given: object) -> Self:
-        """Spellings that the model reads alike come out equal. Raises `ValueError`."""
-        own = msgspec.convert(given, cls)
-        criteria = own.criteria
-        if own.type == "choice" and isinstance(criteria, list):
+    def of(cls, data: object) -> Self:
+        """Validate a question and normalise it, so that equivalent questions compare equal.
+
+        Raises:
+            ValueError: `data` is not a valid question.
+        """
+        question = msgspec.convert(data, cls)
+        criteria = question.criteria
+        if question.type == "choice" and isinstance(criteria, list):
             names = {str(name) for name in criteria if isinstance(name, str | int | float)}
             if len(names) < len(criteria):
                 raise ValueError("a list of options needs a different name for each, as a string")
             criteria = dict.fromkeys(map(str, criteria))
-        if own.type == "choice" and isinstance(criteria, dict):
+        if question.type == "choice" and isinstance(criteria, dict):
             criteria = {label: None if text == "" else text for label, text in criteria.items()}
-        elif own.type == "noul" and isinstance(criteria, dict):
+        elif question.type == "noul" and isinstance(criteria, dict):
             described = (pair for pair in criteria.items() if pair[1] not in (None, ""))
             criteria = dict(sorted((k.lower(), text) for k, text in described)) or None
-        elif not (isinstance(criteria, list) if own.type == "score" else own.type == "noul"):
-            kind = "a list of its levels" if own.type == "score" else "an object of its options"
-            raise ValueError(f"a {own.type} question needs `criteria`: {kind}")
-        labels = own.labels and dict(sorted(own.labels.items()))
-        return cls(own.type, own.instructions or None, criteria, labels, own.option_order)
+        elif not (isinstance(criteria, list) if question.type == "score" else question.type == "noul"):
+            expected = "a list of its levels" if question.type == "score" else "an object of its options"
+            raise ValueError(f"a {question.type} question needs `criteria`: {expected}")
+        labels = question.labels and dict(sorted(question.labels.items()))
+        return cls(question.type, question.instructions or None, criteria, labels, question.option_order)
 
     @property
     def options(self) -> tuple[str, ...]:
+        """The possible answers, in the order of the model's output."""
         if self.type == "noul":
             return "false", "true"
         criteria = self.criteria or ()
@@ -57,14 +64,24 @@ class Question(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
 
     @property
     def text(self) -> str:
-        """Equal for two questions only if the model reads the same: the options' order counts."""
+        """The question as JSON. Two texts are equal only if the model reads the same input.
+
+        The order of the options is part of that input.
+        """
         return json.dumps(msgspec.to_builtins(self), ensure_ascii=False)
 
     def for_upstream(self) -> dict[str, Any]:
-        return {"instructions": UNSAID[self.type], **msgspec.to_builtins(self)}
+        """Return the question as the `laya` package takes it, with default instructions if needed.
+        """
+        return {"instructions": DEFAULT_INSTRUCTIONS[self.type], **msgspec.to_builtins(self)}
 
 
 def read_question(folder: Folder, section: ModelSection) -> Question | None:
+    """Read the bundle's question, or return None if it has none.
+
+    Raises:
+        BundleError: The question is invalid, or does not match the manifest's `[model]` table.
+    """
     if not section.question:
         return None
     try:

@@ -1,4 +1,4 @@
-"""`self_test.json`: made-up records with the original model's scores. A bundle may have none."""
+"""The optional `self_test.json`: synthetic records, with the original model's scores for them."""
 
 from pathlib import Path
 from typing import Any
@@ -13,17 +13,19 @@ FORMAT = 1
 
 
 class KnownAnswers(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The contents of `self_test.json`."""
+
     format: int
     features: list[str]
     """The model's inputs, by the names that they had when it was packed."""
     records: list[list[Any]]
-    """A value for each of `features`."""
+    """For each record, one value for each of `features`."""
     scores: list[list[Finite]]
-    """The original's, for each record."""
+    """The original model's scores for each record."""
     tolerance: list[AboveZero]
-    """How far each score may be from that."""
+    """For each score, the largest allowed difference from the original model's."""
     threshold: float | None = None
-    """The original's own, which tells it from one that the user has set since."""
+    """The original model's threshold. If the manifest has another, the user has changed it."""
 
     def __post_init__(self) -> None:
         if (
@@ -31,11 +33,13 @@ class KnownAnswers(msgspec.Struct, frozen=True, omit_defaults=True):
             or any(len(record) != len(self.features) for record in self.records)
             or any(len(scores) != len(self.tolerance) for scores in self.scores)
         ):
-            raise ValueError("its lists differ in length")
+            raise ValueError("the lengths of its features, records, scores and tolerance disagree")
 
     def write(self, folder: Path) -> None:
+        """Write the file into a bundle's folder."""
         (folder / FILE).write_bytes(msgspec.json.encode(self))
 
 
 def read_known_answers(folder: Folder) -> KnownAnswers | None:
-    return folder.versioned(FILE, KnownAnswers, FORMAT)
+    """Read the bundle's `self_test.json`, or return None if it has none."""
+    return folder.read_optional_json(FILE, KnownAnswers, FORMAT)

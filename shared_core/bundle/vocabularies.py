@@ -45,11 +45,13 @@ class Weighting(msgspec.Struct, frozen=True):
 
 
 class Vocabulary(NamedTuple):
+    """One vectoriser: its terms, and the matrix that maps their weights to the model's columns."""
+
     analyzer: Analyzer
     weighting: Weighting
     terms: list[str]
     idf: Floats
-    # The matrix, in CSR form:
+    # The `[terms, columns]` matrix, in CSR form:
     starts: Ints
     columns: Ints
     factors: Floats
@@ -65,7 +67,10 @@ _ARRAYS = {"idf": np.float64, "starts": np.int64, "columns": np.int64, "factors"
 
 
 def write_vocabularies(file: Path, vocabularies: Sequence[Vocabulary], width: int) -> None:
-    """The same vocabularies always give the same bytes, and so the same digest."""
+    """Write vocabularies that together give `width` columns.
+
+    The same vocabularies always give the same bytes, and so the same digest.
+    """
     header = _Header(FORMAT, width, [(v.analyzer, v.weighting, v.terms) for v in vocabularies])
     arrays = {"header": np.frombuffer(msgspec.json.encode(header), np.uint8)}
     for number, vocabulary in enumerate(vocabularies):
@@ -74,18 +79,22 @@ def write_vocabularies(file: Path, vocabularies: Sequence[Vocabulary], width: in
 
 
 def read_vocabularies(folder: Folder, file: str) -> tuple[list[Vocabulary], int]:
-    """With the number of columns that they give together."""
+    """Return the vocabularies in a file, and the number of columns that they give together.
+
+    Raises:
+        BundleError: The file is absent, damaged or of another format.
+    """
     try:
         with np.load(folder.path(file), allow_pickle=False) as archive:
             header = msgspec.json.decode(archive["header"].tobytes(), type=_Header)
             if header.format != FORMAT:
                 raise ValueError(f"its format is {header.format}, and this release reads {FORMAT}")
             vocabularies = [
-                Vocabulary(*keys, *(archive[f"{n}{at}"].astype(t) for n, t in _ARRAYS.items()))
-                for at, keys in enumerate(header.vocabularies)
+                Vocabulary(*header_fields, *(archive[f"{name}{number}"].astype(dtype) for name, dtype in _ARRAYS.items()))
+                for number, header_fields in enumerate(header.vocabularies)
             ]
         for vocabulary in vocabularies:
-            _check(vocabulary, header.width)
+            _validate(vocabulary, header.width)
     except (
         OSError,
         ValueError,
@@ -94,13 +103,13 @@ def read_vocabularies(folder: Folder, file: str) -> tuple[list[Vocabulary], int]
         EOFError,
         zipfile.BadZipFile,
         re.error,
-    ) as why:
-        raise BundleError(f"{file} cannot be read ({why}); pack the model again") from None
+    ) as error:
+        raise BundleError(f"{file} cannot be read ({error}); pack the model again") from None
     return vocabularies, header.width
 
 
-def _check(vocabulary: Vocabulary, width: int) -> None:
-    """The kernel takes these arrays on trust."""
+def _validate(vocabulary: Vocabulary, width: int) -> None:
+    """Validate the arrays here, because the kernel that reads them does not check bounds."""
     re.compile(vocabulary.analyzer.token_pattern)
     terms, starts, columns = len(vocabulary.terms), vocabulary.starts, vocabulary.columns
     if not (
@@ -110,4 +119,4 @@ def _check(vocabulary: Vocabulary, width: int) -> None:
         and columns.shape == vocabulary.factors.shape == (starts[-1],)
         and ((columns >= 0) & (columns < width)).all()
     ):
-        raise ValueError("its arrays do not fit each other")
+        raise ValueError("its arrays have inconsistent shapes or indexes")

@@ -1,1 +1,1 @@
-"""Why a record gets its decision. It is decided aside, so no cache, count or trace knows of it."""
+"""Explains decisions. It uses a dry run, so the record is not cached, counted or traced."""

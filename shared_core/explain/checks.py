@@ -1,4 +1,4 @@
-"""The value of each part of each condition, worked out by the kernels that decide."""
+"""Evaluates every sub-condition of the rules, with the same kernels that decide records."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -10,14 +10,15 @@ from shared_core.stages.rules.compiler import Compiler
 from shared_core.stages.rules.program import RuleProgram, unpack
 from shared_core.stages.rules.tree import Node, Rule
 
-_HEADS = {"&&": "all of", "||": "any of", "!": "not"}
+_OPERATOR_LABELS = {"&&": "all of", "||": "any of", "!": "not"}
 
 
 def _has_parts(node: Node) -> bool:
-    return _has_parts(node.args[0]) if node.op == "!" else node.op in _HEADS
+    return _has_parts(node.args[0]) if node.op == "!" else node.op in _OPERATOR_LABELS
 
 
 def leaves(node: Node) -> Iterator[Node]:
+    """Yield the simple tests in a condition: the operands of its `&&` and `||`, at any depth."""
     if not _has_parts(node):
         yield node
         return
@@ -26,35 +27,47 @@ def leaves(node: Node) -> Iterator[Node]:
 
 
 class Checks:
-    """For some rules or gates. `compiler` has just compiled them."""
+    """Evaluates the conditions of some rules or gates, one sub-condition at a time.
+
+    Args:
+        compiler: A compiler that has just compiled `rules`.
+        rules: The rules or gates.
+        names: The name to report for each of `rules`.
+    """
 
     def __init__(self, compiler: Compiler, rules: Sequence[Rule], names: Sequence[str]) -> None:
         self._rules, self._names = rules, names
         nodes = [leaf for rule in rules for leaf in leaves(rule.when)]
         self._program = RuleProgram(
-            [compiler.where(n, is_) for n in nodes for is_ in (True, False)]
+            [compiler.where(node, result) for node in nodes for result in (True, False)]
         )
-        self._count = len(nodes)
+        self._leaf_count = len(nodes)
 
     def verdicts(self, batch: Batch, matched: Any, values: Mapping[str, Any]) -> list[Verdict]:
-        """Of a batch of one, whose bits for these rules are `matched`."""
-        pairs = self._program.holds(batch)[0, : 2 * self._count].reshape(-1, 2).tolist()
+        """Return the verdict of each rule for one record.
+
+        Args:
+            batch: A decided batch of one record.
+            matched: The batch's match bits for these rules.
+            values: The value to show for each name that a condition reads.
+        """
+        pairs = self._program.holds(batch)[0, : 2 * self._leaf_count].reshape(-1, 2).tolist()
         results = iter([is_true if is_true or is_false else None for is_true, is_false in pairs])
         rows = zip(self._names, self._rules, unpack(matched)[0].tolist(), strict=False)
         return [
-            Verdict(name, bit, _check(r.when, results, values), r.if_missing, formatter.effects(r))
-            for name, r, bit in rows
+            Verdict(name, is_match, _build_check(rule.when, results, values), rule.if_missing, formatter.effects(rule))
+            for name, rule, is_match in rows
         ]
 
 
-def _check(node: Node, results: Iterator[bool | None], values: Mapping[str, Any]) -> Check:
+def _build_check(node: Node, results: Iterator[bool | None], values: Mapping[str, Any]) -> Check:
     if not _has_parts(node):
-        read = {name: values.get(name) for name in node.names()}
-        return Check(formatter.condition(node), next(results), read)
-    parts = tuple(_check(arg, results, values) for arg in node.args)
-    found, settles = [part.result for part in parts], node.op == "||"
+        values_read = {name: values.get(name) for name in node.names()}
+        return Check(formatter.condition(node), next(results), values_read)
+    parts = tuple(_build_check(arg, results, values) for arg in node.args)
+    part_results, decisive = [part.result for part in parts], node.op == "||"
     if node.op == "!":
-        result = None if found[0] is None else not found[0]
+        result = None if part_results[0] is None else not part_results[0]
     else:
-        result = settles if settles in found else None if None in found else not settles
-    return Check(_HEADS[node.op], result, parts=parts)
+        result = decisive if decisive in part_results else None if None in part_results else not decisive
+    return Check(_OPERATOR_LABELS[node.op], result, parts=parts)

@@ -1,4 +1,4 @@
-"""For each feature, the smallest change to it alone that gives a record another answer."""
+"""Finds, for each feature, the smallest change to it alone that gives a record another answer."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -17,18 +17,23 @@ from shared_core.stages.arbiter.report import Answer
 from shared_core.stages.batch import FALLBACK
 from shared_core.stages.parse.fields import Field
 
-MOST_SECONDS = 2.0
-MOST_SHOWN = 10
-ROUNDS = 20
-POINTS_A_ROUND = 9
-STEP_ROWS = 32
-_SPARE_THE_MODEL = CacheSection(size=4096, bypass="never")
+MAX_SECONDS = 2.0
+MAX_COUNTERFACTUALS = 10
+REFINEMENT_ROUNDS = 20
+POINTS_PER_ROUND = 9
+BATCH_ROWS = 32
+_SEARCH_CACHE = CacheSection(size=4096, bypass="never")
+"""An exact cache, which saves model calls when a change does not affect the model's inputs."""
 
-Found = tuple[Any, Answer]
+Change = tuple[Any, Answer]
+"""A new value for a feature, and the answer that it gives."""
 
 
 class CounterfactualSearch:
-    """Each value that it reports has been decided, with no similar hit, and gave that answer."""
+    """Searches for one record's counterfactuals, for up to `MAX_SECONDS`.
+
+    Every change that it reports has been verified by deciding it, without similar cache hits.
+    """
 
     def __init__(
         self,
@@ -37,71 +42,77 @@ class CounterfactualSearch:
         answer: Answer,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._pipeline = pipeline.with_cache(_SPARE_THE_MODEL)
+        self._pipeline = pipeline.with_cache(_SEARCH_CACHE)
         self._record, self._answer = record, answer
         policy, statistics = pipeline.policy, pipeline.bundle.statistics
         self._constants = candidates.constants_by_name([*policy.rules, *policy.gates])
-        self._known = statistics.features if statistics else {}
-        self._clock, self._end = clock, clock() + MOST_SECONDS
+        self._statistics = statistics.features if statistics else {}
+        self._clock, self._deadline = clock, clock() + MAX_SECONDS
 
     def run(self) -> tuple[list[Counterfactual], list[str]]:
-        """The smallest first; and the features that there was no time for."""
+        """Return the counterfactuals, smallest first, and the features not searched in time."""
         pipeline = self._pipeline
-        summed = {own.of for own in pipeline.manifest.features if isinstance(own, Sum)}
+        summed = {feature.of for feature in pipeline.manifest.features if isinstance(feature, Sum)}
         fields = [f for f in pipeline.fields if f.in_model or f.name in {*self._constants, *summed}]
         ranked, unsearched = [], []
-        for field in sorted(fields, key=self._promise, reverse=True):
-            value, known = self._record[field.name], self._known.get(field.name)
-            absent = [None] * (field.may_be_missing and value is not None)
-            if found := self._smallest(field) or self._first(field, absent):
-                change = Counterfactual(field.name, found[0], *found[1])
-                ranked.append((candidates.distance(value, found[0], known), change))
-            elif self._clock() > self._end:
+        for field in sorted(fields, key=self._priority, reverse=True):
+            value, statistics = self._record[field.name], self._statistics.get(field.name)
+            as_missing = [None] * (field.may_be_missing and value is not None)
+            if smallest := self._smallest_change(field) or self._first_change(field, as_missing):
+                counterfactual = Counterfactual(field.name, smallest[0], *smallest[1])
+                ranked.append((candidates.distance(value, smallest[0], statistics), counterfactual))
+            elif self._clock() > self._deadline:
                 unsearched.append(field.name)
         ranked.sort(key=lambda pair: pair[0])
-        return [change for _, change in ranked[:MOST_SHOWN]], unsearched
+        return [counterfactual for _, counterfactual in ranked[:MAX_COUNTERFACTUALS]], unsearched
 
-    def _promise(self, field: Field) -> tuple[bool, float]:
-        known = self._known.get(field.name)
-        return field.name in self._constants, known.effect if known else 0.0
+    def _priority(self, field: Field) -> tuple[bool, float]:
+        """Features that rules read come first, and then those that affect the model most."""
+        statistics = self._statistics.get(field.name)
+        return field.name in self._constants, statistics.effect if statistics else 0.0
 
-    def _smallest(self, field: Field) -> Found | None:
+    def _smallest_change(self, field: Field) -> Change | None:
         value, constants = self._record[field.name], self._constants.get(field.name, [])
         if field.type not in ("number", "time"):
-            return self._first(field, candidates.others(field, value, constants))
-        known = self._known.get(field.name)
-        grid = candidates.numbers(field, value, constants, known)
+            return self._first_change(field, candidates.unordered_values(field, value, constants))
+        statistics = self._statistics.get(field.name)
+        grid = candidates.numeric_values(field, value, constants, statistics)
         if value is None:
-            return self._first(field, sorted(grid, key=abs))
+            return self._first_change(field, sorted(grid, key=abs))
         sides = [x for x in grid if x > value], [x for x in reversed(grid) if x < value]
-        whole = candidates.is_whole(value, known)
-        found = filter(None, (self._nearest(field, [value, *side], whole) for side in sides))
-        return min(found, key=lambda own: abs(own[0] - value), default=None)
+        is_integer = candidates.looks_like_integer(value, statistics)
+        changes = filter(None, (self._nearest_change(field, [value, *side], is_integer) for side in sides))
+        return min(changes, key=lambda change: abs(change[0] - value), default=None)
 
-    def _nearest(self, field: Field, path: list[float], whole: bool) -> Found | None:
-        """`path` leads away from the record's value. The first step that counts is subdivided."""
+    def _nearest_change(self, field: Field, path: list[float], is_integer: bool) -> Change | None:
+        """Find the change nearest to `path[0]`, which is the record's own value.
+
+        `path` leads away from that value. The first step that changes the answer is subdivided,
+        again and again.
+        """
         best = None
-        for _ in range(ROUNDS):
-            if not (best := self._first(field, path[1:]) or best):
+        for _ in range(REFINEMENT_ROUNDS):
+            if not (best := self._first_change(field, path[1:]) or best):
                 return None
             near, far = path[path.index(best[0]) - 1 if best[0] in path else -1], best[0]
-            points = np.linspace(near / 2, far / 2, POINTS_A_ROUND + 2) * 2
-            between = dict.fromkeys(candidates.rounded(x, whole) for x in points.tolist())
+            points = np.linspace(near / 2, far / 2, POINTS_PER_ROUND + 2) * 2
+            between = dict.fromkeys(candidates.rounded(x, is_integer) for x in points.tolist())
             path = [near, *(x for x in between if min(near, far) < x < max(near, far))]
         return best
 
-    def _first(self, field: Field, values: Sequence[Any]) -> Found | None:
+    def _first_change(self, field: Field, values: Sequence[Any]) -> Change | None:
+        """Return the first of `values` that changes the answer, or None if none does in time."""
         pipeline = self._pipeline
-        for start in range(0, len(values), STEP_ROWS):
-            if self._clock() > self._end:
+        for start in range(0, len(values), BATCH_ROWS):
+            if self._clock() > self._deadline:
                 break
-            some = values[start : start + STEP_ROWS]
-            batch = pipeline.parser.records([self._record | {field.name: own} for own in some])
+            chunk = values[start : start + BATCH_ROWS]
+            batch = pipeline.parser.records([self._record | {field.name: value} for value in chunk])
             run_stages(pipeline, batch)
             state, is_scored = batch.outcome["state"], batch.outcome["rung"] != NO_RUNG
             for row in np.flatnonzero(
                 (state < FALLBACK) | (state == FALLBACK) & is_scored
             ).tolist():
                 if (answer := pipeline.reporter.answer(batch, row)) != self._answer:
-                    return some[row], answer
+                    return chunk[row], answer
         return None

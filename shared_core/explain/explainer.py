@@ -1,4 +1,4 @@
-"""Deciding one record aside, and telling each step."""
+"""Decides one record in a dry run, and reports each step as an `Explanation`."""
 
 import weakref
 from functools import partial
@@ -22,8 +22,8 @@ from shared_core.stages.rules.policy import Policy
 from shared_core.stages.rules.tree import Rule
 from shared_core.system import forks
 
-_checks: "weakref.WeakKeyDictionary[Policy, tuple[Checks, Checks]]" = weakref.WeakKeyDictionary()
-_compiling = forks.work_lock()
+_checks_by_policy: "weakref.WeakKeyDictionary[Policy, tuple[Checks, Checks]]" = weakref.WeakKeyDictionary()
+_compile_lock = forks.work_lock()
 
 
 def explain_request(request: Request) -> None:
@@ -37,7 +37,13 @@ def explain_request(request: Request) -> None:
 
 
 def explain(serving: Pipeline, batch: Batch, number: int = 0) -> Explanation:
-    """`batch` is one record, parsed. `number` is its row, as its caller counts."""
+    """Explain the decision for one record.
+
+    Args:
+        serving: The pipeline that is serving. Only a dry run of it is used.
+        batch: A parsed batch of one record.
+        number: The record's row in the caller's request, for error messages.
+    """
     pipeline = serving.dry_run()
     run_stages(pipeline, batch)
     decision = pipeline.reporter.decision(batch, 0, next_batch_id(), number)
@@ -50,10 +56,10 @@ def explain(serving: Pipeline, batch: Batch, number: int = 0) -> Explanation:
     ranked = [matched[index] for index in by_precedence(matched)]
     inputs |= pipeline.reporter.counts(batch, 0)
     values = inputs | {name: value for rule in reversed(ranked) for name, value in rule.sets}
-    of_rules, of_gates = _checks_of(pipeline)
+    rule_checks, gate_checks = _checks_of(pipeline)
     gates = []
     if scores := decision.probabilities or decision.scores:
-        gates = of_gates.verdicts(batch, batch.gates, values | _signals(batch, decision, scores))
+        gates = gate_checks.verdicts(batch, batch.gates, values | _signals(batch, decision, scores))
     mask = {
         action: tuple(rule.name for rule in matched if not rule.permits(action))
         for action in pipeline.manifest.all_actions
@@ -63,11 +69,11 @@ def explain(serving: Pipeline, batch: Batch, number: int = 0) -> Explanation:
     return Explanation(  # type: ignore[misc]
         *fields,
         inputs=inputs,
-        rule_checks=_noted(of_rules.verdicts(batch, batch.matched, values), policy.rules, decision),
+        rule_checks=_mark_overruled(rule_checks.verdicts(batch, batch.matched, values), policy.rules, decision),
         mask=mask,
         masked_scores=decision.probabilities
         and {name: 0.0 if mask[name] else p for name, p in decision.probabilities.items()},
-        gate_checks=_noted(gates, policy.gates, decision),
+        gate_checks=_mark_overruled(gates, policy.gates, decision),
         reason=_reason(pipeline, decision, ranked, gates),
         counterfactuals=tuple(counterfactuals),
         unsearched=tuple(unsearched),
@@ -76,54 +82,54 @@ def explain(serving: Pipeline, batch: Batch, number: int = 0) -> Explanation:
 
 def _checks_of(pipeline: Pipeline) -> tuple[Checks, Checks]:
     policy = pipeline.policy
-    with _compiling:
-        if policy not in _checks:
+    with _compile_lock:
+        if policy not in _checks_by_policy:
             compiler, rules = policy.new_compiler(), [rule for rule in policy.rules if rule.name]
             compiler.rules(rules)
-            of_rules = Checks(compiler, rules, [rule.name for rule in rules])
+            rule_checks = Checks(compiler, rules, [rule.name for rule in rules])
             compiler.gates(policy.gates, pipeline.manifest.model)
             names = [f"gate[{index}]" for index in range(len(policy.gates))]
-            _checks[policy] = of_rules, Checks(compiler, policy.gates, names)
-        return _checks[policy]
+            _checks_by_policy[policy] = rule_checks, Checks(compiler, policy.gates, names)
+        return _checks_by_policy[policy]
 
 
-def _noted(verdicts: list[Verdict], rules: list[Rule], decision: Decision) -> tuple[Verdict, ...]:
-    """An action that was asked for may not have been given."""
+def _mark_overruled(verdicts: list[Verdict], rules: list[Rule], decision: Decision) -> tuple[Verdict, ...]:
+    """Mark each matched rule that forces an action which the record did not get."""
     return tuple(
-        msgspec.structs.replace(own, then=f"{own.then} (overruled)")
-        if own.matched and rule.force not in (None, decision.action)
-        else own
-        for own, rule in zip(verdicts, rules, strict=False)
+        msgspec.structs.replace(verdict, then=f"{verdict.then} (overruled)")
+        if verdict.matched and rule.force not in (None, decision.action)
+        else verdict
+        for verdict, rule in zip(verdicts, rules, strict=False)
     )
 
 
 def _signals(batch: Batch, decision: Decision, scores: dict[str, float]) -> dict[str, Any]:
-    """What gates read of the model's answer, as finely as it was given."""
+    """Return the values that gates read from the model's output, rounded to FP32's precision."""
     if decision.scores:
-        found = {f"score.{name}": value for name, value in scores.items()}
-        found |= zip(["score"] * (len(scores) == 1), scores.values(), strict=False)
+        signals = {f"score.{name}": value for name, value in scores.items()}
+        signals |= zip(["score"] * (len(scores) == 1), scores.values(), strict=False)
     else:
-        found = {f"p.{name}": value for name, value in scores.items()}
-        found |= zip(SIGNALS, batch.signals[0].tolist(), strict=False)
-    return {name: float(f"{value:.7g}") for name, value in found.items()}
+        signals = {f"p.{name}": value for name, value in scores.items()}
+        signals |= zip(SIGNALS, batch.signals[0].tolist(), strict=False)
+    return {name: float(f"{value:.7g}") for name, value in signals.items()}
 
 
-def _reason(pipeline: Pipeline, own: Decision, ranked: list[Rule], gates: list[Verdict]) -> str:
-    if own.error:
+def _reason(pipeline: Pipeline, decision: Decision, ranked: list[Rule], gates: list[Verdict]) -> str:
+    if decision.error:
         return ""
-    if own.source == "rule":
-        forcing = next((rule for rule in ranked if rule.force == own.action), None)
+    if decision.source == "rule":
+        forcing = next((rule for rule in ranked if rule.force == decision.action), None)
         return f"rule {forcing.name} forces it" if forcing else "the rules allow nothing else"
-    if own.source == "fallback":
-        why = (
+    if decision.source == "fallback":
+        cause = (
             "the model did not answer"
-            if own.rung == "rules"
+            if decision.rung == "rules"
             else "no answer of the model's is allowed"
         )
-        return f"{why}, and this is the first of fallback_actions that the rules allow"
-    if own.gated:
+        return f"{cause}, and this is the first of fallback_actions that the rules allow"
+    if decision.gated:
         pairs = zip(gates, pipeline.policy.gates, strict=True)
-        return next(f"{v.name} gives it" for v, g in pairs if v.matched and g.force == own.action)
+        return next(f"{verdict.name} gives it" for verdict, gate in pairs if verdict.matched and gate.force == decision.action)
     model = pipeline.manifest.model
     if model.threshold is not None:
         return (

@@ -1,5 +1,5 @@
-"""What `laya_plugins` may use of the core, besides `shared_core.api`. import-linter enforces this.
+"""The parts of the core that `laya_plugins` may import, besides `shared_core.api`.
 
-Each module only re-exports names. They are grouped by subject, so that a tool loads only the
-kernels that it needs. None of this is public.
+import-linter enforces this. Each module only re-exports names. They are grouped by topic, so that a
+tool loads only the kernels that it needs. None of this is public.
 """

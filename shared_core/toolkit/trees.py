@@ -1,4 +1,4 @@
-"""For tools: the tree compiler. Importing it compiles its kernels, which takes seconds at first."""
+"""For tools: the tree compiler. The first import compiles its kernels, which takes seconds."""
 
 from shared_core.models.compiled.rung import compile_graph
 
