@@ -115,7 +115,14 @@ def from_text(text: str) -> LayaError | None:
     Returns:
         The error, or None if the text does not name an error that servers send.
     """
-    server_errors = (InvalidInput, RuleConflict, Unauthorized, UnknownModel, Overloaded, Unavailable)
+    server_errors = (
+        InvalidInput,
+        RuleConflict,
+        Unauthorized,
+        UnknownModel,
+        Overloaded,
+        Unavailable,
+    )
     classes_by_name = {error_class.__name__: error_class for error_class in server_errors}
     match = re.search(rf"\[({'|'.join(classes_by_name)})\] (.*)", text, re.DOTALL)
     return classes_by_name[match[1]](match[2]) if match else None

@@ -85,7 +85,10 @@ def _format_value(value: Any) -> str:
 
 
 def _format_answer(result: Explanation | Counterfactual) -> str:
-    return " + ".join(dict.fromkeys(filter(None, [result.action, *(result.labels or ())]))) or "no action"
+    return (
+        " + ".join(dict.fromkeys(filter(None, [result.action, *(result.labels or ())])))
+        or "no action"
+    )
 
 
 def _report_lines(explanation: Explanation) -> Iterator[str]:
@@ -96,7 +99,9 @@ def _report_lines(explanation: Explanation) -> Iterator[str]:
     scores = explanation.probabilities or explanation.scores or {}
     masked = {name: f" -> {score:.4g}" for name, score in (explanation.masked_scores or {}).items()}
     sections = {
-        "Values": [f"{name} = {_format_value(value)}" for name, value in explanation.inputs.items()],
+        "Values": [
+            f"{name} = {_format_value(value)}" for name, value in explanation.inputs.items()
+        ],
         "Rules": [line for verdict in explanation.rule_checks for line in _verdict_lines(verdict)],
         "Mask": [
             f"{action}: {'forbidden by ' + ', '.join(rules) if rules else 'allowed'}"
@@ -108,7 +113,8 @@ def _report_lines(explanation: Explanation) -> Iterator[str]:
         ],
         "Gates": [line for verdict in explanation.gate_checks for line in _verdict_lines(verdict)],
         "The smallest changes that give another answer": [
-            f"{change.feature}: {_format_value(explanation.inputs[change.feature])} -> {_format_value(change.value)} gives {_format_answer(change)}"
+            f"{change.feature}: {_format_value(explanation.inputs[change.feature])} -> "
+            f"{_format_value(change.value)} gives {_format_answer(change)}"
             for change in explanation.counterfactuals
         ]
         or ["none was found"] * bool(explanation.inputs and not explanation.error),

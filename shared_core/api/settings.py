@@ -102,7 +102,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         except msgspec.ValidationError as error:
             problem, _, name = str(error).rstrip("`").partition(" - at `$.")
             name = name.partition("[")[0]
-            raise BundleError(f"setting {name} (or {ENV_PREFIX}{name.upper()}): {problem}") from None
+            raise BundleError(
+                f"setting {name} (or {ENV_PREFIX}{name.upper()}): {problem}"
+            ) from None
         for rung in settings.rungs or ():
             if rung not in RUNGS:
                 raise BundleError(f"setting rungs: no rung {rung!r}; {suggest(rung, RUNGS)}")
@@ -127,7 +129,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     def as_environment(self) -> dict[str, str]:
         """Return the environment variables that give another process these same settings."""
         values = msgspec.structs.asdict(self).items()
-        return {ENV_PREFIX + name.upper(): _format_setting(value) for name, value in values if value is not None}
+        return {
+            ENV_PREFIX + name.upper(): _format_setting(value)
+            for name, value in values
+            if value is not None
+        }
 
     def offline(self) -> Self:
         """Return settings for an offline tool, which must have no side effects.
@@ -135,7 +141,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         They have no trace, snapshots, Redis or core pinning, and they accept any timestamp.
         """
         no_storage = dict.fromkeys(["trace_dir", "snapshot_dir", "redis_url"])
-        return msgspec.structs.replace(self, **no_storage, pin_cores=False, max_skew_seconds=ANY_TIME)
+        return msgspec.structs.replace(
+            self, **no_storage, pin_cores=False, max_skew_seconds=ANY_TIME
+        )
 
     def __repr__(self) -> str:
         secrets = {name: "..." for name in _SECRETS if getattr(self, name)}

@@ -50,7 +50,9 @@ def hasher(key: str | None, purpose: bytes = b"chain") -> Callable[[bytes], byte
     Without a key it is SHA-256. With a key it is an HMAC, whose own key is derived from `key` and
     `purpose`, so that hashes made for different purposes are unrelated.
     """
-    initial_hmac = hmac.new(hmac.digest(key.encode(), purpose, "sha256"), None, "sha256") if key else None
+    initial_hmac = (
+        hmac.new(hmac.digest(key.encode(), purpose, "sha256"), None, "sha256") if key else None
+    )
 
     def digest(data: bytes) -> bytes:
         state = initial_hmac.copy() if initial_hmac else hashlib.sha256()
@@ -73,4 +75,8 @@ def split(line: bytes) -> tuple[bytes, bytes]:
     """Split a complete line into its JSON object and its hash. The hash is empty if it has none."""
     tail = line[-_TAIL_BYTES:]
     has_hash = tail.startswith(_HASH_PREFIX) and tail.endswith(_HASH_SUFFIX)
-    return (line[:-_TAIL_BYTES] + b"}", tail[len(_HASH_PREFIX) : -len(_HASH_SUFFIX)]) if has_hash else (line, b"")
+    return (
+        (line[:-_TAIL_BYTES] + b"}", tail[len(_HASH_PREFIX) : -len(_HASH_SUFFIX)])
+        if has_hash
+        else (line, b"")
+    )

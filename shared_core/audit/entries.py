@@ -69,15 +69,16 @@ class Tracer:
         self._input_fields = [field for field in fields if field.type != "id"]
         self._redacted = tuple(field.name for field in fields if field.feature.sensitive)
         self._cache_spec = cache_spec if manifest.cache.mode == "similar" else None
-        self._redacts_cache_keys = any(field.in_model and field.feature.sensitive for field in fields)
+        self._redacts_cache_keys = any(
+            field.in_model and field.feature.sensitive for field in fields
+        )
         sums = (feature for feature in manifest.features if isinstance(feature, Sum))
         self._sensitive_sums = {feature.name for feature in sums if feature.of in self._redacted}
         """Sums of sensitive features. They are left out, as a sum of one value reveals it."""
         self.dropped = 0
 
     def put(self, batch: Batch, batch_id: str) -> None:
-        """Queue a batch for the trace, or count it as dropped. It raises as `TraceWriter.put` does.
-        """
+        """Queue a batch for the trace, or count it as dropped. Raises as `TraceWriter.put`."""
         snapshot = copy.copy(batch)
         snapshot.scores = batch.scores.copy()  # the caller gets these too, and may change them
         if not self._writer.put(QueuedBatch(self._encode_lines, snapshot, batch_id, time.time())):
@@ -92,7 +93,9 @@ class Tracer:
         joined = copy.copy(items[0].batch)
         joined.values = np.concatenate([item.batch.values for item in items])
         joined.cells = [cells for item in items for cells in item.batch.cells]
-        ids, inputs = (self._records(joined, fields) for fields in (self._id_fields, self._input_fields))
+        ids, inputs = (
+            self._records(joined, fields) for fields in (self._id_fields, self._input_fields)
+        )
         keys = keys_of(self._cache_spec, joined.values)[:, 1] if self._cache_spec else None
         lines, joined_row = [], -1
         for _, batch, batch_id, seconds in items:
@@ -113,7 +116,9 @@ class Tracer:
                     ids[joined_row],
                     inputs[joined_row],
                     self._redacted,
-                    self._format_cache_key(keys[joined_row]) if keys is not None and is_stored else None,
+                    self._format_cache_key(keys[joined_row])
+                    if keys is not None and is_stored
+                    else None,
                     self._format_cache_key(batch.origins[row]) if state == SIMILAR else None,
                     self._counts(batch, row) if batch.stamp else None,
                     batch.stamp or None,
@@ -131,7 +136,9 @@ class Tracer:
     def _counts(self, batch: Batch, row: int) -> dict[str, float | None]:
         counts = self._reporter.counts(batch, row)
         return {
-            name: total for name, total in counts.items() if name.rpartition("[")[0] not in self._sensitive_sums
+            name: total
+            for name, total in counts.items()
+            if name.rpartition("[")[0] not in self._sensitive_sums
         }
 
     def _format_cache_key(self, key: np.uint64) -> str | None:

@@ -181,7 +181,9 @@ _writers_lock = forks.work_lock()
 
 def acquire(settings: Settings) -> TraceWriter:
     """Return the writer for these settings. Runtimes with equal trace settings share one writer."""
-    key = tuple(getattr(settings, name) for name in settings.__struct_fields__ if name.startswith("trace_"))
+    key = tuple(
+        getattr(settings, name) for name in settings.__struct_fields__ if name.startswith("trace_")
+    )
     with _writers_lock:
         writer = _writers[key] = _writers.get(key) or TraceWriter(settings)
         writer.reference_count += 1

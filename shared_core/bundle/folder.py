@@ -81,7 +81,9 @@ class Folder:
         with self.path(name).open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
-    def read_optional_json(self, name: str, struct_type: type[Stored], version: int) -> Stored | None:
+    def read_optional_json(
+        self, name: str, struct_type: type[Stored], version: int
+    ) -> Stored | None:
         """Read an optional JSON file that `pack` writes, or return None if it is absent.
 
         Raises:

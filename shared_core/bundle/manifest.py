@@ -69,7 +69,10 @@ class ModelSection(Section, frozen=True, kw_only=True):
     def each_threshold(self) -> list[float]:
         """The threshold of each label, in the order of `classes`."""
         thresholds = self.thresholds
-        return [thresholds.get(name, 0.5) if isinstance(thresholds, dict) else thresholds for name in self.classes]
+        return [
+            thresholds.get(name, 0.5) if isinstance(thresholds, dict) else thresholds
+            for name in self.classes
+        ]
 
     def __post_init__(self) -> None:
         check_unique("classes", self.classes)
@@ -162,8 +165,10 @@ class Manifest(Section, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         if not self.name.isprintable() or self.name.startswith(".") or set(self.name) & set('/\\"'):
-            raise ValueError("name is used as a folder name, so it must be printable, "
- "with no slash, quote or leading dot")
+            raise ValueError(
+                "name is used as a folder name, so it must be printable, "
+                "with no slash, quote or leading dot"
+            )
         check_unique("actions", self.all_actions)
         check_unique("features", (feature.name for feature in self.features))
         model_key = "model.bands" if self.model.kind == "scores" else "model.classes"

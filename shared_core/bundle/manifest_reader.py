@@ -31,7 +31,9 @@ def read_manifest(folder: Folder) -> Manifest:
         return msgspec.convert(data, Manifest)
     except msgspec.ValidationError as error:
         message, _, key = str(error).partition(" - at `$.")
-        message = message.replace("Object missing required field", "add the key").replace(" | null", "")
+        message = message.replace("Object missing required field", "add the key").replace(
+            " | null", ""
+        )
         raise _error(_with_feature_name(key.rstrip("`"), data), message) from None
 
 
@@ -53,12 +55,14 @@ def _check_keys_and_choices(value: Any, type_info: inspect.Type, key: str) -> No
                 key, f"{value!r} is not a choice; {suggest(value, map(str, type_info.values))}"
             )
         case inspect.UnionType(types=[inspect.StructType(tag=str()), *_]), {"type": str(tag)}:
-            structs_by_tag = {str(t.tag): t for t in type_info.types if isinstance(t, inspect.StructType)}
+            structs_by_tag = {
+                str(t.tag): t for t in type_info.types if isinstance(t, inspect.StructType)
+            }
             if tag not in structs_by_tag:
                 raise _error(key, f"unknown type {tag!r}; {suggest(tag, structs_by_tag)}")
             _check_keys_and_choices(value, structs_by_tag[tag], key)
-        case inspect.UnionType(types=[only, inspect.NoneType()]), _:
-            _check_keys_and_choices(value, only, key)
+        case inspect.UnionType(types=[inner_type, inspect.NoneType()]), _:
+            _check_keys_and_choices(value, inner_type, key)
 
 
 def _with_feature_name(key: str, data: dict[str, Any]) -> str:

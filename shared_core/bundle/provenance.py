@@ -25,7 +25,9 @@ def of_manifest(manifest: Manifest) -> Leaves:
     parts: dict[str, Any] = msgspec.to_builtins(manifest)
     parts |= {f"feature {table.pop('name')}": table for table in parts.pop("features")}
     parts = {key: value for key, value in parts.items() if value and key not in ("rules", "gate")}
-    return {key: msgspec.json.encode(value, order="sorted").decode() for key, value in parts.items()}
+    return {
+        key: msgspec.json.encode(value, order="sorted").decode() for key, value in parts.items()
+    }
 
 
 def of_files(manifest: Manifest, folder: Folder) -> Leaves:
@@ -40,8 +42,7 @@ def of_files(manifest: Manifest, folder: Folder) -> Leaves:
 
 
 def root(leaves: Leaves) -> str:
-    """Return the Merkle root in hex. As in RFC 6962, leaves and pairs get different prefix bytes.
-    """
+    """Return the Merkle root in hex. As in RFC 6962, leaves and pairs get different prefixes."""
     texts = (f"{len(name)}:{name}{text}" for name, text in leaves.items())
     level = [_hash(b"\0" + text.encode(errors="surrogatepass")) for text in texts]
     while len(level) > 1:
@@ -63,12 +64,18 @@ def changes(old: Mapping[str, str], new: Mapping[str, str]) -> list[dict[str, st
             differences.append({"part": part, "change": change, "old": before, "new": after})
     for kind in ("feature ", "rule "):
         old_order, new_order = (
-            [part.removeprefix(kind) for part in leaves if part.startswith(kind) and part in opposite_leaves]
+            [
+                part.removeprefix(kind)
+                for part in leaves
+                if part.startswith(kind) and part in opposite_leaves
+            ]
             for leaves, opposite_leaves in ((old, new), (new, old))
         )
         if moved := [pair for pair in zip(old_order, new_order, strict=True) if pair[0] != pair[1]]:
             before, after = (", ".join(names) for names in zip(*moved, strict=True))
-            differences.append({"part": f"{kind}order", "change": "changed", "old": before, "new": after})
+            differences.append(
+                {"part": f"{kind}order", "change": "changed", "old": before, "new": after}
+            )
     return differences
 
 

@@ -48,11 +48,17 @@ class Question(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
         elif question.type == "noul" and isinstance(criteria, dict):
             described = (pair for pair in criteria.items() if pair[1] not in (None, ""))
             criteria = dict(sorted((k.lower(), text) for k, text in described)) or None
-        elif not (isinstance(criteria, list) if question.type == "score" else question.type == "noul"):
-            expected = "a list of its levels" if question.type == "score" else "an object of its options"
+        elif not (
+            isinstance(criteria, list) if question.type == "score" else question.type == "noul"
+        ):
+            expected = (
+                "a list of its levels" if question.type == "score" else "an object of its options"
+            )
             raise ValueError(f"a {question.type} question needs `criteria`: {expected}")
         labels = question.labels and dict(sorted(question.labels.items()))
-        return cls(question.type, question.instructions or None, criteria, labels, question.option_order)
+        return cls(
+            question.type, question.instructions or None, criteria, labels, question.option_order
+        )
 
     @property
     def options(self) -> tuple[str, ...]:
@@ -71,8 +77,7 @@ class Question(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
         return json.dumps(msgspec.to_builtins(self), ensure_ascii=False)
 
     def for_upstream(self) -> dict[str, Any]:
-        """Return the question as the `laya` package takes it, with default instructions if needed.
-        """
+        """Return the question for the `laya` package, with default instructions if it has none."""
         return {"instructions": DEFAULT_INSTRUCTIONS[self.type], **msgspec.to_builtins(self)}
 
 

@@ -90,7 +90,10 @@ def read_vocabularies(folder: Folder, file: str) -> tuple[list[Vocabulary], int]
             if header.format != FORMAT:
                 raise ValueError(f"its format is {header.format}, and this release reads {FORMAT}")
             vocabularies = [
-                Vocabulary(*header_fields, *(archive[f"{name}{number}"].astype(dtype) for name, dtype in _ARRAYS.items()))
+                Vocabulary(
+                    *header_fields,
+                    *(archive[f"{name}{number}"].astype(dtype) for name, dtype in _ARRAYS.items()),
+                )
                 for number, header_fields in enumerate(header.vocabularies)
             ]
         for vocabulary in vocabularies:

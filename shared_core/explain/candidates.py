@@ -46,9 +46,17 @@ def numeric_values(
     distances from `value`.
     """
     start, is_integer = value or 0.0, looks_like_integer(value, statistics)
-    thresholds = sorted(set(_thresholds(field, constants)), key=lambda threshold: abs(threshold - start))[:MAX_CANDIDATES]
-    values = [limit + step for limit in thresholds for step in (-_precision(limit, is_integer), 0, _precision(limit, is_integer))]
-    quantiles = [quantile * field.per_second for quantile in statistics.quantiles] if statistics else []
+    thresholds = sorted(
+        set(_thresholds(field, constants)), key=lambda threshold: abs(threshold - start)
+    )[:MAX_CANDIDATES]
+    values = [
+        limit + step
+        for limit in thresholds
+        for step in (-_precision(limit, is_integer), 0, _precision(limit, is_integer))
+    ]
+    quantiles = (
+        [quantile * field.per_second for quantile in statistics.quantiles] if statistics else []
+    )
     if quantiles:
         values += [quantiles[0], *quantiles[4::5], quantiles[-1]]
     spread = quantiles[-1] - quantiles[0] if quantiles else max(abs(start), 1)
@@ -83,7 +91,7 @@ def _thresholds(field: Field, constants: Sequence[Constant]) -> Iterator[float]:
         try:
             convert = scalars.to_seconds if field.type == "time" else scalars.to_number
             yield convert(constant) * field.per_second
-        except (TypeError, ValueError):  # this constant belongs to another name in the condition
+        except (TypeError, ValueError):  # the condition compares it with a value of another type
             continue
 
 
@@ -93,7 +101,9 @@ def unordered_values(field: Field, value: Any, constants: Sequence[Constant]) ->
         return [candidate for candidate in (False, True) if candidate != value]
     if field.type == "vector":
         return []
-    in_rules = list(dict.fromkeys(c if isinstance(c, str) else str(c) for c in constants))[:MAX_CANDIDATES]
+    in_rules = list(dict.fromkeys(c if isinstance(c, str) else str(c) for c in constants))[
+        :MAX_CANDIDATES
+    ]
     if field.type == "text":
         return [] if isinstance(value, list) else _text_edits(value or "", in_rules)
     listed = [str(category) for category in field.listed[:MAX_CANDIDATES]]
@@ -103,12 +113,15 @@ def unordered_values(field: Field, value: Any, constants: Sequence[Constant]) ->
 
 
 def _text_edits(text: str, rule_strings: Sequence[str]) -> list[str]:
-    """Return variants of a text: one word removed, or one of the rules' strings removed or added.
-    """
+    """Return variants of a text: without one word, or with a rule's string added or removed."""
     words = list(re.finditer(r"\s*\S+", text))[:MAX_CANDIDATES]
     variants = [(text[: word.start()] + text[word.end() :]).strip() for word in words]
     variants += [text.replace(string, "") for string in rule_strings]
-    variants += [variant.strip() for addition in rule_strings for variant in (f"{text} {addition}", f"{addition} {text}")]
+    variants += [
+        variant.strip()
+        for addition in rule_strings
+        for variant in (f"{text} {addition}", f"{addition} {text}")
+    ]
     variants = sorted(dict.fromkeys(variants), key=lambda variant: abs(len(variant) - len(text)))
     return [variant for variant in [*variants, *rule_strings] if variant != text]
 
@@ -121,6 +134,8 @@ def distance(value: Any, new_value: Any, statistics: FeatureStatistics | None) -
     if not isinstance(value, float) or not isinstance(new_value, float):
         return 0.5
     if statistics and statistics.quantiles:
-        ranks = np.interp([value, new_value], statistics.quantiles, np.linspace(0, 1, len(statistics.quantiles)))
+        ranks = np.interp(
+            [value, new_value], statistics.quantiles, np.linspace(0, 1, len(statistics.quantiles))
+        )
         return float(abs(ranks[0] - ranks[1]))
     return abs(value / 2 - new_value / 2) / (abs(value / 2) + abs(new_value / 2))

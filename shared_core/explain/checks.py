@@ -55,7 +55,13 @@ class Checks:
         results = iter([is_true if is_true or is_false else None for is_true, is_false in pairs])
         rows = zip(self._names, self._rules, unpack(matched)[0].tolist(), strict=False)
         return [
-            Verdict(name, is_match, _build_check(rule.when, results, values), rule.if_missing, formatter.effects(rule))
+            Verdict(
+                name,
+                is_match,
+                _build_check(rule.when, results, values),
+                rule.if_missing,
+                formatter.effects(rule),
+            )
             for name, rule, is_match in rows
         ]
 
@@ -69,5 +75,7 @@ def _build_check(node: Node, results: Iterator[bool | None], values: Mapping[str
     if node.op == "!":
         result = None if part_results[0] is None else not part_results[0]
     else:
-        result = decisive if decisive in part_results else None if None in part_results else not decisive
+        result = (
+            decisive if decisive in part_results else None if None in part_results else not decisive
+        )
     return Check(_OPERATOR_LABELS[node.op], result, parts=parts)

@@ -81,7 +81,9 @@ class CounterfactualSearch:
             return self._first_change(field, sorted(grid, key=abs))
         sides = [x for x in grid if x > value], [x for x in reversed(grid) if x < value]
         is_integer = candidates.looks_like_integer(value, statistics)
-        changes = filter(None, (self._nearest_change(field, [value, *side], is_integer) for side in sides))
+        changes = filter(
+            None, (self._nearest_change(field, [value, *side], is_integer) for side in sides)
+        )
         return min(changes, key=lambda change: abs(change[0] - value), default=None)
 
     def _nearest_change(self, field: Field, path: list[float], is_integer: bool) -> Change | None:

@@ -22,7 +22,9 @@ from shared_core.stages.rules.policy import Policy
 from shared_core.stages.rules.tree import Rule
 from shared_core.system import forks
 
-_checks_by_policy: "weakref.WeakKeyDictionary[Policy, tuple[Checks, Checks]]" = weakref.WeakKeyDictionary()
+_checks_by_policy: "weakref.WeakKeyDictionary[Policy, tuple[Checks, Checks]]" = (
+    weakref.WeakKeyDictionary()
+)
 _compile_lock = forks.work_lock()
 
 
@@ -69,7 +71,9 @@ def explain(serving: Pipeline, batch: Batch, number: int = 0) -> Explanation:
     return Explanation(  # type: ignore[misc]
         *fields,
         inputs=inputs,
-        rule_checks=_mark_overruled(rule_checks.verdicts(batch, batch.matched, values), policy.rules, decision),
+        rule_checks=_mark_overruled(
+            rule_checks.verdicts(batch, batch.matched, values), policy.rules, decision
+        ),
         mask=mask,
         masked_scores=decision.probabilities
         and {name: 0.0 if mask[name] else p for name, p in decision.probabilities.items()},
@@ -93,7 +97,9 @@ def _checks_of(pipeline: Pipeline) -> tuple[Checks, Checks]:
         return _checks_by_policy[policy]
 
 
-def _mark_overruled(verdicts: list[Verdict], rules: list[Rule], decision: Decision) -> tuple[Verdict, ...]:
+def _mark_overruled(
+    verdicts: list[Verdict], rules: list[Rule], decision: Decision
+) -> tuple[Verdict, ...]:
     """Mark each matched rule that forces an action which the record did not get."""
     return tuple(
         msgspec.structs.replace(verdict, then=f"{verdict.then} (overruled)")
@@ -114,7 +120,9 @@ def _signals(batch: Batch, decision: Decision, scores: dict[str, float]) -> dict
     return {name: float(f"{value:.7g}") for name, value in signals.items()}
 
 
-def _reason(pipeline: Pipeline, decision: Decision, ranked: list[Rule], gates: list[Verdict]) -> str:
+def _reason(
+    pipeline: Pipeline, decision: Decision, ranked: list[Rule], gates: list[Verdict]
+) -> str:
     if decision.error:
         return ""
     if decision.source == "rule":
@@ -129,7 +137,11 @@ def _reason(pipeline: Pipeline, decision: Decision, ranked: list[Rule], gates: l
         return f"{cause}, and this is the first of fallback_actions that the rules allow"
     if decision.gated:
         pairs = zip(gates, pipeline.policy.gates, strict=True)
-        return next(f"{verdict.name} gives it" for verdict, gate in pairs if verdict.matched and gate.force == decision.action)
+        return next(
+            f"{verdict.name} gives it"
+            for verdict, gate in pairs
+            if verdict.matched and gate.force == decision.action
+        )
     model = pipeline.manifest.model
     if model.threshold is not None:
         return (

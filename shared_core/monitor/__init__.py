@@ -1,1 +1,1 @@
-"""Counting what is served. Requests add to arrays; all else is done when the figures are read."""
+"""Metrics and drift. Requests only add to arrays, and the rest is computed when they are read."""

@@ -1,4 +1,4 @@
-"""How far some records are from a bundle's statistics, by the population stability index."""
+"""Measures drift from a bundle's statistics with the population stability index (PSI)."""
 
 import itertools
 import math
@@ -14,14 +14,16 @@ from shared_core.native.arrays import Floats, Matrix
 from shared_core.stages.parse.fields import Field
 
 FEWEST_RECORDS = 500
-"""With fewer, chance alone can look like drift."""
-MOST_NAMED = 20
-MOST_ELEMENTS = 32
+"""With fewer records than this, sampling noise alone can look like drift."""
+MAX_CATEGORY_BINS = 20
+MAX_VECTOR_ELEMENTS = 32
 SMOOTHING = 0.005
-"""Added to each share, since the statistics cannot tell a smaller one from none."""
+"""Added to each share, because the statistics cannot distinguish a smaller share from zero."""
 
 
 class Drift(NamedTuple):
+    """The PSI of a feature or of the actions, with the expected and the seen share of each bin."""
+
     psi: float
     bins: Sequence[str] = ()
     expected: Sequence[float] = ()
@@ -29,68 +31,90 @@ class Drift(NamedTuple):
 
 
 class Baseline:
-    """It compares *observations*: the `slots` of a record, its action, and its `texts`' lengths."""
+    """A bundle's statistics, prepared for comparison with a matrix of observations.
+
+    An observation is one row of `width` columns for each record: the record's values at `slots`,
+    then its action code, then the length of each field in `texts`.
+    """
 
     def __init__(self, statistics: Statistics, manifest: Manifest, fields: Sequence[Field]) -> None:
-        known = [(f, own) for f in fields if (own := statistics.features.get(f.name))]
-        self.texts = [f for f, own in known if f.type == "text" and own.length_quantiles]
+        with_statistics = [(f, stats) for f in fields if (stats := statistics.features.get(f.name))]
+        self.texts = [
+            f for f, stats in with_statistics if f.type == "text" and stats.length_quantiles
+        ]
         self.slots: list[int] = []
-        self._features: dict[str, Callable[[Matrix], Drift]] = {}
-        for field, own in known:
-            self._watch(field, own)
+        self._feature_comparisons: dict[str, Callable[[Matrix], Drift]] = {}
+        for field, stats in with_statistics:
+            self._add_feature(field, stats)
         for column, field in enumerate(self.texts, len(self.slots) + 1):
             lengths = statistics.features[field.name].length_quantiles
-            self._features[field.name] = partial(_numbers, column, lengths, 0.0)
+            self._feature_comparisons[field.name] = partial(_number_drift, column, lengths, 0.0)
         self.width = len(self.slots) + 1 + len(self.texts)
 
-        # An action that only rules or gates give is left out, if the statistics are from before it.
+        # If the statistics are of the model alone, leave out actions that only rules or gates give.
         shares = statistics.actions
-        own_actions = manifest.all_actions if statistics.with_rules else manifest.model.own_actions
-        codes = {a: at for at, a in enumerate(manifest.all_actions) if a in {*shares, *own_actions}}
+        baseline_actions = (
+            manifest.all_actions if statistics.with_rules else manifest.model.own_actions
+        )
+        codes = {
+            a: code
+            for code, a in enumerate(manifest.all_actions)
+            if a in {*shares, *baseline_actions}
+        }
         self._action_codes = [-1, *codes.values()] if shares else []
-        self._actions = partial(_names, len(self.slots), codes, shares, 0.0)
+        self._compare_actions = partial(_category_drift, len(self.slots), codes, shares, 0.0)
 
     def features(self, observations: Matrix) -> dict[str, Drift]:
-        return {name: compare(observations) for name, compare in self._features.items()}
+        """Return the drift of each feature that can be compared."""
+        return {name: compare(observations) for name, compare in self._feature_comparisons.items()}
 
     def actions(self, observations: Matrix) -> Drift | None:
-        known = observations[np.isin(observations[:, len(self.slots)], self._action_codes)]
-        return self._actions(known) if len(known) else None
+        """Return the drift of the actions, or None if no observed action can be compared."""
+        comparable = observations[np.isin(observations[:, len(self.slots)], self._action_codes)]
+        return self._compare_actions(comparable) if len(comparable) else None
 
-    def _watch(self, field: Field, own: FeatureStatistics) -> None:
+    def _add_feature(self, field: Field, stats: FeatureStatistics) -> None:
         column, slots = len(self.slots), [field.slot]
-        if field.type == "number" and own.quantiles:
-            compare = partial(_numbers, column, own.quantiles, own.missing)
-        elif own.shares and (field.listed or field.type == "bool"):
-            codes = {str(name): at for at, name in enumerate(field.listed or ("false", "true"))}
-            compare = partial(_names, column, codes, own.shares, own.missing)
-        elif field.type == "vector" and len(own.mean) == len(own.std) == field.width:
-            some = np.arange(0, field.width, math.ceil(field.width / MOST_ELEMENTS))
-            slots = (field.slot + some).tolist()
-            moments = np.take(own.mean, some), np.take(own.std, some)
-            compare = partial(_vectors, column, *moments, own.missing)
-        elif own.missing == 1:
-            compare = partial(_names, column, {}, {}, own.missing)
+        if field.type == "number" and stats.quantiles:
+            compare = partial(_number_drift, column, stats.quantiles, stats.missing)
+        elif stats.shares and (field.listed or field.type == "bool"):
+            codes = {str(name): code for code, name in enumerate(field.listed or ("false", "true"))}
+            compare = partial(_category_drift, column, codes, stats.shares, stats.missing)
+        elif field.type == "vector" and len(stats.mean) == len(stats.std) == field.width:
+            elements = np.arange(0, field.width, math.ceil(field.width / MAX_VECTOR_ELEMENTS))
+            slots = (field.slot + elements).tolist()
+            moments = np.take(stats.mean, elements), np.take(stats.std, elements)
+            compare = partial(_vector_drift, column, *moments, stats.missing)
+        elif stats.missing == 1:
+            compare = partial(_category_drift, column, {}, {}, stats.missing)
         else:
             return
-        self._features[field.name] = compare
+        self._feature_comparisons[field.name] = compare
         self.slots += slots
 
 
-def _drift(bins: list[str], expected: Floats, missing: float, counts: Floats, rows: int) -> Drift:
-    """`expected` and `counts` are of the values that are there."""
+def _binned_drift(
+    bins: list[str], expected: Floats, missing: float, counts: Floats, rows: int
+) -> Drift:
+    """Compute the PSI over `bins`, plus a bin for missing values.
+
+    `expected` and `counts` cover only the values that are present. `missing` is the expected share
+    of missing values, and `rows` counts all observations.
+    """
     expected = np.append(expected * (1 - missing), missing)
     seen = np.append(counts, rows - counts.sum()) / rows
     psi = np.sum((seen - expected) * np.log((seen + SMOOTHING) / (expected + SMOOTHING)))
     used = np.flatnonzero(seen + expected > 1e-9).tolist()
     names = [*bins, "missing"]
     return Drift(
-        float(psi), [names[at] for at in used], *np.array([expected, seen])[:, used].tolist()
+        float(psi), [names[index] for index in used], *np.array([expected, seen])[:, used].tolist()
     )
 
 
-def _numbers(column: int, quantiles: list[float], missing: float, observations: Matrix) -> Drift:
-    """Between the deciles. A value that many records share has a bin to itself."""
+def _number_drift(
+    column: int, quantiles: list[float], missing: float, observations: Matrix
+) -> Drift:
+    """Bin a number by its deciles. A value that many records share gets a bin of its own."""
     deciles = sorted(set(quantiles[len(quantiles) // 10 :: len(quantiles) // 10 + 1]))
     tied = {math.nextafter(value, math.inf) for value in deciles if quantiles.count(value) > 2}
     edges = sorted({*deciles, *tied})
@@ -99,39 +123,55 @@ def _numbers(column: int, quantiles: list[float], missing: float, observations: 
         bins.append(f"{'>' if low in tied else '=' if high in tied else '≥'} {low:.4g}")
 
     def counts(values: Floats) -> Floats:
-        places = np.searchsorted(edges, values[~np.isnan(values)], "right")
-        return np.bincount(places, minlength=len(bins)).astype(np.float64)
+        bin_indexes = np.searchsorted(edges, values[~np.isnan(values)], "right")
+        return np.bincount(bin_indexes, minlength=len(bins)).astype(np.float64)
 
     expected = counts(np.array(quantiles)) / len(quantiles)
-    return _drift(bins, expected, missing, counts(observations[:, column]), len(observations))
+    return _binned_drift(
+        bins, expected, missing, counts(observations[:, column]), len(observations)
+    )
 
 
-def _names(
+def _category_drift(
     column: int,
     codes: Mapping[str, int],
     shares: Mapping[str, float],
     missing: float,
     observations: Matrix,
 ) -> Drift:
-    """The commonest values, and the others together."""
-    names = sorted(codes, key=lambda name: -shares.get(name, 0))[:MOST_NAMED]
+    """Give each of the most common values a bin, and put all other values in one more."""
+    names = sorted(codes, key=lambda name: -shares.get(name, 0))[:MAX_CATEGORY_BINS]
     values = observations[:, column]
     expected = np.array([shares.get(name, 0.0) for name in names])
     counts = (values[:, None] == [codes[name] for name in names]).sum(axis=0)
     expected = np.append(expected, max(1 - expected.sum(), 0))
     counts = np.append(counts, np.isfinite(values).sum() - counts.sum())
-    return _drift([*names, "other"], expected, missing, counts, len(values))
+    return _binned_drift([*names, "other"], expected, missing, counts, len(values))
 
 
-def _vectors(column: int, mean: Floats, std: Floats, missing: float, observations: Matrix) -> Drift:
-    """The mean over the elements of the index between two normals, plus that of missing."""
+def _vector_drift(
+    column: int, mean: Floats, std: Floats, missing: float, observations: Matrix
+) -> Drift:
+    """Return the PSI of missing values, plus the mean PSI of the vector's elements.
+
+    Each element is treated as normally distributed, so only its mean and variance are compared.
+    """
     values = observations[:, column : column + len(mean)]
     values = values[~np.isnan(values).any(axis=1)]
-    presence = _drift(
+    presence = _binned_drift(
         ["present"], np.ones(1), missing, np.array([len(values)], float), len(observations)
     )
     if not len(values):
         return presence
     floor = 1e-12 + SMOOTHING * np.mean(std**2)
-    old, new, shift = std**2 + floor, values.var(axis=0) + floor, (values.mean(axis=0) - mean) ** 2
-    return Drift(presence.psi + float(np.mean(((old + shift) / new + (new + shift) / old) / 2 - 1)))
+    expected_var, seen_var, shift = (
+        std**2 + floor,
+        values.var(axis=0) + floor,
+        (values.mean(axis=0) - mean) ** 2,
+    )
+    return Drift(
+        presence.psi
+        + float(
+            np.mean(((expected_var + shift) / seen_var + (seen_var + shift) / expected_var) / 2 - 1)
+        )
+    )

@@ -1,7 +1,7 @@
-"""Adding a batch to the counts. These keep the GIL, which makes each of them atomic.
+"""Kernels that update the metrics. They hold the GIL, which makes each call atomic.
 
 A histogram is `[3, buckets]`: each bucket's count, its sum, and its upper bound. `stages` is
-`[3, STAGES]`: each stage's seconds, its overruns, and its budget.
+`[3, STAGES]`: each stage's total seconds, its number of overruns, and its time budget.
 """
 
 from typing import Final
@@ -31,15 +31,16 @@ def _observe(histogram: Matrix, value: float) -> None:
 
 
 @inline
-def _spend(stages: Matrix, stage: int, seconds: float) -> None:
+def _add_stage_time(stages: Matrix, stage: int, seconds: float) -> None:
     stages[0, stage] += seconds
     stages[1, stage] += seconds > stages[2, stage]
 
 
 @atomic_kernel
-def count_request(latencies: Matrix, stages: Matrix, seconds: float, waited: float) -> None:
+def count_request(latencies: Matrix, stages: Matrix, seconds: float, queue_seconds: float) -> None:
+    """Add one request's latency to the histogram `latencies`, and its wait to `stages`."""
     _observe(latencies, seconds)
-    _spend(stages, QUEUE, waited)
+    _add_stage_time(stages, QUEUE, queue_seconds)
 
 
 @atomic_kernel
@@ -55,13 +56,25 @@ def count_batch(
     parse_seconds: float,
     model_seconds: float,
     started: float,
-    ruled: float,
-    scored: float,
-    decided: float,
+    rules_ended: float,
+    scoring_ended: float,
+    arbiter_ended: float,
 ) -> None:
-    """`outcomes` is `[states, actions + 1]`, with no action last. `matches` has each bit's count.
+    """Add one decided batch to the metrics.
 
-    The last four are the moments between the stages. A batch that `is_request` is also that.
+    Args:
+        latencies: The histogram of request latencies.
+        stages: The time spent in each stage.
+        sizes: The histogram of batch sizes.
+        outcomes: The counts by `[states, actions + 1]`. The last column is for no action.
+        matches: `[64 * words]`, the number of matches of each rule.
+        outcome: `[rows]`, the batch's outcomes.
+        matched: `[rows, words]`, the batch's rule match bits.
+        is_request: Whether the batch is a whole request, whose latency is then counted too.
+        parse_seconds: The time spent parsing.
+        model_seconds: The time spent in the model.
+        started: The clock reading before the first stage. The last three arguments are the readings
+            at the end of the stages that they name.
     """
     for row, result in enumerate(outcome):
         outcomes[result.state, result.action] += 1
@@ -71,29 +84,40 @@ def count_batch(
                 matches[np.uint64(word * 64 + lowest_bit(bits))] += 1
                 bits &= bits - ONE
     _observe(sizes, float(len(outcome)))
-    _spend(stages, PARSE, parse_seconds)
-    _spend(stages, RULES, ruled - started)
-    _spend(stages, CACHE, max(scored - ruled - model_seconds, 0.0))
-    _spend(stages, LADDER, model_seconds)
-    _spend(stages, ARBITER, decided - scored)
+    _add_stage_time(stages, PARSE, parse_seconds)
+    _add_stage_time(stages, RULES, rules_ended - started)
+    _add_stage_time(stages, CACHE, max(scoring_ended - rules_ended - model_seconds, 0.0))
+    _add_stage_time(stages, LADDER, model_seconds)
+    _add_stage_time(stages, ARBITER, arbiter_ended - scoring_ended)
     if is_request:
-        _observe(latencies, parse_seconds + decided - started)
+        _observe(latencies, parse_seconds + arbiter_ended - started)
 
 
 @atomic_kernel
-def keep_rows(
-    ring: Matrix, slots: Ints, kept: Ints, values: Matrix, outcome: Outcomes, first: int, step: int
+def sample_rows(
+    ring: Matrix,
+    slots: Ints,
+    total_sampled: Ints,
+    values: Matrix,
+    outcome: Outcomes,
+    first: int,
+    step: int,
 ) -> int:
-    """Copy the `slots` and then the action of every `step`th row that was answered. Counts them.
+    """Copy every `step`th row, from `first`, into a ring buffer. Unanswered rows are skipped.
 
-    They go to the start of the next rows of `ring`. `kept[0]` counts all that ever have.
+    `values` is the batch's `[rows, slots]` and `outcome` its `[rows]`. `ring` is `[size, width]`,
+    and each sampled row fills the first columns of the next ring row: its values at `slots`, then
+    its action. `total_sampled[0]` counts all rows ever copied, and so gives the write position.
+
+    Returns:
+        The number of rows that this call copied.
     """
-    before: int = kept[0]
+    before: int = total_sampled[0]
     for row in range(first, len(outcome), step):
         if MODEL <= outcome[row].state <= FALLBACK:
-            target = ring[kept[0] % len(ring)]
+            target = ring[total_sampled[0] % len(ring)]
             for column, slot in enumerate(slots):
                 target[column] = values[row, slot]
             target[len(slots)] = outcome[row].action
-            kept[0] += 1
-    return int(kept[0] - before)
+            total_sampled[0] += 1
+    return int(total_sampled[0] - before)

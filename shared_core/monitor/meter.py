@@ -1,4 +1,4 @@
-"""The counts of what one loaded bundle has served."""
+"""The counters and histograms of one loaded bundle."""
 
 from collections import Counter
 from functools import partial
@@ -23,21 +23,27 @@ _ERRORS = {
 }
 
 
-def _beneath_zeros(last_row: list[float]) -> Matrix:
-    return np.vstack([np.zeros((2, len(last_row))), last_row])
+def _counters_with_limits(limits: list[float]) -> Matrix:
+    """Make a `[3, n]` array for the kernels: two rows of zeroed counters, then `limits`."""
+    return np.vstack([np.zeros((2, len(limits))), limits])
 
 
 class Meter:
-    """It holds no stage, so that it can be read for the last time after its bundle has gone."""
+    """Counts the requests, batches and decisions of one bundle.
+
+    It holds no reference to a stage, so its final counts can be read after the pipeline is freed.
+    """
 
     def __init__(self, manifest: Manifest, policy: Policy, settings: Settings) -> None:
         self._version, self._is_cached = manifest.version, manifest.cache.mode != "off"
         self._actions = [*manifest.all_actions, ""]
         self._rules = [rule.name for rule in policy.rules if rule.name]
         self._budgets = budgets = settings.stage_budgets_ms
-        self._stages = _beneath_zeros([budgets.get(stage, np.inf) / 1000 for stage in STAGES])
-        self._latencies = _beneath_zeros([*bounds(REQUEST_LATENCY, settings), np.inf])
-        self._sizes = _beneath_zeros([*bounds(BATCH_SIZE, settings), np.inf])
+        self._stages = _counters_with_limits(
+            [budgets.get(stage, np.inf) / 1000 for stage in STAGES]
+        )
+        self._latencies = _counters_with_limits([*bounds(REQUEST_LATENCY, settings), np.inf])
+        self._sizes = _counters_with_limits([*bounds(BATCH_SIZE, settings), np.inf])
         self._outcomes = np.zeros((states.REFUSED + 1, len(self._actions)), np.int64)
         self._matches = np.zeros(64 * policy.program.words, np.int64)
         self._errors: Counter[str] = Counter()
@@ -47,35 +53,37 @@ class Meter:
             kernels.count_batch, *times, self._sizes, self._outcomes, self._matches
         )
         self.count_request = partial(kernels.count_request, *times)
-        """Takes a request's seconds, and how many of them it waited."""
+        """Counts a request. It takes the latency, and the part of it spent queued, in seconds."""
 
-    def count_refusal(self, error: LayaError, seconds: float, waited: float = 0.0) -> None:
-        self.count_request(seconds, waited)
+    def count_refusal(self, error: LayaError, seconds: float, queue_seconds: float = 0.0) -> None:
+        """Count a request that failed as a whole, with its latency and its time in the queue."""
+        self.count_request(seconds, queue_seconds)
         with self._lock:
             self._errors[type(error).__name__] += 1
 
     def read(self) -> Readings:
+        """Return the current value of each series."""
         outcomes, matches = self._outcomes.copy(), self._matches[: len(self._rules)]
         totals = outcomes.sum(axis=1).tolist()
-        found: Readings = {
+        readings: Readings = {
             (REQUEST_LATENCY,): self._latencies[:2].copy(),
             (BATCH_SIZE,): self._sizes[:2].copy(),
         }
         for stage, seconds, overruns in zip(STAGES, *self._stages[:2].tolist(), strict=True):
-            found["laya_stage_seconds_total", stage] = seconds
+            readings["laya_stage_seconds_total", stage] = seconds
             if stage in self._budgets:
-                found["laya_stage_overruns_total", stage] = int(overruns)
+                readings["laya_stage_overruns_total", stage] = int(overruns)
         for state, action in np.argwhere(outcomes).tolist():
             if source := SOURCES[state]:
                 labels = self._version, self._actions[action], source
-                found["laya_decisions_total", *labels] = int(outcomes[state, action])
+                readings["laya_decisions_total", *labels] = int(outcomes[state, action])
         for state, name in _ERRORS.items():
-            found["laya_failed_records_total", name] = totals[state]
+            readings["laya_failed_records_total", name] = totals[state]
         for rule in np.flatnonzero(matches).tolist():
-            found["laya_rule_matches_total", self._rules[rule]] = int(matches[rule])
+            readings["laya_rule_matches_total", self._rules[rule]] = int(matches[rule])
         if self._is_cached:
-            found["laya_cache_hit_total", "exact"] = totals[states.EXACT]
-            found["laya_cache_hit_total", "similar"] = totals[states.SIMILAR]
-            found["laya_cache_miss_total",] = totals[states.MODEL]
+            readings["laya_cache_hit_total", "exact"] = totals[states.EXACT]
+            readings["laya_cache_hit_total", "similar"] = totals[states.SIMILAR]
+            readings["laya_cache_miss_total",] = totals[states.MODEL]
         with self._lock:
-            return found | {("laya_request_errors_total", e): n for e, n in self._errors.items()}
+            return readings | {("laya_request_errors_total", e): n for e, n in self._errors.items()}

@@ -1,4 +1,4 @@
-"""The last stage: what was answered goes into the trace, the counts and the samples."""
+"""The last stage, which adds decided batches to the trace, the metrics and the samples."""
 
 from shared_core.api.settings import Settings
 from shared_core.audit.entries import Tracer
@@ -9,21 +9,33 @@ from shared_core.stages.batch import Batch
 
 
 class Recorder:
+    """Records one bundle's decided batches."""
+
     def __init__(
         self, meter: Meter, baseline: Baseline | None, tracer: Tracer | None, settings: Settings
     ) -> None:
         self.meter, self.tracer = meter, tracer
         self.window = DriftWindow(baseline, settings.drift_window) if baseline else None
         self.rechecks = Rechecks(settings.recheck_share)
-        self._counts = settings.metrics
+        self._metrics_enabled = settings.metrics
 
     def record(self, batch: Batch, batch_id: str, parse_seconds: float, is_request: bool) -> None:
-        """Raises, with nothing counted, if the trace must have the batch and cannot take it."""
+        """Trace, count and sample a decided batch.
+
+        Args:
+            batch: The batch, after all its stages have run.
+            batch_id: The prefix of its decisions' ids.
+            parse_seconds: The time that parsing it took.
+            is_request: Whether the batch is a whole request, whose latency is then counted too.
+
+        Raises:
+            LayaError: The trace refused the batch. Nothing has been counted.
+        """
         if self.tracer:
             self.tracer.put(batch, batch_id)
-        if not self._counts:
+        if not self._metrics_enabled:
             return
-        started, ruled, scored, decided = batch.timestamps
+        started, rules_ended, scoring_ended, arbiter_ended = batch.timestamps
         self.meter.count_batch(
             batch.outcome,
             batch.matched,
@@ -31,13 +43,13 @@ class Recorder:
             parse_seconds,
             batch.model_seconds,
             started,
-            ruled,
-            scored,
-            decided,
+            rules_ended,
+            scoring_ended,
+            arbiter_ended,
         )
-        if (window := self.window) and decided >= window.due:
-            window.offer(batch, decided)
+        if (window := self.window) and arbiter_ended >= window.next_sample_at:
+            window.offer(batch, arbiter_ended)
         rechecks = self.rechecks
-        rechecks.rows_to_pass -= len(batch.outcome)
-        if rechecks.rows_to_pass < 0:
+        rechecks.rows_to_skip -= len(batch.outcome)
+        if rechecks.rows_to_skip < 0:
             rechecks.offer(batch)

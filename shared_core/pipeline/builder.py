@@ -140,7 +140,7 @@ def _cache(
     resources: SharedResources,
     previous: CacheState | None,
 ) -> tuple[Cache, CacheState | None]:
-    """Scores from an earlier version or another replica are used only if the model is pinned."""
+    """Open the cache. Only a pinned model reuses scores from an earlier version or from Redis."""
     settings = resources.settings
     cache, state = open_cache(manifest.cache, spec, previous if model.is_pinned else None)
     if resources.redis and settings.share_cache and state and model.is_pinned:
@@ -167,7 +167,7 @@ def _similarity_space(
 def _windows(
     manifest: Manifest, parser: Parser, policy: Policy, resources: SharedResources
 ) -> Windows | None:
-    """The windowed features are validated even if no rule reads them."""
+    """Build the windows stage, or None if no rule reads a window. It is validated either way."""
     fields, store = list(parser.fields.values()), resources.window_store
     skew = resources.settings.max_skew_seconds if resources.checks_record_times else ANY_TIME
     windows = Windows(manifest.windowed_features, manifest.name, fields, policy, store, skew)
@@ -179,7 +179,7 @@ def _windows(
 def _leaves(
     folder: Folder, manifest: Manifest, fields: Sequence[Field], policy: Policy, model: Model
 ) -> dict[str, str]:
-    """The names of the leaves enter the bundle's digest, so they must never change."""
+    """Collect the Merkle leaves. Their names enter the bundle's digest, so must never change."""
     leaves = provenance.of_manifest(manifest) | {"model and its inputs": model.digest}
     leaves |= {f"files of {field.name}": field.digest for field in fields if field.digest}
     return leaves | provenance.of_files(manifest, folder) | policy.leaves()

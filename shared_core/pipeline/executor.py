@@ -131,7 +131,7 @@ class _JoinedBatch:
                 request.error = request.error or error
 
     def _drop_failed_requests(self, drop: Callable[[slice], None]) -> bool:
-        """Returns whether any request is left."""
+        """Call `drop` on each failed request's rows, and return whether any request is left."""
         has_live_request = False
         for request, _, rows in self._members:
             if request.error:

@@ -20,34 +20,40 @@ log = logging.getLogger("laya_plugins")
 FOLDER = "profiles"
 FORMAT = 1
 
-_VECTOR_SETS = ("avx", "amx", "fma", "sse4", "neon", "sve", "dotprod", "i8mm")
+_SIMD_PREFIXES = ("avx", "amx", "fma", "sse4", "neon", "sve", "dotprod", "i8mm")
 
 
 class Machine(msgspec.Struct, frozen=True):
+    """The hardware and the ONNX Runtime providers that a profile applies to."""
+
     cpu: str
     instruction_sets: tuple[str, ...]
     cpus: int
-    """One replica's share."""
+    """The number of CPUs that one replica can use."""
     providers: tuple[str, ...]
 
     @classmethod
     def here(cls, settings: Settings) -> Self:
+        """Describe the machine that this process runs on."""
         name = platform.processor() or platform.machine()
         with contextlib.suppress(OSError, IndexError):
             name = Path("/proc/cpuinfo").read_text().split("model name")[1].split("\n")[0]
         return cls(
             f"{name.strip().lstrip(': ')} ({host_cpu.name()})",
-            tuple(feature for feature in host_cpu.features() if feature.startswith(_VECTOR_SETS)),
+            tuple(feature for feature in host_cpu.features() if feature.startswith(_SIMD_PREFIXES)),
             cpus_a_replica(settings),
             tuple(onnx_session.providers()),
         )
 
     @property
     def file(self) -> str:
+        """The name of the profile file for this kind of machine."""
         return f"{digest_of(self)[:16]}.json"
 
 
 class Trial(msgspec.Struct, frozen=True):
+    """One configuration that `tune` measured, with its latency and throughput."""
+
     rung: str
     threads: Positive
     batch_rows: Positive
@@ -57,9 +63,11 @@ class Trial(msgspec.Struct, frozen=True):
 
 
 class Profile(msgspec.Struct, frozen=True):
+    """The contents of a profile file: every trial, and the one that was chosen."""
+
     format: int
     model: str
-    """Its digest."""
+    """The digest of the model that was tuned."""
     machine: Machine
     p99_ms: float
     choice: Trial
@@ -67,25 +75,30 @@ class Profile(msgspec.Struct, frozen=True):
 
 
 def profiles_folder(bundle: Path, settings: Settings) -> Path:
+    """Return the folder of profiles: the setting `profiles`, or else the one in the bundle."""
     return Path(settings.profiles) if settings.profiles else bundle / FOLDER
 
 
-def with_profile(settings: Settings, bundle: Path, model: str) -> Settings:
-    """The settings, with this machine's profile for those that were not given."""
+def with_profile(settings: Settings, bundle: Path, model_digest: str) -> Settings:
+    """Fill in `rungs`, `threads` and `batch_rows`, where unset, from this machine's profile.
+
+    If there are profiles but none fits this machine and model, it logs a warning and returns the
+    settings unchanged.
+    """
     folder = profiles_folder(bundle, settings)
-    is_all_given = settings.rungs and settings.threads and settings.batch_rows
-    if is_all_given or not (settings.profiles or any(folder.glob("*.json"))):
+    are_all_set = settings.rungs and settings.threads and settings.batch_rows
+    if are_all_set or not (settings.profiles or any(folder.glob("*.json"))):
         return settings
     machine = Machine.here(settings)
     try:
         profile = msgspec.json.decode((folder / machine.file).read_bytes(), type=Profile)
         if profile.format != FORMAT or profile.choice.rung not in RUNGS:
             raise ValueError("the profile for this machine is from a later release")
-        if profile.model != model:
+        if profile.model != model_digest:
             raise ValueError("the profile for this machine is for another model")
     except (OSError, ValueError, msgspec.DecodeError) as error:
-        absent = f"none is for this machine: {machine.cpu}, {machine.cpus} CPUs a replica"
-        reason = absent if isinstance(error, FileNotFoundError) else error
+        no_match = f"none is for this machine: {machine.cpu}, {machine.cpus} CPUs a replica"
+        reason = no_match if isinstance(error, FileNotFoundError) else error
         log.warning("%s: no profile is used (%s); run `laya-plugins tune` here", folder, reason)
         return settings
     choice = profile.choice

@@ -1,4 +1,4 @@
-"""How a candidate compares with the bundle that serves, on the same records."""
+"""Compares a candidate with the serving bundle by deciding the same records with both."""
 
 import math
 import random
@@ -17,32 +17,42 @@ from shared_core.pipeline.pipeline import Pipeline
 from shared_core.pipeline.request import RequestPart
 from shared_core.stages.arbiter.report import BatchDecisions
 
-WINDOW = 2000
+WINDOW_RECORDS = 2000
 NEGLIGIBLE_SECONDS = 0.001
 
 
 def differ(old: Decision | None, new: Decision | None) -> bool:
-    """In action or labels; or, where there is no action to compare, by a tenth of a score."""
+    """Return whether two decisions disagree.
+
+    They disagree if either is missing, or if their actions or labels differ. When there is no
+    action to compare, they also disagree if any score differs by more than 10%.
+    """
     if old is None or new is None or (old.action, old.labels) != (new.action, new.labels):
         return True
     pairs = zip((old.scores or {}).values(), (new.scores or {}).values(), strict=False)
     return old.action is None and not all(math.isclose(*pair, rel_tol=0.1) for pair in pairs)
 
 
-def _is_past(limit: float, found: float, count: int, doubt: float) -> bool:
-    """Whether `found` of `count` is a share above `limit` by more than `doubt` standard errors."""
-    return found > limit * count + doubt * math.sqrt(limit * (1 - limit) * count)
+def _exceeds(limit: float, occurrences: float, count: int, standard_errors: float) -> bool:
+    """Return whether `occurrences / count` is above `limit` by more than `standard_errors`."""
+    return occurrences > limit * count + standard_errors * math.sqrt(limit * (1 - limit) * count)
 
 
 class TimedDecisions(NamedTuple):
+    """One pipeline's decisions for a sample, and the time that they took."""
+
     seconds: float
     answers: list[Decision | None]
-    is_sound: list[bool]
-    """Whether a rule or the model answered, rather than a fallback or nothing."""
+    is_answered: list[bool]
+    """For each record, whether a rule or the model answered it. A fallback does not count."""
 
 
 class CanaryAnalysis:
-    """Over the latest `WINDOW` records. Both decide with no cache, which this leaves untouched."""
+    """Measures a candidate's errors, disagreement and slowdown against the serving bundle.
+
+    It covers the latest `WINDOW_RECORDS` records. Both bundles decide them in a dry run, so their
+    caches are neither read nor changed.
+    """
 
     def __init__(
         self, current: Pipeline, candidate: Pipeline, clock: Callable[[], float] = time.perf_counter
@@ -50,54 +60,63 @@ class CanaryAnalysis:
         self._pipelines = [current.dry_run(), candidate.dry_run()]
         self._clock = clock
         self.compared = 0
-        self._records: deque[tuple[bool, bool]] = deque(maxlen=WINDOW)
-        """Whether only the candidate failed it, and whether their answers differ."""
-        self._seconds: deque[tuple[float, float]] = deque(maxlen=WINDOW // 20)
-        """What each of the two took over a sample."""
+        self._comparisons: deque[tuple[bool, bool]] = deque(maxlen=WINDOW_RECORDS)
+        """For each record: whether only the candidate failed, and whether the answers differ."""
+        self._seconds: deque[tuple[float, float]] = deque(maxlen=WINDOW_RECORDS // 20)
+        """For each sample: the time taken by the serving bundle, and by the candidate."""
 
     def compare(self, sample: RequestPart) -> None:
-        # In a fixed order, a busy machine's interruptions can keep falling on the same one.
-        turns = random.sample(self._pipelines, 2)
-        answers = {pipeline: self._decide(pipeline, sample) for pipeline in turns}
+        """Decide a sample with both bundles, and record the differences."""
+        # Shuffled, because in a fixed order a busy machine can keep interrupting the same bundle.
+        shuffled = random.sample(self._pipelines, 2)
+        answers = {pipeline: self._decide(pipeline, sample) for pipeline in shuffled}
         old, new = (answers[pipeline] for pipeline in self._pipelines)
         self._seconds.append((old.seconds, new.seconds))
-        for row in np.flatnonzero(old.is_sound).tolist():
-            self._records.append(
-                (not new.is_sound[row], differ(old.answers[row], new.answers[row]))
+        for row in np.flatnonzero(old.is_answered).tolist():
+            self._comparisons.append(
+                (not new.is_answered[row], differ(old.answers[row], new.answers[row]))
             )
             self.compared += 1
 
-    def figures(self) -> dict[str, float]:
+    def measurements(self) -> dict[str, float]:
+        """Return the candidate's error rate, its disagreement rate and its median slowdown."""
         errors, differences = (
-            np.reshape(list(self._records) or (0, 0), (-1, 2)).mean(axis=0).tolist()
+            np.reshape(list(self._comparisons) or (0, 0), (-1, 2)).mean(axis=0).tolist()
         )
         ratios = [new / max(old, 1e-9) for old, new in list(self._seconds)]
         slowdown = statistics.median(ratios or [0])
         return {"errors": errors, "disagreement": differences, "slowdown": slowdown}
 
-    def breach(self, settings: Settings, doubt: float) -> str | None:
-        """The limit that it is past, by more than `doubt` standard errors."""
-        figures, count = self.figures(), len(self._records)
-        shares = {
+    def exceeded_limit(self, settings: Settings, standard_errors: float) -> str | None:
+        """Describe a limit that the candidate exceeds by more than `standard_errors`, if any."""
+        measurements, count = self.measurements(), len(self._comparisons)
+        limits = {
             "errors": settings.max_candidate_errors,
             "disagreement": settings.max_candidate_disagreement,
         }
-        for name, limit in shares.items():
-            if _is_past(limit, figures[name] * count, count, doubt):
-                return f"{name} {figures[name]:.1%} of {count} records, past {limit:.1%}"
+        for name, limit in limits.items():
+            if _exceeds(limit, measurements[name] * count, count, standard_errors):
+                return (
+                    f"{name} {measurements[name]:.1%} of {count} records, "
+                    f"over the limit of {limit:.1%}"
+                )
         limit = settings.max_candidate_slowdown
-        slow = sum(new > max(limit * old, old + NEGLIGIBLE_SECONDS) for old, new in self._seconds)
-        if _is_past(0.5, slow, len(self._seconds), doubt):
-            return f"slowdown {figures['slowdown']:.1f} times, past {limit:g}"
+        slow_samples = sum(
+            new > max(limit * old, old + NEGLIGIBLE_SECONDS) for old, new in self._seconds
+        )
+        if _exceeds(0.5, slow_samples, len(self._seconds), standard_errors):
+            return f"slowdown {measurements['slowdown']:.1f} times, over the limit of {limit:g}"
         return None
 
     def _decide(self, pipeline: Pipeline, sample: RequestPart) -> TimedDecisions:
         count, start = len(sample.numbers), self._clock()
         try:
             run_stages(pipeline, batch := parse(pipeline, [sample]))
-        except Exception:  # an array or a vector of a width that it does not take, say
+        except Exception:  # for example, an array or a vector of the wrong width for this bundle
             return TimedDecisions(self._clock() - start, [None] * count, [False] * count)
         seconds = self._clock() - start
-        report = list(BatchDecisions(pipeline.reporter, batch, "", slice(0, count), range(count)))
-        is_sound = [decision.source not in (None, "fallback") for decision in report]
-        return TimedDecisions(seconds, list(report), is_sound)
+        decisions = list(
+            BatchDecisions(pipeline.reporter, batch, "", slice(0, count), range(count))
+        )
+        is_answered = [decision.source not in (None, "fallback") for decision in decisions]
+        return TimedDecisions(seconds, list(decisions), is_answered)

@@ -26,6 +26,8 @@ log = logging.getLogger("laya_plugins")
 
 
 class BundleLoader:
+    """Builds pipelines, and owns what outlives a reload: trace, Redis, snapshots and metrics."""
+
     def __init__(self, settings: Settings) -> None:
         if settings.pin_cores:
             cpus.pin(settings)
@@ -44,20 +46,24 @@ class BundleLoader:
         )
 
     def load(self, bundle: BundlePath, previous_cache: CacheState | None = None) -> Pipeline:
-        """With a trace, no bundle is loaded that could not be archived exactly as it was read."""
+        """Build a bundle's pipeline and, if there is a trace, archive the bundle.
+
+        Raises:
+            BundleError: The bundle is invalid, or cannot be archived exactly as it was read.
+        """
         root = Folder(bundle).root
         before = listing(root) if self._archive else None
         pipeline = build_pipeline(root, self._resources, previous_cache=previous_cache)
-        self.check(pipeline)
+        self.check_replicable(pipeline)
         if self._archive:
             try:
-                self._archive.keep(pipeline.bundle, lambda: listing(root) == before)
+                self._archive.store(pipeline.bundle, lambda: listing(root) == before)
             except OSError as error:
                 raise BundleError(
                     f"setting trace_dir: cannot archive the bundle: {error}"
                 ) from None
-        shares = self._snapshots or (self._redis and self._settings.share_cache)
-        if shares and pipeline.cache_state and not pipeline.bundle.is_pinned:
+        exports_cache = self._snapshots or (self._redis and self._settings.share_cache)
+        if exports_cache and pipeline.cache_state and not pipeline.bundle.is_pinned:
             name = pipeline.manifest.name
             log.warning(
                 "%s: its cache is neither saved nor shared; give the model a fingerprint", name
@@ -65,45 +71,51 @@ class BundleLoader:
         self._metrics.add(pipeline)
         return pipeline
 
-    def check(self, pipeline: Pipeline) -> None:
+    def check_replicable(self, pipeline: Pipeline) -> None:
+        """Raise `BundleError` if several replicas would count windows without Redis."""
         if pipeline.windows and self.has_peers and not self._redis:
             raise BundleError(
                 f"{pipeline.manifest.name} has windowed features, and each of several replicas "
                 "would count only its own records; set redis_url, or serve one replica"
             )
 
-    def restore(self, pipeline: Pipeline) -> None:
+    def restore_cache(self, pipeline: Pipeline) -> None:
+        """Fill the pipeline's cache from its snapshot, if it has one."""
         if self._snapshots and pipeline.cache_state and pipeline.bundle.is_pinned:
             self._snapshots.restore(pipeline.manifest.name, pipeline.cache_state.exact)
 
-    def save(self, pipeline: Pipeline | None, if_due: bool) -> None:
-        own = self._snapshots
+    def save_cache(self, pipeline: Pipeline | None, if_due: bool) -> None:
+        """Write a snapshot of the cache. With `if_due`, do so only if the interval has passed."""
+        snapshots = self._snapshots
         if (
-            own
+            snapshots
             and pipeline
             and pipeline.cache_state
             and pipeline.bundle.is_pinned
-            and (not if_due or own.is_due())
+            and (not if_due or snapshots.is_due())
         ):
-            own.save(pipeline.manifest.name, pipeline.cache_state.exact)
+            snapshots.save(pipeline.manifest.name, pipeline.cache_state.exact)
 
     def readings(self, current: Pipeline) -> Readings:
-        found = self._metrics.read(current) | {
+        """Return the metrics of the pipelines, the window store and Redis."""
+        readings = self._metrics.read(current) | {
             ("laya_window_evictions_total",): self._memory_store.evictions
         }
         if self._redis:
-            found["laya_redis_up",] = int(self._redis.is_up)
-            found["laya_redis_failures_total",] = self._redis.failures
-        return found
+            readings["laya_redis_up",] = int(self._redis.is_up)
+            readings["laya_redis_failures_total",] = self._redis.failures
+        return readings
 
-    def note(self, role: Literal["serving", "candidate"], pipeline: Pipeline) -> None:
+    def add_to_history(self, role: Literal["serving", "candidate"], pipeline: Pipeline) -> None:
+        """Add a bundle to the archive's history. A failure is logged, and is not raised."""
         try:
             if self._archive:
-                self._archive.note(role, pipeline.bundle)
+                self._archive.add_to_history(role, pipeline.bundle)
         except (OSError, ValueError) as error:
-            log.error("the history beside the trace cannot be written: %s", error)
+            log.error("the bundle history in trace_dir cannot be written: %s", error)
 
     def close(self) -> None:
+        """Release the trace writer and the connection to Redis."""
         trace, self._trace = self._trace, None
         if trace:
             writer.release(trace)

@@ -1,4 +1,4 @@
-"""One runtime's metrics, over all the bundles that it has loaded. No counter ever falls."""
+"""One runtime's metrics, summed over every bundle that it has loaded, so no counter decreases."""
 
 import itertools
 import weakref
@@ -30,62 +30,68 @@ _CACHE_GAUGES = {
 
 
 @dataclass
-class _Loaded:
+class _TrackedPipeline:
     pipeline: "weakref.ref[Pipeline]"
     meter: Meter
-    stages: Readings = field(default_factory=dict)
-    """The counters that its stages keep, as they last were."""
+    stage_counters: Readings = field(default_factory=dict)
+    """The last values read from the stages' counters, for use once the pipeline is freed."""
 
 
 class RuntimeMetrics:
+    """Sums the counters of the live pipelines and of those that have been freed."""
+
     def __init__(self) -> None:
-        self._loaded: list[_Loaded] = []
-        self._of_the_gone: Readings = {}
+        self._tracked: list[_TrackedPipeline] = []
+        self._retired_totals: Readings = {}
         self._lock = forks.work_lock()
 
     def add(self, pipeline: Pipeline) -> None:
+        """Include a new pipeline in the totals."""
         self._counters()
         with self._lock:
-            self._loaded.append(_Loaded(weakref.ref(pipeline), pipeline.recorder.meter))
+            self._tracked.append(_TrackedPipeline(weakref.ref(pipeline), pipeline.recorder.meter))
 
     def read(self, current: Pipeline) -> Readings:
-        """The gauges are those of the bundle that serves."""
-        found, recorder = self._counters(), current.recorder
-        found |= _named(current.cache.stats(), _CACHE_GAUGES)
+        """Return the counters of all pipelines, and the gauges of `current`, which is serving."""
+        readings, recorder = self._counters(), current.recorder
+        readings |= _as_readings(current.cache.stats(), _CACHE_GAUGES)
         active = current.ladder.stats()["rung"]
         for rung in dict.fromkeys([*current.ladder.status, active]):
-            found["laya_active_rung", rung] = int(rung == active)
-        found |= recorder.rechecks.read()
-        return found | (recorder.window.read() if recorder.window else {})
+            readings["laya_active_rung", rung] = int(rung == active)
+        readings |= recorder.rechecks.read()
+        return readings | (recorder.window.read() if recorder.window else {})
 
     def _counters(self) -> Readings:
         with self._lock:
-            present: Readings = {}
-            for own in list(self._loaded):
-                if pipeline := own.pipeline():
-                    own.stages = _stage_counters(pipeline)
+            live_totals: Readings = {}
+            for tracked in list(self._tracked):
+                if pipeline := tracked.pipeline():
+                    tracked.stage_counters = _stage_counters(pipeline)
                 else:
-                    self._loaded.remove(own)
-                _add(present if pipeline else self._of_the_gone, own.meter.read() | own.stages)
-            return _add(present, self._of_the_gone)
+                    self._tracked.remove(tracked)
+                _add(
+                    live_totals if pipeline else self._retired_totals,
+                    tracked.meter.read() | tracked.stage_counters,
+                )
+            return _add(live_totals, self._retired_totals)
 
 
-def _add(total: Readings, more: Readings) -> Readings:
-    total.update({series: total.get(series, 0) + value for series, value in more.items()})
+def _add(total: Readings, addition: Readings) -> Readings:
+    total.update({series: total.get(series, 0) + value for series, value in addition.items()})
     return total
 
 
-def _named(stats: dict[str, Any], names: dict[str, str]) -> Readings:
+def _as_readings(stats: dict[str, Any], names: dict[str, str]) -> Readings:
     return {(name,): stats[key] for key, name in names.items() if key in stats}
 
 
 def _stage_counters(pipeline: Pipeline) -> Readings:
-    found = _named(pipeline.cache.stats(), _CACHE_COUNTERS)
+    readings = _as_readings(pipeline.cache.stats(), _CACHE_COUNTERS)
     for move in pipeline.ladder.stats()["moves"]:
-        found["laya_rung_moves_total", move["rung"], move["reason"]] = move["count"]
+        readings["laya_rung_moves_total", move["rung"], move["reason"]] = move["count"]
     if tracer := pipeline.recorder.tracer:
-        found["laya_trace_dropped_total",] = tracer.dropped
-    return found
+        readings["laya_trace_dropped_total",] = tracer.dropped
+    return readings
 
 
 def recheck(pipeline: Pipeline) -> None:
@@ -94,13 +100,18 @@ def recheck(pipeline: Pipeline) -> None:
 
 
 def _agrees(pipeline: Pipeline, served: Batch) -> bool:
-    again = pipeline.parser.again(served)
-    run_stages(pipeline.with_counts(served.counts), again)
-    return pipeline.reporter.answer(served, 0) == pipeline.reporter.answer(again, 0)
+    repeated = pipeline.parser.again(served)
+    run_stages(pipeline.with_counts(served.counts), repeated)
+    return pipeline.reporter.answer(served, 0) == pipeline.reporter.answer(repeated, 0)
 
 
-def as_plain(readings: Readings, settings: Settings) -> dict[str, list[dict[str, Any]]]:
-    """For each metric, a dict for each series: its labels, and its `value` or its buckets."""
+def to_plain_data(readings: Readings, settings: Settings) -> dict[str, list[dict[str, Any]]]:
+    """Convert readings to plain data for `Runtime.stats`.
+
+    Returns:
+        For each metric, a list with one dict per series. The dict has the series' labels, and
+        either its `value` or its cumulative `buckets`, `count` and `sum`.
+    """
     plain = defaultdict(list)
     for (name, *labels), value in readings.items():
         series: dict[str, Any] = dict(zip(METRICS[name].labels, labels, strict=True))

@@ -1,4 +1,4 @@
-"""Which bundle serves, and which is being tried. Each is loaded whole before it takes a record."""
+"""Holds the serving bundle and the candidate. Each is fully loaded before it gets any record."""
 
 import logging
 import threading
@@ -25,14 +25,16 @@ RECHECK_SECONDS = 2.0
 
 
 class BundleRegistry:
+    """Owns one runtime's bundle versions, and carries out reloads and rollouts."""
+
     def __init__(self, bundle: BundlePath, settings: Settings) -> None:
         self._settings = settings
-        self._changing = threading.RLock()
+        self._change_lock = threading.RLock()
         self._counts = Counter(reloads=0, refused_reloads=0)
-        self._ended: dict[str, Any] | None = None
+        self._last_rollout_stats: dict[str, Any] | None = None
         self._bundle_watch, self._candidate_watch = (
-            self._watch(bundle),
-            self._watch(settings.candidate),
+            self._new_watch(bundle),
+            self._new_watch(settings.candidate),
         )
         self.current: Pipeline | None = None
         self.rollout: Rollout | None = None
@@ -48,15 +50,16 @@ class BundleRegistry:
 
     def _start(self, bundle: BundlePath) -> None:
         settings = self._settings
-        self._loader.restore(first := self._load(bundle))
+        self._loader.restore_cache(first := self._load(bundle))
         self._serve(first)
-        self._in_folder = first.bundle.digest, first.bundle.statistics
-        """What its folder held. After a promotion, that is not what serves."""
-        if self._candidate_watch:  # as if it had just come, so that a broken one stops nothing
-            self._follow(self._candidate_watch)
+        self._folder_contents = first.bundle.digest, first.bundle.statistics
+        """Identifies the bundle in the folder. After a promotion, a different one is serving."""
+        if self._candidate_watch:
+            # Treated as a change to the folder, so that a broken candidate does not stop the start.
+            self._load_change(self._candidate_watch)
         elif settings.candidate:
             try:
-                self._try(self._candidate_in(settings.candidate))
+                self._set_candidate(self._load_candidate(settings.candidate))
             except BundleError as error:
                 raise BundleError(f"the candidate, {settings.candidate}: {error.message}") from None
         self._poll_if_needed()
@@ -64,8 +67,9 @@ class BundleRegistry:
             self._recheck_task.start()
 
     def reload(self, bundle: BundlePath) -> None:
-        with self._changing:
-            watch = self._watch(bundle)
+        """Load a bundle and serve it. If that raises `BundleError`, the old one keeps serving."""
+        with self._change_lock:
+            watch = self._new_watch(bundle)
             try:
                 self._swap(self._load(bundle))
             except BundleError:
@@ -74,33 +78,41 @@ class BundleRegistry:
             self._bundle_watch = watch
 
     def roll_out(self, candidate: BundlePath | None) -> None:
-        with self._changing:
-            watch = self._watch(candidate)
-            self._try(None if candidate is None else self._loader.load(candidate))
+        """Start a rollout of `candidate`, or end the current rollout if it is None."""
+        with self._change_lock:
+            watch = self._new_watch(candidate)
+            self._set_candidate(None if candidate is None else self._loader.load(candidate))
             self._candidate_watch = watch
             self._poll_if_needed()
 
     def expect_peers(self) -> None:
-        """Raises if the bundle cannot be served by several replicas, as will each reload."""
+        """Declare that there are several replicas. Later reloads are checked for this too.
+
+        Raises:
+            BundleError: The serving bundle or the candidate cannot be served by several replicas.
+        """
         self._loader.has_peers = True
         for pipeline in filter(
             None, (self.current, self.rollout.candidate if self.rollout else None)
         ):
-            self._loader.check(pipeline)
+            self._loader.check_replicable(pipeline)
 
     def close(self) -> None:
+        """Stop the background tasks, save the cache, and release the pipelines and resources."""
         self._poll_task.stop(timeout=0)
         self._recheck_task.stop(timeout=0)
-        with self._changing:
-            self._loader.save(self.current, if_due=False)
+        with self._change_lock:
+            self._loader.save_cache(self.current, if_due=False)
             self.current = self.rollout = self._bundle_watch = self._candidate_watch = None
             self._loader.close()
 
     def stats(self) -> dict[str, Any]:
+        """Return the reload counts, and the state of the current or the last rollout."""
         rollout = self.rollout
-        return {**self._counts, "rollout": rollout.stats() if rollout else self._ended}
+        return {**self._counts, "rollout": rollout.stats() if rollout else self._last_rollout_stats}
 
     def readings(self) -> Readings:
+        """Return all the metrics, or nothing if they are off or the registry is closed."""
         current = self.current
         if current is None or not self._settings.metrics:
             return {}
@@ -122,65 +134,86 @@ class BundleRegistry:
         Returns:
             The pause before the next step, or None if none is needed.
         """
-        with self._changing:
+        with self._change_lock:
             for watch in (self._bundle_watch, self._candidate_watch):
-                if watch and watch.has_news():
-                    self._follow(watch)
+                if watch and watch.poll_for_change():
+                    self._load_change(watch)
             if rollout := self.rollout:
                 rollout.advance()
                 if rollout.state in ("promoted", "rolled back"):
                     if rollout.share:
                         self._serve(rollout.candidate)
-                    self.rollout, self._ended = None, rollout.stats()
-            self._loader.save(self.current, if_due=True)
+                    self.rollout, self._last_rollout_stats = None, rollout.stats()
+            self._loader.save_cache(self.current, if_due=True)
             return POLL_SECONDS if self._needs_polling() else None
 
-    def _follow(self, watch: FolderWatch) -> None:
+    def _load_change(self, watch: FolderWatch) -> None:
+        """Load a watched folder that has changed. A failure is logged, and changes nothing."""
         try:
             if watch is self._candidate_watch:
-                candidate = self._candidate_in(watch.folder)
+                candidate = self._load_candidate(watch.folder)
                 if watch.is_unchanged():
-                    self._try(candidate)
+                    self._set_candidate(candidate)
             elif (new := self._load(watch.folder)) and watch.is_unchanged():
-                self._check_is_whole(new, watch.folder)
-                if (new.bundle.digest, new.bundle.statistics) != self._in_folder:
+                self._check_safe_to_reload(new, watch.folder)
+                if (new.bundle.digest, new.bundle.statistics) != self._folder_contents:
                     self._swap(new)
         except Exception as error:
             self._counts["refused_reloads"] += 1
-            log.error("%s has changed and is refused, so nothing else has: %s", watch.folder, error)
+            log.error(
+                "the change to %s is refused, and serving continues as before: %s",
+                watch.folder,
+                error,
+            )
 
-    def _candidate_in(self, folder: BundlePath) -> Pipeline | None:
-        """A watched folder may be empty for now, and a server's bundles all share the setting."""
+    def _load_candidate(self, folder: BundlePath) -> Pipeline | None:
+        """Load the candidate in a folder, or return None if it holds none for this bundle.
+
+        A watched folder may still be empty. All of a server's bundles share the setting
+        `candidate`, so the folder may also be meant for a bundle of another name.
+        """
         if not self.current or (self._settings.watch and not Path(folder, MANIFEST).exists()):
             return None
-        own, name = self.current.manifest.name, read_manifest(Folder(folder)).name
-        if name != own:
-            log.warning("%s: the candidate is named %r, so it is not tried here", own, name)
-        return self._loader.load(folder) if name == own else None
+        serving_name, candidate_name = (
+            self.current.manifest.name,
+            read_manifest(Folder(folder)).name,
+        )
+        if candidate_name != serving_name:
+            log.warning(
+                "%s: the candidate is named %r, so it is not tried here",
+                serving_name,
+                candidate_name,
+            )
+        return self._loader.load(folder) if candidate_name == serving_name else None
 
-    def _check_is_whole(self, new: Pipeline, folder: Path) -> None:
-        """Against mistakes that load, where nobody has asked for this very change."""
+    def _check_safe_to_reload(self, new: Pipeline, folder: Path) -> None:
+        """Refuse a bundle that loads but is probably a mistake: renamed, or without its rules.
+
+        Only automatic reloads are checked, because nobody asked for that particular change.
+        """
         old = self.current.manifest if self.current else new.manifest
         if new.manifest.name != old.name:
             raise BundleError(f"it is no longer named {old.name!r}; restart to change the name")
         had_rules = self.current and any(rule.name for rule in self.current.policy.rules)
         rules = new.manifest.rules
         if had_rules and not (rules and Folder(folder).text(rules.path).strip()):
-            raise BundleError("its rules are gone; if that is meant, leave a comment in their file")
+            raise BundleError(
+                "it no longer has any rules; if that is intended, leave a comment in the rules file"
+            )
 
     def _load(self, bundle: BundlePath) -> Pipeline:
         return self._loader.load(bundle, self.current.cache_state if self.current else None)
 
     def _serve(self, pipeline: Pipeline) -> None:
         self.current = pipeline
-        self._loader.note("serving", pipeline)
+        self._loader.add_to_history("serving", pipeline)
 
     def _swap(self, new: Pipeline) -> None:
-        """A trial starts again, since its evidence is about the bundle before."""
+        """Serve a new bundle. A rollout restarts, because its results were against the old one."""
         if self.current is None:
             return
         candidate = self.rollout.candidate if self.rollout else None
-        self._in_folder, self.rollout, self._ended = (
+        self._folder_contents, self.rollout, self._last_rollout_stats = (
             (new.bundle.digest, new.bundle.statistics),
             None,
             None,
@@ -189,26 +222,26 @@ class BundleRegistry:
         self._counts["reloads"] += 1
         log.warning("%s: now serving version %s", new.manifest.name, new.manifest.version)
         try:
-            self._try(candidate)
+            self._set_candidate(candidate)
         except BundleError as error:
             log.error("%s: the candidate is dropped: %s", new.manifest.name, error)
 
-    def _try(self, candidate: Pipeline | None) -> None:
+    def _set_candidate(self, candidate: Pipeline | None) -> None:
         if self.current and candidate and candidate.bundle.digest != self.current.bundle.digest:
             self.rollout = Rollout(self.current, candidate, self._settings)
-            self._loader.note("candidate", candidate)
+            self._loader.add_to_history("candidate", candidate)
         else:
             self.rollout = None
 
-    def _watch(self, bundle: BundlePath | None) -> FolderWatch | None:
+    def _new_watch(self, bundle: BundlePath | None) -> FolderWatch | None:
         if not (self._settings.watch and bundle):
             return None
-        path = Path(bundle).expanduser().absolute()  # not resolved: a link may be pointed elsewhere
+        path = Path(bundle).expanduser().absolute()  # not resolved, as a link's target may change
         return FolderWatch(path.parent if path.name == MANIFEST else path)
 
     def _needs_polling(self) -> bool:
-        saves = self.current and self._settings.snapshot_dir
-        return bool(self.rollout or self._bundle_watch or self._candidate_watch or saves)
+        saves_snapshots = self.current and self._settings.snapshot_dir
+        return bool(self.rollout or self._bundle_watch or self._candidate_watch or saves_snapshots)
 
     def _poll_if_needed(self) -> None:
         if self._needs_polling():
@@ -216,8 +249,8 @@ class BundleRegistry:
 
     def _reset_in_child(self) -> None:
         """If the parent was in the middle of a reload, the child reads the folders again."""
-        was_changing = not self._changing.acquire(blocking=False)
-        self._changing = threading.RLock()
+        was_locked = not self._change_lock.acquire(blocking=False)
+        self._change_lock = threading.RLock()
         for watch in (self._bundle_watch, self._candidate_watch):
-            if watch and was_changing:
-                watch.forget()
+            if watch and was_locked:
+                watch.invalidate()

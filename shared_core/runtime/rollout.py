@@ -1,4 +1,4 @@
-"""A candidate beside the bundle that serves: in its shadow, or as a canary on the way up."""
+"""Tries a candidate beside the serving bundle, as a shadow or as a canary with a growing share."""
 
 import hashlib
 import logging
@@ -23,17 +23,24 @@ from shared_core.system.tasks import supervisor
 
 log = logging.getLogger("laya_plugins")
 
-FEWEST_RECORDS = 100
-"""To be compared before each step, and so before the candidate answers any caller."""
-MOST_SAMPLES = 256
-MOST_SAMPLE_ROWS = 64
-"""Waiting to be compared, and in each. More are dropped: comparing must not slow the serving."""
+MIN_RECORDS_PER_STEP = 100
+"""How many records are compared before each step, and so before the candidate answers anyone."""
+MAX_PENDING_SAMPLES = 256
+MAX_SAMPLE_ROWS = 64
+"""Samples and rows beyond these limits are dropped, so that comparing does not slow serving."""
 SECONDS_BETWEEN_REPORTS = 60
 
 State = Literal["shadow", "canary", "promoted", "rolled back"]
 
 
 class Rollout:
+    """The state of one shadow or canary rollout.
+
+    Raises:
+        BundleError: The candidate has another name or other classes, a canary reads other windows,
+            or `canary_key` is not a feature.
+    """
+
     def __init__(
         self,
         current: Pipeline,
@@ -41,53 +48,59 @@ class Rollout:
         settings: Settings,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        ours, theirs = current.manifest, candidate.manifest
-        if (ours.name, ours.model.classes) != (theirs.name, theirs.model.classes):
+        current_manifest, candidate_manifest = current.manifest, candidate.manifest
+        if (current_manifest.name, current_manifest.model.classes) != (
+            candidate_manifest.name,
+            candidate_manifest.model.classes,
+        ):
             raise BundleError(
-                f"a candidate needs the name and the classes of {ours.name!r}; "
+                f"a candidate needs the name and the classes of {current_manifest.name!r}; "
                 "to change those, serve it as another bundle"
             )
-        read = [{span.feature for span in own.policy.spans} for own in (current, candidate)]
-        if settings.rollout == "canary" and (differing := read[0] ^ read[1]):
+        windows = [
+            {span.feature for span in pipeline.policy.spans} for pipeline in (current, candidate)
+        ]
+        if settings.rollout == "canary" and (differing := windows[0] ^ windows[1]):
             raise BundleError(
-                f"the window {min(own.name for own in differing)} differs between the two, so each "
-                "would count only its share of the records; reload instead of a canary"
+                f"the window {min(window.name for window in differing)} differs between the "
+                "serving bundle and the candidate, so each would count only its share of the "
+                "records; reload instead of a canary"
             )
         self.candidate = candidate
         self.state: State = settings.rollout
         self.share = 0.0
-        """Of the traffic, that the candidate answers."""
+        """The share of the traffic that the candidate answers."""
         self._settings, self._clock = settings, clock
-        self._key = _key(current, settings)
-        self._slots = slots_of([current.parser.fields[name] for name in self._key])
+        self._key_names = _key_features(current, settings)
+        self._slots = slots_of([current.parser.fields[name] for name in self._key_names])
         self._analysis = CanaryAnalysis(current, candidate)
-        self._samples: deque[RequestPart] = deque(maxlen=MOST_SAMPLES)
+        self._samples: deque[RequestPart] = deque(maxlen=MAX_PENDING_SAMPLES)
         self._steps = iter(settings.canary_steps)
-        self._step_ends, self._enough = clock(), FEWEST_RECORDS
+        self._step_ends_at, self._required_comparisons = clock(), MIN_RECORDS_PER_STEP
         self._reported_at = clock()
         self._reason: str | None = None
-        self._title = f"{ours.name}: candidate {theirs.version}"
+        self._log_prefix = f"{current_manifest.name}: candidate {candidate_manifest.version}"
 
     def split(self, part: RequestPart) -> list[RequestPart]:
-        """Give the canary its share of a request's rows."""
+        """Give the canary its share of a request's rows, and sample some rows for comparison."""
         parts = [part]
         if (share := self.share) and len(part.numbers):
             sides: tuple[list[int], list[int]] = [], []
             for row, record in enumerate(part.records):
-                sides[self._place(record) < share].append(row)
+                sides[self._hash_fraction(record) < share].append(row)
             pairs = zip(sides, (part.pipeline, self.candidate), strict=True)
-            parts = [part.take(own, pipeline) for own, pipeline in pairs if own]
-        rate = 1 if self._analysis.compared < FEWEST_RECORDS else self._settings.shadow_share
+            parts = [part.take(side_rows, pipeline) for side_rows, pipeline in pairs if side_rows]
+        rate = 1 if self._analysis.compared < MIN_RECORDS_PER_STEP else self._settings.shadow_share
         if rows := [row for row in range(len(part.numbers)) if random.random() < rate]:
-            sample = part.take(rows[:MOST_SAMPLE_ROWS], part.pipeline)
+            sample = part.take(rows[:MAX_SAMPLE_ROWS], part.pipeline)
             if isinstance(sample.records, list):  # the caller may change its records afterwards
                 sample.records = [r.copy() if isinstance(r, dict) else r for r in sample.records]
-            # No row of a request that is refused may reach a model.
+            # Queued only once the request is answered: no row of a refused one may reach a model.
             parts[0].on_answer = partial(self._samples.append, sample)
         return parts
 
     def advance(self) -> None:
-        """Compare the samples that wait, and move on or back as the evidence says."""
+        """Compare the pending samples. Then roll a canary back, or move it up a step, if due."""
         for _ in range(len(self._samples)):
             if supervisor.is_exiting:
                 return
@@ -95,46 +108,55 @@ class Rollout:
         now = self._clock()
         if self.state == "shadow" and now - self._reported_at >= SECONDS_BETWEEN_REPORTS:
             self._reported_at = now
-            log.warning("%s, in the shadow: %s", self._title, self.stats())
-        if self.state != "canary" or self._analysis.compared < FEWEST_RECORDS:
+            log.warning("%s, running as a shadow: %s", self._log_prefix, self.stats())
+        if self.state != "canary" or self._analysis.compared < MIN_RECORDS_PER_STEP:
             return
-        if reason := self._analysis.breach(self._settings, doubt=3):
+        if reason := self._analysis.exceeded_limit(self._settings, standard_errors=3):
             self.state, self.share, self._reason = "rolled back", 0.0, reason
-            log.error("%s is rolled back: %s", self._title, reason)
+            log.error("%s is rolled back: %s", self._log_prefix, reason)
         elif (
-            now >= self._step_ends
-            and self._analysis.compared >= self._enough
-            and not self._analysis.breach(self._settings, doubt=0)
+            now >= self._step_ends_at
+            and self._analysis.compared >= self._required_comparisons
+            and not self._analysis.exceeded_limit(self._settings, standard_errors=0)
         ):
             self.share = next(self._steps, 1.0)
-            self._samples.clear()  # a step is passed only on traffic that came during it
-            self._step_ends = now + self._settings.canary_hold_seconds
-            self._enough = self._analysis.compared + FEWEST_RECORDS
+            self._samples.clear()  # each step is judged only on the traffic that arrives during it
+            self._step_ends_at = now + self._settings.canary_hold_seconds
+            self._required_comparisons = self._analysis.compared + MIN_RECORDS_PER_STEP
             self.state = "promoted" if self.share == 1 else "canary"
-            log.warning("%s now answers %.3g%% of the traffic", self._title, 100 * self.share)
+            log.warning("%s now answers %.3g%% of the traffic", self._log_prefix, 100 * self.share)
 
     def stats(self) -> dict[str, Any]:
+        """Return the rollout's state and measurements as plain data."""
         return {
             "version": self.candidate.manifest.version,
             "state": self.state,
             "share": self.share,
             "reason": self._reason,
             "compared": self._analysis.compared,
-            **self._analysis.figures(),
+            **self._analysis.measurements(),
         }
 
-    def _place(self, record: Any) -> float:
-        """From 0 to 1, by a record's key: the same on every replica, and at every step."""
+    def _hash_fraction(self, record: Any) -> float:
+        """Hash a record's key to a number from 0 to 1, equal on every replica and at every step.
+
+        The candidate answers the record if the number is below its share. A record without a usable
+        key gets 1, and so stays with the serving bundle.
+        """
         try:
             if isinstance(record, bytes):
                 record = documents.load(record, self._settings.max_json_depth)
             if isinstance(record, np.ndarray):
                 values = record[self._slots].tolist()
             else:
-                found = (value for name in self._key for value in documents.reach(record, name))
-                values = [item for value in found for item in np.ravel(value).tolist()]
-            key = "\0".join(_plain(value) for value in values if not scalars.is_missing(value))
-        except (LayaError, ValueError, IndexError):  # the parser will say what is wrong with it
+                key_values = (
+                    value for name in self._key_names for value in documents.reach(record, name)
+                )
+                values = [item for value in key_values for item in np.ravel(value).tolist()]
+            key = "\0".join(
+                _canonical_text(value) for value in values if not scalars.is_missing(value)
+            )
+        except (LayaError, ValueError, IndexError):  # the parser will report the invalid record
             return 1.0
         if not key:
             return 1.0
@@ -142,16 +164,16 @@ class Rollout:
         return int.from_bytes(hashlib.blake2b(salted, digest_size=6).digest()) / 2**48
 
 
-def _plain(value: Any) -> str:
-    """One spelling for 7, 7.0 and "7", and for true and 1."""
+def _canonical_text(value: Any) -> str:
+    """Return the same text for 7, 7.0 and "7", and the same for true and 1."""
     return trim(str(int(value) if isinstance(value, bool) else value))
 
 
-def _key(current: Pipeline, settings: Settings) -> list[str]:
-    """The features that settle a record's side: `canary_key`, else the first id, else all."""
+def _key_features(current: Pipeline, settings: Settings) -> list[str]:
+    """Return the features that route a record: `canary_key`, else the first id, else all."""
     fields = current.parser.fields
     if settings.canary_key and settings.canary_key not in fields:
-        remedy = suggest(settings.canary_key, fields)
-        raise BundleError(f"setting canary_key: no feature {settings.canary_key!r}; {remedy}")
+        hint = suggest(settings.canary_key, fields)
+        raise BundleError(f"setting canary_key: no feature {settings.canary_key!r}; {hint}")
     ids = [name for name, field in fields.items() if field.type == "id"]
     return [settings.canary_key] if settings.canary_key else ids[:1] or list(fields)

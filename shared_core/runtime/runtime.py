@@ -16,7 +16,7 @@ from shared_core.explain.explainer import explain
 from shared_core.pipeline.executor import execute, execute_one
 from shared_core.pipeline.pipeline import Pipeline
 from shared_core.pipeline.request import Request, RequestPart
-from shared_core.runtime.metrics import as_plain
+from shared_core.runtime.metrics import to_plain_data
 from shared_core.runtime.registry import BundleRegistry
 from shared_core.stages.parse import forms
 
@@ -80,12 +80,13 @@ class Runtime:
                 in manifest order also works.
 
         Returns:
-            The action, and what gave it.
+            The decision: the action, with its source, scores and matched rules.
 
         Raises:
             InvalidInput: The record does not fit the bundle's features.
             RuleConflict: The rules that match leave no action.
-            Unavailable: No rung could answer, the trace cannot be written, or it has been closed.
+            Unavailable: No rung could answer, the trace cannot be written, or the runtime is
+                closed.
             Overloaded: The trace's queue is full.
         """
         registry = self._registry
@@ -105,7 +106,8 @@ class Runtime:
             One decision for each record, in order.
 
         Raises:
-            LayaError: As `decide`. The message names the row.
+            LayaError: Any error that `decide` raises. The message names the row at fault.
+            ValueError: `errors` is neither "raise" nor "keep".
         """
         request = self._admit(records, _PARTIAL if keeps_errors(errors) else _STRICT)
         execute((request,))
@@ -125,18 +127,26 @@ class Runtime:
 
         Returns:
             The decision with its reasons. If the record has no answer, its `error` is set.
+
+        Raises:
+            Unavailable: The runtime is closed.
         """
         pipeline = self._current()
         return explain(pipeline, pipeline.parser.many(forms.single(record)))
 
     def stats(self) -> dict[str, Any]:
-        """Return the metrics and the state of the cache, ladder and rollout, as plain data.
+        """Report the runtime's state. This only reads counters, and never runs the model.
 
-        It only reads counters, and never runs the model.
+        Returns:
+            Plain data with the keys "cache", "ladder", "reloads", "refused_reloads", "rollout" and
+            "metrics".
+
+        Raises:
+            Unavailable: The runtime is closed.
         """
         pipeline = self._current()
         stages = {"cache": pipeline.cache.stats(), "ladder": pipeline.ladder.stats()}
-        metrics = as_plain(self._registry.readings(), self._settings)
+        metrics = to_plain_data(self._registry.readings(), self._settings)
         return stages | self._registry.stats() | {"metrics": metrics}
 
     def reload(self, bundle: BundlePath) -> None:
@@ -147,6 +157,7 @@ class Runtime:
 
         Raises:
             BundleError: The new bundle cannot be loaded. The old one keeps serving.
+            Unavailable: The runtime is closed.
         """
         self._current()
         self._registry.reload(bundle)
@@ -159,6 +170,7 @@ class Runtime:
 
         Raises:
             BundleError: The candidate cannot be loaded, or has another name or other classes.
+            Unavailable: The runtime is closed.
         """
         self._current()
         self._registry.roll_out(candidate)

@@ -1,4 +1,4 @@
-"""How many threads this process can really run, and on which cores."""
+"""Works out how many CPUs this process can use, and pins it to cores."""
 
 import contextlib
 import logging
@@ -13,52 +13,57 @@ log = logging.getLogger("laya_plugins")
 CGROUP = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
 
-_claims: list[socket.socket] = []
-"""One for each core that this process is pinned to."""
+_core_locks: list[socket.socket] = []
+"""One bound socket for each core that this process is pinned to, which reserves the core."""
 
 
 def threads_for(settings: Settings) -> int:
+    """Return the number of threads for a model: the setting `threads`, or one for each CPU."""
     return settings.threads or cpus_a_replica(settings)
 
 
 def cpus_a_replica(settings: Settings) -> int:
-    return len(_claims) or max(1, usable_cpus() // settings.replicas)
+    """Return how many CPUs one replica has: its pinned cores, or else an equal share."""
+    return len(_core_locks) or max(1, usable_cpus() // settings.replicas)
 
 
 def usable_cpus() -> int:
-    """The least of CPU affinity and the quotas on this process, which ONNX Runtime would ignore."""
+    """Return the smaller of the CPU affinity and the cgroup quotas, which ONNX Runtime ignores."""
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    own = Path()  # in a container the root is its group; under systemd, one further down
+    # In a container, the process's cgroup is the root. Under systemd, it is further down.
+    process_cgroup = Path()
     with contextlib.suppress(OSError, IndexError):
-        own = Path(MEMBERSHIP.read_text().split("0::/")[1].partition("\n")[0])
-    limits = [[CGROUP / group / "cpu.max"] for group in (own, *own.parents)]
+        process_cgroup = Path(MEMBERSHIP.read_text().split("0::/")[1].partition("\n")[0])
+    limits = [[CGROUP / group / "cpu.max"] for group in (process_cgroup, *process_cgroup.parents)]
     for files in [*limits, [CGROUP / f"cpu/cpu.cfs_{name}_us" for name in ("quota", "period")]]:
-        with contextlib.suppress(OSError, ValueError):  # not this version of cgroups, or "max"
+        with contextlib.suppress(
+            OSError, ValueError
+        ):  # another cgroup version, or no limit ("max")
             quota, period = map(int, " ".join(file.read_text() for file in files).split())
             cpus = min(cpus, quota // period) if quota > 0 else cpus
     return max(1, cpus)
 
 
 def pin(settings: Settings) -> None:
-    """Keep this process, for good, to its share of the cores that no other replica has taken."""
-    if _claims:
+    """Permanently pin this process to its share of the cores that no other replica has taken."""
+    if _core_locks:
         return
     if not hasattr(os, "sched_setaffinity"):
         log.warning("pin_cores works only on Linux, and is ignored")
         return
-    wanted, cores = cpus_a_replica(settings), set()
+    core_count, cores = cpus_a_replica(settings), set()
     for core in sorted(os.sched_getaffinity(0)):
-        # An abstract name is a lock with no file: it is freed however the process ends. Nothing
-        # listens on it.
-        claim = socket.socket(socket.AF_UNIX)
+        # A socket bound to an abstract name serves as a lock with no file, which is released
+        # however the process ends. Nothing listens on it.
+        core_lock = socket.socket(socket.AF_UNIX)
         try:
-            claim.bind(f"\0laya-plugins-core-{core}")
+            core_lock.bind(f"\0laya-plugins-core-{core}")
         except OSError:
-            claim.close()
+            core_lock.close()
             continue
-        _claims.append(claim)
+        _core_locks.append(core_lock)
         cores.add(core)
-        if len(cores) == wanted:
+        if len(cores) == core_count:
             break
     if not cores:
         log.warning("pin_cores: other replicas have taken every core, so this one is not pinned")

@@ -39,7 +39,10 @@ def work_lock() -> threading.Lock:
 
 
 def reset_in_child(method: Callable[[], None]) -> None:
-    """Call a bound method in each forked child, for as long as its object lives. One per object."""
+    """Call a bound method in each forked child, for as long as the method's object lives.
+
+    An object can have only one such method.
+    """
     with _registry_lock:
         _resets[method.__self__] = method.__func__  # type: ignore[attr-defined]
 
@@ -68,8 +71,8 @@ def _after_fork_in_child() -> None:
     for native_object in _never_freed:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(native_object))
     for lock in _work_locks:
-        # As the standard library does. `locked()` misses a thread that has the lock and is still
-        # waiting for the GIL.
+        # Reinitialise every lock, as the standard library does. Testing `locked()` first would
+        # miss a thread that has acquired the lock and is still waiting for the GIL.
         lock._at_fork_reinit()  # type: ignore[attr-defined]
     for owner, reset in list(_resets.items()):
         reset(owner)

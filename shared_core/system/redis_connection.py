@@ -1,4 +1,4 @@
-"""A connection to Redis or Valkey that no request waits for while it is failing."""
+"""A connection to Redis or Valkey, which requests skip while the server is failing."""
 
 import logging
 import math
@@ -18,13 +18,16 @@ Result = TypeVar("Result")
 
 POLL_SECONDS = 0.02
 PROBE_SECONDS = 0.25
-SPARE_SHARE = 0.5
-MOST_WAITING = 256
-"""Calls that wait to be made in the background. Past it the oldest are dropped."""
+CACHE_MEMORY_SHARE = 0.5
+MAX_PENDING_CALLS = 256
+"""The most calls that may wait for the background task. Beyond it, the oldest are dropped."""
 
 
 class RedisConnection:
-    """After a failure it is down, until a probe in the background succeeds."""
+    """A Redis client with a circuit breaker.
+
+    After a failure, the connection counts as down until a background probe succeeds.
+    """
 
     def __init__(self, settings: Settings) -> None:
         require("redis", "redis")
@@ -41,18 +44,18 @@ class RedisConnection:
                 retry=Retry(NoBackoff(), 0),
                 protocol=2,
             )
-            self.client.connection_pool.make_connection()  # which tries its options, and no socket
-        except (ValueError, TypeError):  # its text could show the password
+            self.client.connection_pool.make_connection()  # checks the options, without connecting
+        except (ValueError, TypeError):  # not quoted, because it could contain the password
             raise BundleError("setting redis_url: write it as redis://HOST:PORT/0") from None
         self._errors = redis.RedisError, OSError
         self.is_up, self.failures, self._failed_at = True, 0, -math.inf
-        self._waiting: deque[Callable[[], object]] = deque(maxlen=MOST_WAITING)
+        self._pending: deque[Callable[[], object]] = deque(maxlen=MAX_PENDING_CALLS)
         self._task = PeriodicTask("laya-redis", self._poll)
-        self._room = -math.inf, True
+        self._last_memory_check = -math.inf, True
         self.call(self._probe)
 
     def call(self, function: Callable[[], Result]) -> Result | None:
-        """`None` if it is down, or fails now."""
+        """Return `function()`, which uses `client`, or None if Redis is down or the call fails."""
         if not self.is_up:
             self._task.start()
             return None
@@ -68,33 +71,42 @@ class RedisConnection:
             return None
 
     def call_later(self, function: Callable[[], object]) -> None:
-        self._waiting.append(function)
+        """Queue a call for the background task."""
+        self._pending.append(function)
         self._task.start()
 
     def has_room(self) -> bool:
-        """For what can be done without. The rest of its memory is left to the windows."""
-        if (now := time.monotonic()) - self._room[0] > PROBE_SECONDS:
+        """Return whether Redis has memory to spare for optional data, such as cached scores.
+
+        That is so while it uses less than `CACHE_MEMORY_SHARE` of its limit. The rest is kept for
+        the windows.
+        """
+        if (now := time.monotonic()) - self._last_memory_check[0] > PROBE_SECONDS:
             calls = self.client.pipeline(transaction=False).info("memory")
             [memory] = calls.execute(raise_on_error=False)  # a user may be denied INFO
-            most = isinstance(memory, dict) and memory.get("maxmemory")
-            self._room = now, not most or memory["used_memory"] < SPARE_SHARE * most
-        return self._room[1]
+            max_memory = isinstance(memory, dict) and memory.get("maxmemory")
+            self._last_memory_check = (
+                now,
+                not max_memory or memory["used_memory"] < CACHE_MEMORY_SHARE * max_memory,
+            )
+        return self._last_memory_check[1]
 
     def close(self) -> None:
-        """After making the calls that wait."""
+        """Run the queued calls, and then close the connection."""
         self._task.stop()
-        self._make_waiting_calls()
+        self._run_pending_calls()
         self.client.close()
 
     def _probe(self) -> None:
-        self.client.set("laya:probe", 1, px=1000)  # one that is full or read-only answers a ping
+        # A write, because a server that is full or read-only still answers a ping.
+        self.client.set("laya:probe", 1, px=1000)
 
-    def _make_waiting_calls(self) -> None:
-        while self._waiting:
-            self.call(self._waiting.popleft())
+    def _run_pending_calls(self) -> None:
+        while self._pending:
+            self.call(self._pending.popleft())
 
     def _poll(self) -> float:
-        self._make_waiting_calls()
+        self._run_pending_calls()
         if not self.is_up and time.monotonic() - self._failed_at >= PROBE_SECONDS:
             try:
                 self._probe()

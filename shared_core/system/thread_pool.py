@@ -6,7 +6,7 @@ from shared_core.system import forks
 
 
 class ThreadPool:
-    """`submit` is that of a `ThreadPoolExecutor`. A child gets a new one, as it has no threads."""
+    """Offers `ThreadPoolExecutor.submit`. A fork loses the threads, so a child gets a new pool."""
 
     def __init__(self, name: str, threads: int) -> None:
         self._name, self._threads = name, threads

@@ -1,7 +1,8 @@
-"""Turning a call of a model that hangs into one that raises.
+"""Timeouts for model calls, so that a call that hangs raises `HangError` instead.
 
-ONNX Runtime on the CPU can be told to stop, so it runs in the caller's thread, under a watchdog.
-Nothing else can, so a driver or a Python object runs in a thread that the caller can abandon.
+ONNX Runtime on the CPU can be told to stop, so it runs in the caller's thread, under a watchdog. A
+GPU driver or a Python model cannot be stopped, so it runs in a worker thread that the caller can
+abandon.
 """
 
 import queue
@@ -17,7 +18,7 @@ from shared_core.system import forks
 from shared_core.system.tasks import PeriodicTask, supervisor
 
 POLL_SECONDS = 0.05
-TIMES_THE_USUAL = 10
+TIMEOUT_FACTOR = 10
 CALLS_TIMED = 6
 FORK_WAIT_SECONDS = 5
 """How long a fork waits for running calls of ONNX Runtime to end."""
@@ -28,63 +29,73 @@ class HangError(Exception):
 
 
 class AdaptiveTimeout:
-    """How long a call may take: `least` seconds, or more if its size explains that.
+    """A timeout that grows with the size of a call, and is never below `least` seconds.
 
-    The first calls, the warm-up's, set the pace and have no deadline. Real records may be slower,
-    so later calls that come through raise it.
+    `pace` is the usual number of seconds per unit of size, and a call may take `TIMEOUT_FACTOR`
+    times as long as usual. The first `CALLS_TIMED` calls, which are the warm-up, set the pace and
+    have no deadline. Real records may be slower, so later calls that succeed can raise it.
     """
 
     def __init__(self, least: float) -> None:
-        self._least = least
-        self._paces: list[float] = []
-        self._first_pace = 0.0
+        self._min_seconds = least
+        self._warm_up_paces: list[float] = []
+        self._initial_pace = 0.0
         self.pace: float | None = None
 
     def time(self, size: float, call: Callable[..., Any], *arguments: Any) -> Any:
+        """Return `call(*arguments)`, and record how long it took."""
         start = time.perf_counter()
         result = call(*arguments)
         self.note(time.perf_counter() - start, size)
         return result
 
     def note(self, seconds: float, size: float) -> None:
+        """Update the pace with the duration of a call that succeeded."""
         pace = seconds / max(size, 1)
         if self.pace is not None:
-            self.pace += (max(pace, self._first_pace) - self.pace) / 16
+            self.pace += (max(pace, self._initial_pace) - self.pace) / 16
             return
-        self._paces.append(pace)
-        if len(self._paces) >= CALLS_TIMED:
-            self.pace = self._first_pace = statistics.median(self._paces)
+        self._warm_up_paces.append(pace)
+        if len(self._warm_up_paces) >= CALLS_TIMED:
+            self.pace = self._initial_pace = statistics.median(self._warm_up_paces)
 
     def seconds(self, size: float) -> float:
-        return max(self._least, TIMES_THE_USUAL * (self.pace or 0) * size)
+        """Return the timeout for a call of this size."""
+        return max(self._min_seconds, TIMEOUT_FACTOR * (self.pace or 0) * size)
 
 
 class TimeoutWorker:
-    """Calls a function in a thread of its own, one call at a time."""
+    """Calls a function in a worker thread, one call at a time. A timeout raises `HangError`.
+
+    Args:
+        function: The function to call.
+        size: Takes the same arguments, and returns the size of the call.
+        least: The shortest timeout, in seconds.
+    """
 
     def __init__(self, function: Callable[..., Any], size: Callable[..., float], least: float):
         self._function, self._size, self._timeout = function, size, AdaptiveTimeout(least)
         self._has_thread = self._is_stuck = False
-        self._turn = forks.work_lock()
+        self._call_lock = forks.work_lock()
         forks.reset_in_child(self._forget_thread)
 
     def __call__(self, *arguments: Any) -> Any:
         size = self._size(*arguments)
-        with self._turn:
+        with self._call_lock:
             seconds = None if self._timeout.pace is None else self._timeout.seconds(size)
-            return self._timeout.time(size, self._ask, seconds, arguments)
+            return self._timeout.time(size, self._call_in_thread, seconds, arguments)
 
-    def _ask(self, seconds: float | None, arguments: Any) -> Any:
+    def _call_in_thread(self, seconds: float | None, arguments: Any) -> Any:
         if not self._has_thread:
             self._start()
         if self._is_stuck:
-            if self._answers.empty():
+            if self._results.empty():
                 raise HangError("an earlier call has still not returned")
-            self._answers.get()
-        self._is_stuck = True  # until an answer is taken, however this call ends
+            self._results.get()
+        self._is_stuck = True  # stays set until a result is taken, even if this call raises
         self._calls.put((self._function, arguments))
         try:
-            result, error = self._answers.get(timeout=seconds)
+            result, error = self._results.get(timeout=seconds)
         except queue.Empty:
             raise HangError(f"it has not answered in {seconds:.3g} s") from None
         self._is_stuck = False
@@ -94,35 +105,40 @@ class TimeoutWorker:
 
     def _start(self) -> None:
         self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._results: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._has_thread, self._is_stuck = True, False
-        supervisor.start_thread("laya-model", partial(_serve, self._calls, self._answers))
+        supervisor.start_thread("laya-model", partial(_worker_loop, self._calls, self._results))
         weakref.finalize(self, self._calls.put, None)
 
     def _forget_thread(self) -> None:
         self._has_thread = False
 
 
-def _serve(calls: Any, answers: Any) -> None:
-    """It keeps nothing between calls: freeing a tensor here as Python exits aborts the process."""
+def _worker_loop(calls: Any, results: Any) -> None:
+    """Run calls until None arrives.
+
+    The thread keeps no reference between calls, because freeing a tensor in it while Python exits
+    aborts the process.
+    """
     for call in iter(calls.get, None):
-        answer = [_attempt(*call)]
+        result = [_call_and_catch(*call)]
         del call
-        answers.put(answer.pop())
+        results.put(result.pop())
 
 
-def _attempt(function: Callable[..., Any], arguments: Any) -> tuple[Any, Exception | None]:
+def _call_and_catch(function: Callable[..., Any], arguments: Any) -> tuple[Any, Exception | None]:
     try:
         return function(*arguments), None
-    except BaseException as error:  # a model that calls sys.exit() has only failed
+    except BaseException as error:  # so that a model's sys.exit() is an ordinary failure
         return None, error if isinstance(error, Exception) else RuntimeError(repr(error))
 
 
 class _Watchdog:
-    """Stops calls of ONNX Runtime that take too long, and keeps all calls out of a fork.
+    """Stops ONNX Runtime calls that take too long, and keeps calls from running during a fork.
 
-    It counts its own polls, not time, so that a process that was suspended is not taken as hung.
-    A call that was running at a fork could leave one of ONNX Runtime's locks held in the child.
+    It counts its polls instead of reading a clock, so that a process that was suspended does not
+    look hung. A call that ran during a fork could leave one of ONNX Runtime's locks held in the
+    child.
     """
 
     def __init__(self) -> None:
@@ -168,13 +184,24 @@ _watchdog = _Watchdog()
 
 
 def elements(inputs: dict[str, Any]) -> float:
+    """Return the total number of elements in a model's inputs, which is the size of the call."""
     return sum(array.size for array in inputs.values())
 
 
 def interruptible(
     run: Callable[[dict[str, Any], Any], Any], new_options: Callable[[], Any], least: float
 ) -> Callable[[dict[str, Any]], Any]:
-    """`run` takes a graph's inputs and `RunOptions`, and stops between operators when they say."""
+    """Wrap an ONNX Runtime call so that the watchdog stops it, with `HangError`, on timeout.
+
+    Args:
+        run: Takes the graph's inputs and a `RunOptions`. It stops between two operators once the
+            options' `terminate` is set.
+        new_options: Makes a `RunOptions`.
+        least: The shortest timeout, in seconds.
+
+    Returns:
+        A function that takes the graph's inputs and returns its outputs.
+    """
     timeout, running, pool = AdaptiveTimeout(least), _watchdog.running, list[Any]()
     _watchdog.task.start()
 
@@ -198,7 +225,7 @@ def interruptible(
             raise
         finally:
             del running[options]
-            if not call[2]:  # the watchdog has not seen it, and so will never stop it
+            if not call[2]:  # the watchdog never saw these options, so they are safe to reuse
                 pool.append(options)
             elif not options.terminate:
                 timeout.note((call[2] - 1) * POLL_SECONDS, elements(inputs))

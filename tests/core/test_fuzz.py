@@ -1,4 +1,4 @@
-"""Whatever comes in, only a `LayaError` comes out. Set HYPOTHESIS_EXAMPLES to run at length."""
+"""Fuzz tests: no input may raise anything but a `LayaError`. HYPOTHESIS_EXAMPLES sets how many."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,7 @@ from tests.bundles import AMOUNT, SAMPLES, feature, linear, rule_only, write
 SAMPLE = SAMPLES / "bundle-format-1"
 MANIFEST = tomllib.loads((SAMPLE / "laya.toml").read_text(encoding="utf-8"))
 RULES = (SAMPLE / "rules.laya").read_bytes()
-WORDS = [
+TOKENS = [
     *RULES.split(),
     b"1e999",
     b"-0",
@@ -37,7 +37,7 @@ WORDS = [
     b"/ 0",
     b"!" * 300,
 ]
-WORDS += [
+TOKENS += [
     b"NaN",
     b"null",
     b"[",
@@ -93,15 +93,16 @@ KEYS += [
 def mutations(draw, original):
     data = bytearray(original)
     for _ in range(draw(st.integers(1, 4))):
-        at = draw(st.integers(0, len(data)))
-        data[at : at + draw(st.integers(0, 8))] = draw(
-            st.sampled_from(WORDS) | st.binary(max_size=3)
+        position = draw(st.integers(0, len(data)))
+        data[position : position + draw(st.integers(0, 8))] = draw(
+            st.sampled_from(TOKENS) | st.binary(max_size=3)
         )
     return bytes(data)
 
 
 @pytest.fixture(scope="module")
-def loads(tmp_path_factory):
+def load_with_file(tmp_path_factory):
+    """Loads the sample bundle with one file replaced, and returns its digest or the error."""
     folder = shutil.copytree(SAMPLE, tmp_path_factory.mktemp("fuzz") / "bundle")
 
     def load(name, content):
@@ -118,18 +119,18 @@ def loads(tmp_path_factory):
     return load
 
 
-@given(mutations(RULES) | st.lists(st.sampled_from(WORDS), max_size=20).map(b" ".join))
-def test_the_rule_parser(loads, text):
-    assert loads("rules.laya", text)
+@given(mutations(RULES) | st.lists(st.sampled_from(TOKENS), max_size=20).map(b" ".join))
+def test_fuzzed_rules_load_or_are_refused(load_with_file, text):
+    assert load_with_file("rules.laya", text)
 
 
 @given(mutations((SAMPLE / "laya.toml").read_bytes()))
-def test_the_manifests_text(loads, text):
-    assert loads("laya.toml", text)
+def test_fuzzed_manifest_text_loads_or_is_refused(load_with_file, text):
+    assert load_with_file("laya.toml", text)
 
 
 @given(st.data())
-def test_the_manifests_values(loads, data):
+def test_fuzzed_manifest_values_load_or_are_refused(load_with_file, data):
     manifest = json.loads(json.dumps(MANIFEST)) | {
         "cache": {"mode": data.draw(st.sampled_from(["exact", "similar"]))}
     }
@@ -143,7 +144,7 @@ def test_the_manifests_values(loads, data):
     for _ in range(data.draw(st.integers(1, 2))):
         table = tables[data.draw(st.integers(0, len(tables) - 1))]
         table[data.draw(st.sampled_from([*table, *KEYS]))] = data.draw(VALUES)
-    assert loads("laya.toml", tomli_w.dumps(manifest).encode())
+    assert load_with_file("laya.toml", tomli_w.dumps(manifest).encode())
 
 
 RECORD = {"amount": 1.5, "a": {"v": [1, 2]}, "note": "é", "at": "2026-01-01"}
@@ -174,30 +175,34 @@ def endpoint(tmp_path_factory):
 @given(
     st.sampled_from([*open_inference.METHODS, *["ModelInfer"] * 20]),
     st.sampled_from(REQUESTS).flatmap(mutations)
-    | mutations(json.dumps(RECORD).encode()).map(lambda raw: REQUESTS[0].replace(*_records(raw))),
+    | mutations(json.dumps(RECORD).encode()).map(
+        lambda raw: REQUESTS[0].replace(*_record_replacement(raw))
+    ),
 )
-def test_the_grpc_decoder(endpoint, method, payload):
+def test_fuzzed_grpc_requests_cause_no_internal_error(endpoint, method, payload):
     with contextlib.suppress(LayaError):
-        assert isinstance(asyncio.run(_sound(endpoint.grpc(method, payload, None))), bytes)
+        assert isinstance(
+            asyncio.run(_expect_no_internal_error(endpoint.grpc(method, payload, None))), bytes
+        )
 
 
-def _records(raw):
-    """A record of the request, and one of the same length to put in its place."""
-    own = calls.to_json(RECORD, 0)
-    return own, raw[: len(own)].ljust(len(own))
+def _record_replacement(raw):
+    """Return a record's JSON, and `raw` cut or padded to the same length to replace it with."""
+    original = calls.to_json(RECORD, 0)
+    return original, raw[: len(original)].ljust(len(original))
 
 
-async def _sound(call):
+async def _expect_no_internal_error(call):
     try:
         return await call
     except LayaError as error:
-        is_unforeseen = "could not be decided" in error.message
-        assert not is_unforeseen
+        is_internal_error = "could not be decided" in error.message
+        assert not is_internal_error
         raise
 
 
 @given(mutations(json.dumps({"model": "payments", "records": [RECORD], "partial": False}).encode()))
-def test_the_http_decoder(endpoint, body):
+def test_fuzzed_http_bodies_cause_no_internal_error(endpoint, body):
     async def chunks():
         yield body
 
@@ -219,7 +224,7 @@ folder = Path(sys.argv[1])
 endpoint = Endpoint(Service([Runtime.load(folder, threads=1)]))
 resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**29,) * 2)
 
-def refusal(work):
+def print_refusal(work):
     try:
         work()
     except LayaError as error:
@@ -228,12 +233,13 @@ def refusal(work):
 def infer(*records, rows=None):
     request = ModelInferRequest(raw_input_contents=[open_inference.pack_strings(records)])
     request.inputs.add(name="records", datatype="BYTES", shape=[rows or len(records), 1])
-    refusal(lambda: asyncio.run(endpoint.grpc("ModelInfer", request.SerializeToString(), None)))
+    payload = request.SerializeToString()
+    print_refusal(lambda: asyncio.run(endpoint.grpc("ModelInfer", payload, None)))
 
 def load(rules):
     with (folder / "rules.laya").open("w") as file:
         file.writelines(rules)
-    refusal(lambda: Runtime.load(folder, threads=1))
+    print_refusal(lambda: Runtime.load(folder, threads=1))
 
 infer(b" " * 2**25)
 infer(b"{}", rows=2**40)

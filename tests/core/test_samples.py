@@ -1,4 +1,4 @@
-"""What users stored with a release opens in every later one. The samples are never rewritten."""
+"""Files that users stored with one release open in every later one. Never rewrite the samples."""
 
 import json
 import pickle
@@ -19,7 +19,7 @@ from shared_core.pipeline.profiles import Machine, with_profile
 from tests.bundles import SAMPLES
 
 
-def test_a_bundle_of_format_1():
+def test_a_bundle_of_format_1_still_loads():
     records = [{"amount": 150, "country": country} for country in ("DE", "US")]
     records.append({"amount": 1, "country": "DE", "card_id": "c13"})
     decisions = Runtime.load(SAMPLES / "bundle-format-1").decide_many(records)
@@ -28,8 +28,8 @@ def test_a_bundle_of_format_1():
     assert read_statistics(Folder(SAMPLES / "bundle-format-1")).features["amount"].quantiles
 
 
-def test_a_packed_bundle_with_a_self_test_and_a_vectorizer_of_format_1():
-    """The probabilities are those of its CatBoost pipeline. The sample had no Oslo."""
+def test_a_self_test_and_a_vectorizer_of_format_1_still_load():
+    """The expected values come from the original CatBoost pipeline. Oslo is an unseen category."""
     texts = {"Oslo": "thanks", "Ulm": "thanks", "Kiel": "A refund!"}
     runtime = Runtime.load(SAMPLES / "packed-format-1")
     decisions = runtime.decide_many([{"amount": 5, "city": c, "note": t} for c, t in texts.items()])
@@ -38,7 +38,7 @@ def test_a_packed_bundle_with_a_self_test_and_a_vectorizer_of_format_1():
     assert len(read_known_answers(Folder(SAMPLES / "packed-format-1")).records) == 32
 
 
-def test_a_profile_of_format_1(tmp_path):
+def test_a_profile_of_format_1_still_applies(tmp_path):
     machine = Machine.here(Settings())
     shutil.copy(SAMPLES / "profile-format-1.json", tmp_path / machine.file)
     model = json.loads((tmp_path / machine.file).read_text())["model"]
@@ -46,15 +46,15 @@ def test_a_profile_of_format_1(tmp_path):
     assert (tuned.rungs[0], tuned.threads, tuned.batch_rows) == ("compiled", 1, 32)
 
 
-def test_a_trace_of_format_1():
-    """It also pins how a digest is worked out, by which a trace finds its bundle."""
+def test_a_trace_of_format_1_still_verifies():
+    """This also pins how digests are computed, because a trace finds its bundle by digest."""
     trace, settings = SAMPLES / "trace-format-1", Settings(trace_key="the key of the sample")
-    found = verify(Chains(files_of(trace), settings.trace_key, True), Bundles(trace, [], settings))
-    assert (found["passed"], found["unsealed"], found["decided_again"]["same"]) == (True, 0, 3)
+    report = verify(Chains(files_of(trace), settings.trace_key, True), Bundles(trace, [], settings))
+    assert (report["passed"], report["unsealed"], report["decided_again"]["same"]) == (True, 0, 3)
 
 
-def test_a_snapshot_of_format_1(tmp_path):
-    """It also pins how a record's key is worked out."""
+def test_a_snapshot_of_format_1_still_gives_cache_hits(tmp_path):
+    """This also pins how a record's cache key is computed."""
     shutil.copy(SAMPLES / "snapshot-format-1.npz", tmp_path / "payments.npz")
     runtime = Runtime.load(SAMPLES / "bundle-format-1", snapshot_dir=tmp_path)
     decision = runtime.decide({"amount": 150, "country": "US"})
@@ -65,7 +65,7 @@ def unpickled(name):
     return pickle.loads((SAMPLES / f"pickles-5216ed1/{name}.pickle").read_bytes())
 
 
-def test_pickled_answers_and_errors():
+def test_pickled_decisions_and_errors_still_load():
     decision, explanation = unpickled("decision"), unpickled("explanation")
     assert (type(decision), type(explanation)) == (Decision, Explanation)
     assert decision.probabilities == explanation.probabilities == {"allow": 0.0, "block": 1.0}
@@ -76,7 +76,7 @@ def test_pickled_answers_and_errors():
         raise unpickled("error")
 
 
-def test_a_pickled_classifier():
+def test_a_pickled_classifier_still_predicts():
     classifier = unpickled("classifier")
     assert type(classifier) is LayaClassifier
     assert (classifier.model_version, classifier.max_disagreement) == ("v7", 0.02)

@@ -5,7 +5,7 @@ from tests.bundles import AMOUNT, feature
 
 
 @pytest.mark.parametrize(
-    ("parts", "words"),
+    ("overrides", "message"),
     [
         (
             {"fallback_action": ["review"]},
@@ -43,10 +43,10 @@ from tests.bundles import AMOUNT, feature
         ({"files": {"laya.toml": b"a = 1\nname = '\xe9'"}}, "laya.toml:2: not UTF-8"),
     ],
 )
-def test_a_mistake_is_named_with_its_place(load, parts, words):
+def test_a_manifest_error_says_what_is_wrong_and_where(load, overrides, message):
     with pytest.raises(BundleError, match=r"^\[BundleError\]") as caught:
-        load(**parts)
-    assert words in str(caught.value)
+        load(**overrides)
+    assert message in str(caught.value)
 
 
 def test_a_link_cannot_lead_out_of_the_bundle(bundle):
@@ -57,13 +57,13 @@ def test_a_link_cannot_lead_out_of_the_bundle(bundle):
         Runtime.load(inside)
 
 
-def test_a_folder_without_a_manifest(tmp_path):
+def test_a_folder_without_a_manifest_is_refused(tmp_path):
     with pytest.raises(BundleError, match="is not a bundle"):
         Runtime.load(tmp_path)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_files_as_windows_saves_them(bundle, encoding):
+def test_boms_and_windows_line_endings_do_not_change_the_bundle(bundle, encoding):
     folder = bundle(rules="# note\nrule big {\n when: amount > 5\n then: force review\n}\n")
     before = Runtime.load(folder).digest
     for name in ("laya.toml", "rules.laya"):
@@ -84,15 +84,15 @@ def test_settings_come_from_keywords_then_the_environment(load, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("settings", "words"),
+    ("settings", "message"),
     [
         ({"batch_row": 4}, "did you mean 'batch_rows'"),
         ({"batch_rows": "many"}, "LAYA_PLUGINS_BATCH_ROWS"),
         ({"rungs": ["gpu"]}, "no rung 'gpu'"),
     ],
 )
-def test_a_bad_setting(load, settings, words):
-    with pytest.raises(BundleError, match=words):
+def test_an_invalid_setting_is_refused(load, settings, message):
+    with pytest.raises(BundleError, match=message):
         load(settings)
 
 

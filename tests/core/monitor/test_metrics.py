@@ -26,16 +26,16 @@ rule none { when: amount == 13  then: forbid [allow, block, review] }
 
 
 def values(runtime, name):
-    """By the values of its labels."""
+    """Return a metric's values, keyed by each series' label values joined with spaces."""
     series = runtime.stats()["metrics"].get(f"laya_{name}", [])
-    return {" ".join(list(own.values())[:-1]): own["value"] for own in series}
+    return {" ".join(list(entry.values())[:-1]): entry["value"] for entry in series}
 
 
 def histogram(runtime, name):
     return runtime.stats()["metrics"][f"laya_{name}"][0]
 
 
-def test_the_counts_are_those_of_what_was_answered(load):
+def test_the_counters_match_the_decisions_returned(load):
     runtime = load(rules=RULES, onnx=fragile(), fallback_actions=["review"])
     answers = [runtime.decide({"amount": amount}) for amount in (1, 1, 450, 600, -1)]
     answers += runtime.decide_many([{"amount": 2}, {}, {"amount": 13}, {"amount": 700}], "keep")
@@ -44,9 +44,9 @@ def test_the_counts_are_those_of_what_was_answered(load):
             runtime.decide_many(records)
     with pytest.raises(InvalidInput):
         runtime.decide({})
-    answered = [own for own in answers if not own.error]
+    answered = [decision for decision in answers if not decision.error]
     assert values(runtime, "decisions_total") == Counter(
-        f"v1 {own.action} {own.source}" for own in answered
+        f"v1 {decision.action} {decision.source}" for decision in answered
     )
     assert values(runtime, "rule_matches_total") == {"large": 2, "odd": 3}
     assert values(runtime, "request_errors_total") == {"InvalidInput": 2, "RuleConflict": 1}
@@ -60,7 +60,7 @@ def test_the_counts_are_those_of_what_was_answered(load):
     assert json.dumps(runtime.stats())
 
 
-def test_a_refused_request_counts_as_that_alone(load):
+def test_a_refused_request_counts_as_an_error_and_not_as_decisions(load):
     runtime = load({"max_queue_rows": 20}, rules=RULES)
     together(runtime, [request(0, 3), request(12, 3), [{}], request(20, 5), request(0, 20)])
     assert sum(values(runtime, "decisions_total").values()) == 8
@@ -71,14 +71,14 @@ def test_a_refused_request_counts_as_that_alone(load):
     assert values(runtime, "stage_seconds_total")["queue"] > 0
 
 
-def test_threads_lose_no_count(load):
+def test_no_count_is_lost_between_threads(load):
     runtime = load(rules=RULES)
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(runtime.decide_many, [np.full((500, 1), 450.0)] * 400))
     assert values(runtime, "rule_matches_total") == {"odd": 200_000}
 
 
-def test_the_budget_has_a_bucket_and_stages_may_have_their_own(load, monkeypatch):
+def test_the_latency_budget_has_a_bucket_and_stage_overruns_are_counted(load, monkeypatch):
     monkeypatch.setenv("LAYA_PLUGINS_STAGE_BUDGETS_MS", "model=1e-9, rules=1e9")
     runtime = load({"budget_ms": 7})
     runtime.decide({"amount": 1}), runtime.decide({"amount": 1})
@@ -93,7 +93,7 @@ def test_the_budget_has_a_bucket_and_stages_may_have_their_own(load, monkeypatch
         load({"stage_budgets_ms": {"modle": 1}})
 
 
-def test_counters_outlive_a_reload_and_their_bundle(load, bundle):
+def test_counters_survive_a_reload_and_the_old_bundle_being_freed(load, bundle):
     runtime = load()
     runtime.decide({"amount": 1})
     for version in ("v1", "v2"):
@@ -105,14 +105,14 @@ def test_counters_outlive_a_reload_and_their_bundle(load, bundle):
     assert values(runtime, "reloads_total") == {"done": 2, "refused": 0}
 
 
-def test_the_thresholds_of_similarity(load):
+def test_records_that_reach_each_similarity_threshold_are_counted(load):
     runtime = load(features=XYZ, onnx=constant(0.9, 0.1, width=3), cache=EAGER)
-    sure = load(features=XYZ, onnx=constant(0.99, 0.01, width=3), cache=EAGER)
-    for own, over in ((runtime, 0), (sure, 1)):
+    confident = load(features=XYZ, onnx=constant(0.99, 0.01, width=3), cache=EAGER)
+    for tested, expected_over_threshold in ((runtime, 0), (confident, 1)):
         for record in ([1, 2, 3], [1.01, 2, 3], [-3, 2, -1]):
-            own.decide(record)
-        assert values(own, "similarity_pass_total") == {"": 1}
-        assert values(own, "reuse_threshold_over_total") == {"": over}
+            tested.decide(record)
+        assert values(tested, "similarity_pass_total") == {"": 1}
+        assert values(tested, "reuse_threshold_over_total") == {"": expected_over_threshold}
     guarded = load(cache={"mode": "similar", "max_disagreement": 0.02})
     assert values(guarded, "cache_disagreement_budget_ratio") == {"": 0.02}
 
@@ -127,7 +127,7 @@ def test_answers_are_rechecked_in_the_background_and_never_by_stats(load, monkey
     assert threads == [current_thread().name, "laya-rechecks"]
 
 
-def test_consistency_sees_past_the_cache(load, monkeypatch):
+def test_rechecks_bypass_the_cache(load, monkeypatch):
     monkeypatch.setattr(registry, "RECHECK_SECONDS", 3600)
     runtime = load({"recheck_share": 1})
     for _ in range(3):
@@ -141,30 +141,35 @@ def test_consistency_sees_past_the_cache(load, monkeypatch):
     assert values(runtime, "cache_miss_total") == {"": 1}
 
 
-def test_drift_is_of_the_latest_records(bundle):
-    known = {
+def test_drift_is_measured_on_the_latest_records(bundle):
+    feature_statistics = {
         "amount": {"quantiles": np.linspace(1, 99, 99).tolist()},
         "kind": {"shares": {"a": 0.5, "b": 0.5}},
         "v": {"mean": [0, 0], "std": [1, 1]},
         "note": {"length_quantiles": [2] * 50 + [4] * 49},
     }
     statistics = {"format": 1, "rows": 999, "actions": {"allow": 1}}
-    statistics["features"] = {name: own | {"effect": 0} for name, own in known.items()}
+    statistics["features"] = {
+        name: stats | {"effect": 0} for name, stats in feature_statistics.items()
+    }
     features = [AMOUNT, feature("kind", "category", values=["a", "b"], model=False)]
     features += [feature("v", "vector", size=2, model=False), feature("note", "text", model=False)]
     folder = bundle(features=features, files={"stats.json": json.dumps(statistics)})
     runtime, random = Runtime.load(folder, drift_window=600), np.random.default_rng(0)
 
-    def send(top, kinds, shift, notes):
-        runtime._current().recorder.window.due = -math.inf  # as after a quiet minute
-        columns = {"amount": random.uniform(0, top, 5000), "kind": random.choice(kinds, 5000)}
+    def send(max_amount, kinds, shift, notes):
+        runtime._current().recorder.window.next_sample_at = -math.inf  # resets the rate limit
+        columns = {
+            "amount": random.uniform(0, max_amount, 5000),
+            "kind": random.choice(kinds, 5000),
+        }
         columns |= {"v": random.normal(shift, 1, (5000, 2)), "note": random.choice(notes, 5000)}
-        runtime.decide_many([{k: own[n] for k, own in columns.items()} for n in range(5000)])
+        runtime.decide_many([{k: column[n] for k, column in columns.items()} for n in range(5000)])
         return values(runtime, "feature_drift_psi") | values(runtime, "action_drift_psi")
 
     assert values(runtime, "feature_drift_psi") == {}
     usual = send(100, ["a", "b"], 0, ["ab", "abcd"])
-    assert usual.keys() == {*known, ""}
+    assert usual.keys() == {*feature_statistics, ""}
     assert max(usual.values()) < 0.1
     assert min(send(200, ["a", "c"], 1, ["ab", "abcdef"]).values()) > 0.4
 
@@ -175,9 +180,11 @@ def test_metrics_can_be_off(load):
     assert runtime.stats()["metrics"] == {}
 
 
-def test_what_is_published_is_what_has_changed():
+def test_only_changes_are_published():
     class Sink(list):
-        add = set = observe = lambda self, name, labels, *given: self.append((name[5:], *given))
+        add = set = observe = lambda self, name, labels, *arguments: self.append(
+            (name[5:], *arguments)
+        )
 
     first = {("laya_cache_miss_total",): 2, ("laya_cache_size",): 2}
     first["laya_batch_size",] = np.array([[2, 0], [2, 0.0]])
@@ -190,6 +197,6 @@ def test_what_is_published_is_what_has_changed():
     assert sink == [("batch_size", 3.5, 2), ("cache_size", pytest.approx(math.nan, nan_ok=True))]
 
 
-def test_names_follow_prometheus():
+def test_counters_and_only_counters_end_in_total():
     for name, metric in METRICS.items():
         assert name.endswith("_total") == (metric.kind == "counter")

@@ -15,6 +15,7 @@ from tests.core.pipeline.test_invariants import CACHES, RECORDS, RULES, runtime_
 
 
 def outcome(call, *arguments):
+    """Return a call's decisions in comparable form, or the type and text of its error."""
     try:
         answer = call(*arguments)
     except LayaError as error:
@@ -22,7 +23,7 @@ def outcome(call, *arguments):
     return [essence(answer)] if hasattr(answer, "action") else list(map(essence, answer))
 
 
-def served(runtime, records):
+def decide_on_server(runtime, records):
     return asyncio.run(Endpoint(Service([runtime])).decide_many(records, None, "raise"))
 
 
@@ -37,12 +38,12 @@ def counters(runtime):
 
 
 @given(RULES, RECORDS, CACHES)
-def test_one_record_alone_in_a_list_and_through_a_server(tmp_path_factory, rules, records, cache):
+def test_decide_decide_many_and_the_server_agree(tmp_path_factory, rules, records, cache):
     one, many, server = (runtime_for(tmp_path_factory, rules, cache) for _ in range(3))
     for record in records:
         expected = outcome(many.decide_many, [record])
         assert outcome(one.decide, record) == expected
-        assert outcome(served, server, [record]) == expected
+        assert outcome(decide_on_server, server, [record]) == expected
     assert counters(one) == counters(many) == counters(server)
 
 
@@ -62,13 +63,17 @@ def test_a_rollout_does_not_change_which_error_a_caller_gets(bundle, rollout):
         "features": [AMOUNT, rule_only("tier")],
         "rules": "rule none { when: tier == 9 then: forbid [allow, block, review] }",
     }
-    plain = Runtime.load(bundle(**parts))
+    without_candidate = Runtime.load(bundle(**parts))
     candidate = bundle(version="v2", **parts)
-    tried = Runtime.load(bundle(**parts), candidate=candidate, rollout=rollout, canary_steps=[0.5])
-    with plain, tried:
+    with_candidate = Runtime.load(
+        bundle(**parts), candidate=candidate, rollout=rollout, canary_steps=[0.5]
+    )
+    with without_candidate, with_candidate:
         for record in BAD_RECORDS:
-            assert issubclass((expected := outcome(plain.decide, record))[0], LayaError)
-            assert outcome(tried.decide, record) == expected
+            assert issubclass((expected := outcome(without_candidate.decide, record))[0], LayaError)
+            assert outcome(with_candidate.decide, record) == expected
         for records in BAD_BATCHES:
-            assert issubclass((expected := outcome(plain.decide_many, records))[0], LayaError)
-            assert outcome(tried.decide_many, records) == expected
+            assert issubclass(
+                (expected := outcome(without_candidate.decide_many, records))[0], LayaError
+            )
+            assert outcome(with_candidate.decide_many, records) == expected

@@ -52,9 +52,9 @@ def test_1_no_answer_breaks_a_rule(tmp_path_factory, rules, records, cache):
                 forced += actions[:1] if kind == "force" else []
             assert decision.action in allowed or decision.error
             if record["amount"] not in ("x", None) and (
-                kept := [a for a in forced if a in allowed]
+                allowed_forced := [a for a in forced if a in allowed]
             ):
-                assert decision.action == kept[0]
+                assert decision.action == allowed_forced[0]
 
 
 @given(
@@ -71,7 +71,7 @@ def test_2_no_answer_comes_from_another_version(tmp_path_factory, changes):
 
 
 @given(RULES, RECORDS, CACHES, st.integers(1, 9), st.randoms())
-def test_3_and_4_a_record_gets_the_same_decision_in_any_company(
+def test_3_and_4_a_record_gets_the_same_decision_in_any_batch(
     tmp_path_factory, rules, records, cache, batch_rows, random
 ):
     reference = runtime_for(tmp_path_factory, rules, cache)

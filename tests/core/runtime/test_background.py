@@ -13,30 +13,30 @@ from tests.waiting import until
 
 @pytest.fixture
 def fail_once(monkeypatch, caplog):
-    """Makes a method raise on its next call, and checks in the end that this was logged."""
+    """Makes a method raise on its next call, and checks at teardown that this was logged."""
     monkeypatch.setattr(tasks, "RETRY_SECONDS", 0)
 
-    def plant(owner, name):
+    def inject(owner, name):
         real = getattr(owner, name)
 
         def failing(*_):
             monkeypatch.setattr(owner, name, real)
-            raise ZeroDivisionError("planted")
+            raise ZeroDivisionError("injected")
 
         monkeypatch.setattr(owner, name, failing)
 
-    yield plant
-    assert [str(r.exc_info[1]) for r in caplog.get_records("call") if r.exc_info] == ["planted"]
+    yield inject
+    assert [str(r.exc_info[1]) for r in caplog.get_records("call") if r.exc_info] == ["injected"]
 
 
-def test_reloads_go_on(bundle, fail_once):
-    fail_once(FolderWatch, "has_news")
+def test_reloads_continue_after_an_exception(bundle, fail_once):
+    fail_once(FolderWatch, "poll_for_change")
     with Runtime.load(folder := bundle(), watch=True) as runtime:
         write(folder, version="v2")
         until(lambda: runtime.version == "v2")
 
 
-def test_a_canary_goes_on(bundle, fail_once):
+def test_a_canary_continues_after_an_exception(bundle, fail_once):
     fail_once(Rollout, "advance")
     settings = {"rollout": "canary", "canary_steps": [0.5], "canary_hold_seconds": 0.01}
     records = [{"amount": amount} for amount in range(64)]
@@ -46,7 +46,7 @@ def test_a_canary_goes_on(bundle, fail_once):
         until(lambda: runtime.decide_many(records) and runtime.version == "v2")
 
 
-def test_snapshots_go_on(bundle, fail_once, tmp_path):
+def test_snapshots_continue_after_an_exception(bundle, fail_once, tmp_path):
     fail_once(Snapshots, "save")
     with Runtime.load(bundle(), snapshot_dir=tmp_path / "saved", snapshot_seconds=0.01) as runtime:
         runtime.decide({"amount": 1})

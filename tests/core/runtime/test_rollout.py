@@ -1,4 +1,4 @@
-"""Following a folder, shadows and canaries. The tests do the background's polls themselves."""
+"""Watched folders, shadows and canaries. The tests poll by hand, with the background task off."""
 
 import gc
 import itertools
@@ -25,24 +25,24 @@ def no_background(monkeypatch):
     monkeypatch.setattr(registry.BundleRegistry, "_poll_if_needed", lambda _: None)
 
 
-def poll(runtime, times=folder_watch.STILL_POLLS + 1):
+def poll(runtime, times=folder_watch.STABLE_POLLS + 1):
     for _ in range(times):
         runtime._registry.poll()
     return runtime.version
 
 
-def test_a_folder_is_taken_once_it_is_still(bundle):
+def test_a_folder_is_reloaded_once_it_stops_changing(bundle):
     runtime = Runtime.load(folder := bundle(), watch=True)
     for version in ("v2", "v3.0", "v4.00"):
         write(folder, version=version)
-        assert poll(runtime, folder_watch.STILL_POLLS - 1) == "v1"
+        assert poll(runtime, folder_watch.STABLE_POLLS - 1) == "v1"
     assert poll(runtime) == "v4.00"
     (folder / ".laya.toml.swp").write_text("draft")
     poll(runtime)
     assert runtime.stats()["reloads"] == 1
 
 
-def test_a_link_that_is_pointed_elsewhere(bundle, tmp_path):
+def test_changing_a_symlinks_target_reloads(bundle, tmp_path):
     (link := tmp_path / "current").symlink_to(bundle())
     runtime = Runtime.load(link, watch=True)
     (tmp_path / "next").symlink_to(bundle(version="v2"))
@@ -78,8 +78,8 @@ def test_a_folder_that_changes_while_it_is_read_is_read_again(bundle, monkeypatc
     assert [poll(runtime), poll(runtime)] == ["v1", "v3.0"]
 
 
-def test_fifty_reloads_under_load(bundle):
-    """Each version has its own model and its own flag, so that a mixture would show."""
+def test_reloads_under_load_mix_no_versions_and_leak_no_memory(bundle):
+    """Each version has its own model and its own flag, so a batch that mixed two would show."""
     shares = {"a": 0.2, "b": 0.7}
     folders = [
         bundle(
@@ -95,16 +95,18 @@ def test_fifty_reloads_under_load(bundle):
         seen = set()
         while len(memory) < 50:
             batch = runtime.decide_many(np.arange(8.0)[:, None])
-            (own,) = {(d.version, *d.flags, round(d.probabilities["allow"], 3)) for d in batch}
-            seen.add(own)
+            (signature,) = {
+                (d.version, *d.flags, round(d.probabilities["allow"], 3)) for d in batch
+            }
+            seen.add(signature)
             gc.collect(0)
         return seen
 
     with ThreadPoolExecutor(1) as pool:
         caller = pool.submit(call)
         try:
-            for turn in range(50):
-                runtime.reload(folders[turn % 2])
+            for index in range(50):
+                runtime.reload(folders[index % 2])
                 memory.append(psutil.Process().memory_info().rss)
         finally:
             memory += memory[-1:] * 50
@@ -113,15 +115,20 @@ def test_fifty_reloads_under_load(bundle):
 
 
 def canary(bundle, parts, **settings):
+    """Return a runtime with a canary on a fake clock, and a function that sends it traffic."""
     candidate = bundle(version="v2", **USERS | parts)
-    given = {"candidate": candidate, "rollout": "canary", "canary_hold_seconds": 10} | settings
-    runtime, now = Runtime.load(bundle(**USERS), **given), [0.0]
-    runtime._registry.rollout._clock, runtime._registry.rollout._step_ends = lambda: now[0], 0
+    all_settings = {
+        "candidate": candidate,
+        "rollout": "canary",
+        "canary_hold_seconds": 10,
+    } | settings
+    runtime, now = Runtime.load(bundle(**USERS), **all_settings), [0.0]
+    runtime._registry.rollout._clock, runtime._registry.rollout._step_ends_at = lambda: now[0], 0
 
     def serve(seconds=0):
-        """Returns the users whom the candidate answered."""
-        parts = [TRAFFIC[at : at + 50] for at in range(0, len(TRAFFIC), 50)]
-        decisions = [decision for part in parts * 2 for decision in runtime.decide_many(part)]
+        """Send traffic, advance the clock and poll. Return the users that the canary answered."""
+        batches = [TRAFFIC[start : start + 50] for start in range(0, len(TRAFFIC), 50)]
+        decisions = [decision for batch in batches * 2 for decision in runtime.decide_many(batch)]
         now[0] += seconds
         poll(runtime, 1)
         return {n % 1000 for n, decision in enumerate(decisions) if decision.version == "v2"}
@@ -163,9 +170,9 @@ def test_a_canary_that_turns_slow_is_rolled_back(bundle):
     runtime, serve = canary(bundle, {}, canary_steps=[0.5], shadow_share=1)
     serve()
     rollout, now = runtime._registry.rollout, [0.0]
-    top = rollout.candidate.ladder.breaker.rungs[0]
-    rollout._analysis._clock, score = lambda: now[0], top.score
-    top.score = lambda *given: (now.append(now.pop() + 0.01), score(*given))[1]
+    top_rung = rollout.candidate.ladder.breaker.rungs[0]
+    rollout._analysis._clock, score = lambda: now[0], top_rung.score
+    top_rung.score = lambda *arguments: (now.append(now.pop() + 0.01), score(*arguments))[1]
     assert serve()
     serve()
     assert (serve(), runtime.version) == (set(), "v1")
@@ -173,7 +180,7 @@ def test_a_canary_that_turns_slow_is_rolled_back(bundle):
 
 
 def test_a_canary_is_not_blamed_for_a_busy_machine(bundle, monkeypatch):
-    """Every second call is interrupted, whoever makes it."""
+    """The fake clock makes every second call slow, whichever bundle makes it."""
     monkeypatch.setattr(analysis, "random", random.Random(0))
     runtime, serve = canary(bundle, {}, canary_steps=[0.5], shadow_share=1)
     readings = itertools.accumulate(itertools.cycle([0, 0.001, 0, 0.02]))
@@ -184,11 +191,11 @@ def test_a_canary_is_not_blamed_for_a_busy_machine(bundle, monkeypatch):
     assert runtime.stats()["rollout"]["state"] == "promoted"
 
 
-def test_a_step_is_not_passed_on_the_traffic_before_it(bundle):
+def test_a_canary_step_is_not_judged_on_earlier_traffic(bundle):
     runtime, serve = canary(bundle, {}, canary_steps=[0.5], shadow_share=1, canary_hold_seconds=0)
-    own = runtime._registry.rollout._analysis
-    compare = own.compare
-    own.compare = lambda sample: (compare(sample), runtime.decide_many(TRAFFIC[:50]))
+    canary_analysis = runtime._registry.rollout._analysis
+    compare = canary_analysis.compare
+    canary_analysis.compare = lambda sample: (compare(sample), runtime.decide_many(TRAFFIC[:50]))
     serve()
     poll(runtime)
     assert runtime.stats()["rollout"]["share"] == 0.5
@@ -207,7 +214,7 @@ def test_a_shadow_answers_nobody_and_leaves_the_cache_alone(bundle):
     assert runtime.stats()["rollout"] is None
 
 
-def test_a_key_has_one_side_in_any_form(bundle):
+def test_a_canary_key_routes_alike_in_arrays_and_mappings(bundle):
     parts = {"features": [AMOUNT, feature("k", model=False, optional=True)]}
     candidate = bundle(version="v2", **parts)
     runtime = Runtime.load(bundle(**parts), candidate=candidate, canary_key="k")
@@ -229,7 +236,7 @@ def test_a_refused_request_is_not_sampled_and_scores_are_compared(bundle):
     assert [runtime.stats()["rollout"][key] for key in ("compared", "disagreement")] == [2, 0.5]
 
 
-def test_a_promotion_outlives_a_note_and_a_start_outlives_a_broken_candidate(bundle):
+def test_a_broken_watched_candidate_allows_a_start_and_an_unused_file_keeps_a_promotion(bundle):
     folder, candidate = bundle(), bundle(version="v2", onnx=b"half")
     runtime = Runtime.load(folder, watch=True, candidate=candidate)
     assert runtime.stats()["refused_reloads"] == 1
@@ -242,7 +249,7 @@ def test_a_promotion_outlives_a_note_and_a_start_outlives_a_broken_candidate(bun
         Runtime.load(folder, candidate=bundle(onnx=b"half"))
 
 
-def test_mistakes(bundle):
+def test_invalid_candidates_and_canary_settings_are_refused(bundle):
     with pytest.raises(BundleError, match="the name and the classes"):
         Runtime.load(bundle()).roll_out(bundle(name="other"))
     with pytest.raises(BundleError, match="canary_key: no feature 'amont'; did you mean"):

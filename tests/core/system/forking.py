@@ -1,4 +1,4 @@
-"""Programs that fork beside a runtime. Each runs in a new process, away from pytest's threads."""
+"""Programs that fork with a runtime loaded. Each gets a new process, free of pytest's threads."""
 
 import faulthandler
 import json
@@ -39,7 +39,7 @@ def decision_id(amount):
 
 
 def pool(folder, trace):
-    """Prints the id of each decision, of the parent's and of its workers'."""
+    """Print the id of every decision that the parent and its pool workers make."""
     global runtime
     with Runtime.load(folder, trace_dir=trace) as runtime:
         ids = [decision_id(1)]
@@ -71,8 +71,8 @@ def while_threads_decide(folder, settings):
         decide(np.random.default_rng())
         runtime.close()
 
-    randoms = map(np.random.default_rng, range(3))
-    threads = [threading.Thread(target=keep_deciding, args=[random]) for random in randoms]
+    generators = map(np.random.default_rng, range(3))
+    threads = [threading.Thread(target=keep_deciding, args=[random]) for random in generators]
     for thread in threads:
         thread.start()
     try:
@@ -85,15 +85,15 @@ def while_threads_decide(folder, settings):
 def watching(folder):
     runtime = Runtime.load(folder, watch=True, threads=2)
 
-    def see_the_new_rule():
+    def wait_for_the_new_rule():
         until(lambda: runtime.decide({"amount": 1}).action == "review")
 
     def change_the_rules():
         write(Path(folder), rules="rule r { when: amount > 0 then: force review }")
-        see_the_new_rule()
+        wait_for_the_new_rule()
 
     in_child(change_the_rules)
-    see_the_new_rule()
+    wait_for_the_new_rule()
 
 
 if __name__ == "__main__":

@@ -13,12 +13,12 @@ from shared_core.system import cpus as module
 
 @pytest.fixture
 def host(tmp_path, monkeypatch):
-    """64 cores, and the given files of cgroups."""
+    """Fakes a machine with 64 cores and the given cgroup files."""
 
     def make(files):
         monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
         monkeypatch.setattr(module, "CGROUP", tmp_path)
-        monkeypatch.setattr(module, "MEMBERSHIP", tmp_path / "own")
+        monkeypatch.setattr(module, "MEMBERSHIP", tmp_path / "membership")
         for name, text in files.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text)
@@ -34,7 +34,7 @@ def host(tmp_path, monkeypatch):
         ({"cpu.max": "max 100000\n"}, 64),
         ({"cpu/cpu.cfs_quota_us": "300000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 3),
         ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 64),
-        ({"own": "0::/a/b\n", "a/cpu.max": "400000 100000", "a/b/cpu.max": "max 100000"}, 4),
+        ({"membership": "0::/a/b\n", "a/cpu.max": "400000 100000", "a/b/cpu.max": "max 100000"}, 4),
     ],
 )
 def test_threads_follow_the_quota(host, files, cpus):
@@ -45,43 +45,45 @@ def test_threads_follow_the_quota(host, files, cpus):
 @pytest.mark.parametrize(
     ("settings", "threads"), [({}, 2), ({"replicas": 2}, 1), ({"threads": 5}, 5)]
 )
-def test_case_20_replicas_share_the_limit(host, load, monkeypatch, settings, threads):
+def test_replicas_share_the_cpu_quota(host, load, monkeypatch, settings, threads):
     host({"cpu.max": "200000 100000"})
-    given, real = [], onnxruntime.InferenceSession
+    thread_counts, real = [], onnxruntime.InferenceSession
 
-    def watched(model, options, *rest, **keys):
-        given.append(options.intra_op_num_threads)
-        return real(model, options, *rest, **keys)
+    def recording_session(model, options, *rest, **keywords):
+        thread_counts.append(options.intra_op_num_threads)
+        return real(model, options, *rest, **keywords)
 
-    monkeypatch.setattr(onnxruntime, "InferenceSession", watched)
+    monkeypatch.setattr(onnxruntime, "InferenceSession", recording_session)
     load(settings)
-    assert given == [threads]
+    assert thread_counts == [threads]
 
 
 PINNED = """
 import os, sys
 from shared_core.api import settings
 from shared_core.system import cpus
-own = settings.Settings(replicas=2)
-cpus.pin(own)
-print(cpus.threads_for(own), *os.sched_getaffinity(0), flush=True)
+two_replicas = settings.Settings(replicas=2)
+cpus.pin(two_replicas)
+print(cpus.threads_for(two_replicas), *os.sched_getaffinity(0), flush=True)
 sys.stdin.read()
 """
 
 
 @pytest.mark.skipif(sys.platform != "linux" or module.usable_cpus() < 2, reason="needs two cores")
 def test_pinned_replicas_take_different_cores():
-    start = [sys.executable, "-c", PINNED]
+    command = [sys.executable, "-c", PINNED]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(start, **pipes) as first, subprocess.Popen(start, **pipes) as second:
-        (threads, *own), (_, *other) = (p.stdout.readline().split() for p in (first, second))
-    assert int(threads) == len(own) == len(other) == module.usable_cpus() // 2
-    assert not set(own) & set(other)
+    with subprocess.Popen(command, **pipes) as first, subprocess.Popen(command, **pipes) as second:
+        (threads, *first_cores), (_, *second_cores) = (
+            p.stdout.readline().split() for p in (first, second)
+        )
+    assert int(threads) == len(first_cores) == len(second_cores) == module.usable_cpus() // 2
+    assert not set(first_cores) & set(second_cores)
 
 
 @pytest.mark.parametrize("has_home", [True, False])
 def test_kernels_work_from_a_read_only_install(tmp_path, has_home):
-    """A file where each cache folder would go stops even root from writing there."""
+    """A file is put in place of each cache folder, which stops even root from writing there."""
     ignored = shutil.ignore_patterns("__pycache__")
     copy = shutil.copytree(
         Path(shared_core.__file__).parent, tmp_path / "shared_core", ignore=ignored
@@ -90,10 +92,10 @@ def test_kernels_work_from_a_read_only_install(tmp_path, has_home):
     (tmp_path / "home").mkdir() if has_home else (tmp_path / "home").touch()
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("NUMBA_", "XDG_"))}
     code = "from shared_core.stages.ladder import kernels; print(kernels.__file__)"
-    said = subprocess.check_output(
+    output = subprocess.check_output(
         [sys.executable, "-c", code],
         cwd=tmp_path,
         env=environment | {"HOME": str(tmp_path / "home")},
     )
-    assert str(copy) in said.decode()
+    assert str(copy) in output.decode()
     assert bool(list(tmp_path.glob("home/**/*.nbi"))) == has_home

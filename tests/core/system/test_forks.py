@@ -18,10 +18,10 @@ from tests.tools.analysis.test_audit import entries, verify
 
 def run(program, *arguments):
     command = [sys.executable, "-m", forking.__name__, program.__name__, *map(str, arguments)]
-    ended = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, timeout=600)
-    assert ended.returncode == 0, ended.stderr
-    assert "Traceback" not in ended.stderr
-    return ended.stdout
+    process = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, timeout=600)
+    assert process.returncode == 0, process.stderr
+    assert "Traceback" not in process.stderr
+    return process.stdout
 
 
 def test_the_workers_of_a_pool_trace_every_decision_and_seal_their_files(bundle, tmp_path):
@@ -31,7 +31,7 @@ def test_the_workers_of_a_pool_trace_every_decision_and_seal_their_files(bundle,
     assert verify(trace, "--sealed")["passed"]
 
 
-# As `by_amount`, plus a product of zeros that is large enough for ONNX Runtime to use its threads.
+# Scores like `by_amount`, but adds a product of zeros big enough to make ONNX Runtime use threads.
 WIDE_NETWORK = graph("""
     wide (float[N, 1] x) => (float[N, 2] p)
     <int64[2] up = {1, 512}, int64[2] square = {512, 512}, int64[2] down = {512, 2},

@@ -10,12 +10,12 @@ import pytest
 from shared_core.system import tasks
 from shared_core.system.tasks import PeriodicTask
 
-PATIENCE = 120
-"""Seconds after which a wait counts as a hang. No test passes or fails by being quick."""
+HANG_SECONDS = 120
+"""Seconds after which a wait counts as a hang. It is long, so no test depends on speed."""
 
 
-class Scripted:
-    """Each step returns or raises the next outcome. `finished` is set by the last."""
+class ScriptedOwner:
+    """Each step returns or raises the next outcome. The last step sets `finished`."""
 
     def __init__(self, *outcomes):
         self.outcomes, self.finished, self.thread = list(outcomes), threading.Event(), None
@@ -31,20 +31,20 @@ class Scripted:
 
     def run(self):
         self.task.start()
-        assert self.finished.wait(PATIENCE)
+        assert self.finished.wait(HANG_SECONDS)
 
 
 def test_an_exception_is_logged_and_the_task_goes_on(monkeypatch, caplog):
     monkeypatch.setattr(tasks, "RETRY_SECONDS", 0)
-    Scripted(0, ZeroDivisionError("planted"), None).run()
+    ScriptedOwner(0, ZeroDivisionError("injected"), None).run()
     [record] = [record for record in caplog.records if "scripted" in record.getMessage()]
-    assert str(record.exc_info[1]) == "planted"
+    assert str(record.exc_info[1]) == "injected"
 
 
 def test_an_idle_task_has_no_thread_until_it_is_started_again():
-    owner = Scripted(None)
+    owner = ScriptedOwner(None)
     owner.run()
-    owner.thread.join(PATIENCE)
+    owner.thread.join(HANG_SECONDS)
     assert not owner.thread.is_alive()
 
     owner.outcomes, owner.finished = [None], threading.Event()
@@ -52,9 +52,9 @@ def test_an_idle_task_has_no_thread_until_it_is_started_again():
 
 
 def test_a_stopped_task_cannot_be_started():
-    owner = Scripted(3600)
+    owner = ScriptedOwner(3600)
     owner.run()
-    owner.task.stop(PATIENCE)
+    owner.task.stop(HANG_SECONDS)
     owner.task.start()
     assert not [thread for thread in threading.enumerate() if thread is owner.thread]
     assert owner.task._thread is owner.thread
@@ -64,15 +64,15 @@ def test_a_task_does_not_keep_its_owner_alive():
     class Owner:
         def step(self):
             threads.append(threading.current_thread())
-            begun.set()
+            started.set()
             return 0.001
 
-    owner, begun, threads = Owner(), threading.Event(), []
+    owner, started, threads = Owner(), threading.Event(), []
     PeriodicTask("orphan", owner.step).start()
-    assert begun.wait(PATIENCE)
+    assert started.wait(HANG_SECONDS)
     del owner
     gc.collect()
-    threads[0].join(PATIENCE)
+    threads[0].join(HANG_SECONDS)
     assert not threads[0].is_alive()
 
 
@@ -82,13 +82,13 @@ from shared_core.system import tasks
 
 class Owner:
     def __init__(self, name):
-        self.name, self.begun = name, threading.Event()
+        self.name, self.started = name, threading.Event()
         self.task = tasks.PeriodicTask(name, self.step, on_exit=self.close)
         self.task.start()
-        self.begun.wait()
+        self.started.wait()
 
     def step(self):
-        self.begun.set()
+        self.started.set()
         if self.name == "older":
             return 3600
         while not tasks.supervisor.is_exiting:
@@ -112,5 +112,7 @@ def test_at_exit_steps_are_awaited_for_a_while_and_newer_tasks_close_first(
     step_seconds, timeout, first_lines
 ):
     command = [sys.executable, "-c", AT_EXIT.format(step_seconds=step_seconds, timeout=timeout)]
-    ended = subprocess.run(command, capture_output=True, text=True, check=True, timeout=PATIENCE)
-    assert ended.stdout.splitlines() == [*first_lines, "newer closed", "older closed"]
+    process = subprocess.run(
+        command, capture_output=True, text=True, check=True, timeout=HANG_SECONDS
+    )
+    assert process.stdout.splitlines() == [*first_lines, "newer closed", "older closed"]
