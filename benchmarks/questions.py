@@ -51,7 +51,7 @@ def upstream(source: Path, plan: Plan, _: Path) -> Command:
         "HF_HUB_OFFLINE": "1",
     }
     program = os.fspath(Path(sys.executable).with_name("laya-serve"))
-    return Command([program], environment, partial(plan.answers, "/health"))
+    return Command([program], environment, partial(plan.responds_ok, "/health"))
 
 
 def traffic(texts: Iterator[str], repeated: float, random: np.random.Generator) -> list[str]:

@@ -1,4 +1,4 @@
-"""Bundles on BentoML. `docs/bentoml.md` shows each way to use these."""
+"""Serves bundles on BentoML. `docs/bentoml.md` shows each way to use this package."""
 
 from shared_core.api.extras import require as _require
 

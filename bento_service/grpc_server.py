@@ -14,11 +14,11 @@ DRAIN_SECONDS = 10
 
 
 class GrpcServer:
-    """Workers share one port, and the kernel spreads connections among them."""
+    """One worker's gRPC server. Workers share a port, and the kernel balances connections."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         settings = endpoint.service.settings
-        # Twice the limit, so that a request somewhat past it gets our own error.
+        # Let gRPC accept twice our limit, so that a slightly larger request gets our clearer error.
         limit = min(2 * settings.max_request_bytes + 4096, 2**31 - 1)
         options = [("grpc.so_reuseport", 1), ("grpc.max_receive_message_length", limit)]
         self._server = grpc.aio.server(options=options)
@@ -32,11 +32,13 @@ class GrpcServer:
         address = f"{host}:{settings.grpc_port}"
         try:
             if settings.grpc_tls_cert and settings.grpc_tls_key:
-                pair = (
+                key_and_certificate = (
                     Path(settings.grpc_tls_key).read_bytes(),
                     Path(settings.grpc_tls_cert).read_bytes(),
                 )
-                self._server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
+                self._server.add_secure_port(
+                    address, grpc.ssl_server_credentials([key_and_certificate])
+                )
             else:
                 self._server.add_insecure_port(address)
         except (OSError, RuntimeError) as error:

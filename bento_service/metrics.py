@@ -1,4 +1,4 @@
-"""Our metrics in prometheus_client, which BentoML sums over its workers at `/metrics`."""
+"""Publishes metrics through prometheus_client. BentoML sums its workers' values at `/metrics`."""
 
 import os
 from pathlib import Path
@@ -13,26 +13,27 @@ from shared_core.monitor.publisher import Labels
 
 class BentoSink:
     def __init__(self, settings: Settings) -> None:
-        # Not before the worker runs: BentoML must first have told it where workers keep values.
+        # Imported late, because BentoML must first set the folder where workers store their values.
         import prometheus_client as prometheus
         from prometheus_client import multiprocess
 
         if folder := os.environ.get("PROMETHEUS_MULTIPROC_DIR"):
-            for file in Path(folder).glob("gauge_liveall_*.db"):  # of a worker that this replaces
+            # Remove the gauges of any dead worker that this one replaces.
+            for file in Path(folder).glob("gauge_liveall_*.db"):
                 if not psutil.pid_exists(pid := int(file.stem.rpartition("_")[2])):
                     multiprocess.mark_process_dead(pid)  # type: ignore[no-untyped-call]
         self._metrics: dict[str, Any] = {}
-        for name, (kind, text, labels) in METRICS.items():
+        for name, (kind, description, labels) in METRICS.items():
             options: dict[str, Any] = {"labelnames": ("model", *labels), "registry": None}
             if kind == "histogram":
-                made: Any = prometheus.Histogram(
-                    name, text, buckets=bounds(name, settings), **options
+                metric: Any = prometheus.Histogram(
+                    name, description, buckets=bounds(name, settings), **options
                 )
             elif kind == "gauge":
-                made = prometheus.Gauge(name, text, multiprocess_mode="liveall", **options)
+                metric = prometheus.Gauge(name, description, multiprocess_mode="liveall", **options)
             else:
-                made = prometheus.Counter(name, text, **options)
-            self._metrics[name] = made
+                metric = prometheus.Counter(name, description, **options)
+            self._metrics[name] = metric
 
     def add(self, name: str, labels: Labels, amount: float) -> None:
         self._metrics[name].labels(**labels).inc(amount)

@@ -1,12 +1,14 @@
-"""What BentoML may call a bundle."""
+"""Turns a bundle's name into a valid BentoML service name."""
 
 import re
 import zlib
 
 
 def service_name(bundle_name: str) -> str:
-    """The name as it is, if it makes a Bento's tag; otherwise what is left of it, and a hash."""
-    plain = re.sub(r"[^a-z0-9_-]", "", bundle_name.lower())[:40].strip("_-")
+    """Return the name if it is a valid Bento tag, or else its valid characters and a hash."""
+    sanitized = re.sub(r"[^a-z0-9_-]", "", bundle_name.lower())[:40].strip("_-")
     return (
-        plain if plain == bundle_name else f"{plain or 'laya'}-{zlib.crc32(bundle_name.encode()):x}"
+        sanitized
+        if sanitized == bundle_name
+        else f"{sanitized or 'laya'}-{zlib.crc32(bundle_name.encode()):x}"
     )

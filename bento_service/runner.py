@@ -1,4 +1,4 @@
-"""A bundle as a service to put behind your own, with `bentoml.depends`."""
+"""A bundle as a BentoML service that your own service calls through `bentoml.depends`."""
 
 from pathlib import Path
 from typing import Any
@@ -18,14 +18,26 @@ from shared_core.serving.service import Service
 
 
 def make_runner(bundle: BundlePath, **settings: Any) -> "bentoml.Service[Any]":
-    """A service with one batchable API, `decide_many`, from records to decisions as dicts."""
+    """Create a BentoML service that decides records with one bundle.
+
+    Args:
+        bundle: The bundle's folder. Each worker loads it when it starts.
+        **settings: Any of the settings in `docs/settings.md`.
+
+    Returns:
+        A service for `bentoml.depends`. Its one API, `decide_many`, is batchable. It takes a list
+        of records, and returns their decisions as dicts.
+
+    Raises:
+        BundleError: The manifest cannot be read, or a setting is invalid.
+    """
     resolved = Settings.resolve(**settings)
     folder, path = Folder(bundle), Path(bundle).expanduser().absolute()
 
     class Runner:
         def __init__(self) -> None:
             self._endpoint = Endpoint(Service.load([path], resolved))
-            workers.join(self._endpoint.service)
+            workers.attach(self._endpoint.service)
 
         @bentoml.on_shutdown
         def close(self) -> None:
@@ -33,13 +45,17 @@ def make_runner(bundle: BundlePath, **settings: Any) -> "bentoml.Service[Any]":
 
         @bentoml.on_startup
         def never_wait_for_a_batch(self) -> None:
-            # BentoML holds each request for as long as recent ones queued, so after a burst a lone
-            # one waits for nothing, and no option turns that off. This worker runs only the runner.
+            # BentoML delays each request by the time that recent requests spent queued, so after a
+            # burst a single request waits needlessly. No option turns that off. Patching the class
+            # is safe because this worker runs only the runner.
             Optimizer.wait = property(lambda _: 0.0, lambda *_: None)  # type: ignore[assignment]
 
         @bentoml.api(batchable=True, max_batch_size=resolved.max_records)
         async def decide_many(self, records: list[Any]) -> list[dict[str, Any]]:
-            """As `Runtime.decide_many` with `errors="keep"`: a raise would reach every caller."""
+            """Decide records. A record that fails gets an `error` in its result.
+
+            Raising would fail the requests of every caller in BentoML's batch.
+            """
             decisions = await self._endpoint.decide_many(records, None, "keep")
             return _as_dicts(decisions)
 
@@ -47,13 +63,13 @@ def make_runner(bundle: BundlePath, **settings: Any) -> "bentoml.Service[Any]":
         name=service_name(read_manifest(folder).name) + "_runner",
         workers=resolved.replicas,
         logging={"access": {"enabled": False}},
-        # By default the caller's client renews its session with calls in flight, and loses them.
+        # By default the caller's client renews its HTTP session, which loses the calls in flight.
         runner_connection={"max_requests": 10**12, "max_age": 1e12},
     )(Runner)
 
 
 def _as_dicts(decisions: Decisions) -> list[dict[str, Any]]:
-    """Errors name no row, because BentoML has joined several callers' records into one list."""
+    """Convert to dicts. Errors omit the row, because the batch mixes several callers' records."""
     answers = [decision.to_dict() for decision in decisions]
     for row, error in decisions._errors().items():
         answers[row]["error"] = str(at_place(error, None))

@@ -1,4 +1,4 @@
-"""The ready service: HTTP and gRPC, over one runtime and one batcher in each worker."""
+"""The ready-made service. Each worker serves HTTP and gRPC through one batcher."""
 
 import gc
 import os
@@ -33,25 +33,30 @@ _ROUTES = [Route(path, _reply, methods=[method]) for path, (method, _) in http.R
 @bentoml.service(workers=Settings.resolve().replicas, logging={"access": {"enabled": False}})
 @bentoml.asgi_app(Starlette(routes=_ROUTES))
 class LayaService:
-    """Serves the bundles in `LAYA_PLUGINS_BUNDLE`, with commas between them."""
+    """Serves the bundles whose folders are listed, comma-separated, in `LAYA_PLUGINS_BUNDLE`.
+
+    Settings come from the environment. A worker raises `BundleError` at startup if no bundle is
+    named or one cannot be loaded.
+    """
 
     bundles: ClassVar[Sequence[BundlePath]] = ()
-    """A subclass of `LayaService.inner` may name its own."""
+    """A subclass of `LayaService.inner` may list bundles here, in place of the variable."""
 
     def __init__(self) -> None:
-        named = os.environ.get(f"{ENV_PREFIX}BUNDLE", "")
-        if not (self.bundles or named):
+        env_bundles = os.environ.get(f"{ENV_PREFIX}BUNDLE", "")
+        if not (self.bundles or env_bundles):
             raise BundleError(f"no bundle to serve; set {ENV_PREFIX}BUNDLE to its folder")
         self._endpoint = Endpoint(
-            Service.load(self.bundles or named.split(","), Settings.resolve())
+            Service.load(self.bundles or env_bundles.split(","), Settings.resolve())
         )
 
     @bentoml.on_startup
     async def start_grpc(self) -> None:
-        workers.join(self._endpoint.service)
+        workers.attach(self._endpoint.service)
         self._grpc = GrpcServer(self._endpoint)
         await self._grpc.start()
-        gc.freeze()  # or each full collection walks all that has been imported, and stalls a batch
+        # Otherwise each full garbage collection scans every imported object and stalls a batch.
+        gc.freeze()
 
     @bentoml.on_shutdown
     async def stop_grpc(self) -> None:

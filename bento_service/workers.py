@@ -1,4 +1,4 @@
-"""What each worker does with its bundles once they are loaded."""
+"""Connects a worker's loaded bundles to BentoML."""
 
 import bentoml
 
@@ -6,7 +6,9 @@ from bento_service.metrics import BentoSink
 from shared_core.serving.service import Service
 
 
-def join(service: Service) -> None:
-    if (bentoml.server_context.worker_index or 1) > 1:  # `workers` need not come from `replicas`
+def attach(service: Service) -> None:
+    """Tell the service if this is not the first worker, and start publishing its metrics."""
+    # A user can set BentoML's `workers` without setting `replicas`.
+    if (bentoml.server_context.worker_index or 1) > 1:
         service.expect_peers()
     service.publish(BentoSink(service.settings))

@@ -1,4 +1,4 @@
-"""Bundles on Ray Serve. `docs/ray.md` shows each way to use these."""
+"""Serves bundles on Ray Serve. `docs/ray.md` shows each way to use this package."""
 
 from shared_core.api.extras import require as _require
 

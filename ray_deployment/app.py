@@ -8,8 +8,8 @@ import click
 import ray
 from ray import serve
 
-from ray_deployment.bundle_transfer import sent
-from ray_deployment.deployment import LayaDeployment, folders
+from ray_deployment.bundle_transfer import for_transfer
+from ray_deployment.deployment import LayaDeployment, split_bundles
 from ray_deployment.ingress import grpc_options
 from shared_core.api.errors import BundleError
 from shared_core.api.settings import Settings
@@ -18,18 +18,34 @@ log = logging.getLogger("laya_plugins")
 
 
 def build_app(args: Mapping[str, Any]) -> serve.Application:
-    """`args` has `bundle` (folders or URIs, as a list or with commas between) and any settings."""
+    """Build a Serve application with one `LayaDeployment`.
+
+    Args:
+        args: The key `bundle` has the bundles' folders or URIs, as a list or a comma-separated
+            string. Every other key is a setting.
+
+    Returns:
+        The application, for `serve run` or a config file's `import_path`.
+
+    Raises:
+        BundleError: No bundle is named, or a setting is invalid.
+    """
     settings = dict(args)
-    named = settings.pop("bundle", None)
-    if not named:
+    bundles = settings.pop("bundle", None)
+    if not bundles:
         raise BundleError("name the bundle, as in: serve run ray_deployment:build_app bundle=DIR")
     resolved = Settings.resolve(**settings)
     _start_grpc_for_serve_run(resolved.grpc_port)
-    return LayaDeployment.bind(*(sent(own, resolved.watch) for own in folders(named)), **settings)
+    return LayaDeployment.bind(
+        *(for_transfer(bundle, resolved.watch) for bundle in split_bundles(bundles)), **settings
+    )
 
 
 def _start_grpc_for_serve_run(port: int) -> None:
-    """`serve run IMPORT_PATH` has no flag for gRPC, and keeps a Serve that it finds started."""
+    """Start Serve with gRPC enabled, if this process is `serve run IMPORT_PATH`.
+
+    That command has no flag for gRPC, but it reuses a Serve instance that is already running.
+    """
     command = click.get_current_context(silent=True)
     if command is None or "config_or_import_path" not in command.params or ray.is_initialized():
         return

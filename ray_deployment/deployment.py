@@ -1,4 +1,4 @@
-"""The deployment that holds the bundles. It is also the ready ingress, so there is no extra hop."""
+"""The deployment that holds the bundles. It is also an ingress, which saves a network hop."""
 
 import asyncio
 import logging
@@ -22,15 +22,16 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("laya_plugins")
 
-USER_CONFIG = ("bundle", "candidate", "revision")
-MAX_ONGOING_REQUESTS = 1024  # Serve's default of 5 would also be the largest batch
+USER_CONFIG_KEYS = ("bundle", "candidate", "revision")
+MAX_ONGOING_REQUESTS = 1024  # Serve's default of 5 would limit a batch to 5 requests
 
 
-def folders(named: str | Iterable[str]) -> list[str]:
-    return named.split(",") if isinstance(named, str) else list(named)
+def split_bundles(bundles: str | Iterable[str]) -> list[str]:
+    """Return bundle locations as a list, given a list or a comma-separated string."""
+    return bundles.split(",") if isinstance(bundles, str) else list(bundles)
 
 
-def refuse_tls(settings: Settings) -> Settings:
+def reject_tls(settings: Settings) -> Settings:
     if settings.grpc_tls_cert:
         raise BundleError(
             "Ray Serve cannot terminate TLS for gRPC; unset grpc_tls_cert and use a proxy"
@@ -39,56 +40,113 @@ def refuse_tls(settings: Settings) -> Settings:
 
 
 class Laya(GrpcIngress):
-    """Decides records with one or more bundles. Calls of every kind share one batcher."""
+    """Decides records with one or more bundles. gRPC, HTTP and handle calls share one batcher."""
 
     def __init__(self, *bundles: BundlePath | BundleArchive, **settings: Any) -> None:
-        from shared_core.serving.service import Service  # which only a replica needs
+        """Load the bundles. Serve calls this in each replica, with the arguments of `bind`.
 
-        resolved, self._arrivals = refuse_tls(Settings.resolve(**settings)), UnpackedBundles()
-        service = Service.load(list(map(self._arrivals.folder, bundles)), resolved)
-        self._endpoint = self._serve(service)
-        self._tried: Runtime | None = None
+        Args:
+            *bundles: Bundle folders, or URIs of zipped bundles.
+            **settings: Any of the settings in `docs/settings.md`.
+
+        Raises:
+            BundleError: A bundle cannot be loaded, a setting is invalid, or gRPC TLS is set, which
+                Ray Serve does not support.
+        """
+        from shared_core.serving.service import Service  # slow, and only replicas need it
+
+        resolved, self._unpacked = reject_tls(Settings.resolve(**settings)), UnpackedBundles()
+        service = Service.load(list(map(self._unpacked.folder, bundles)), resolved)
+        self._endpoint = self._start_serving(service)
+        self._candidate_runtime: Runtime | None = None
 
     def __del__(self) -> None:
         super().__del__()
-        if hasattr(self, "_arrivals"):
-            self._arrivals.close()
+        if hasattr(self, "_unpacked"):
+            self._unpacked.close()
 
     async def reconfigure(self, config: Mapping[str, Any]) -> None:
-        """Serve calls this with `user_config`, at the start and whenever that changes."""
-        await asyncio.to_thread(self._change, config)
+        """Apply `user_config`. Serve calls this at startup and whenever that config changes.
 
-    def _change(self, config: Mapping[str, Any]) -> None:
-        """If this raised, Serve would replace the replica, and the old bundle would go with it."""
+        An invalid config or bundle is logged and not raised, and the replica keeps serving.
+
+        Args:
+            config: `bundle` names bundles to reload, each replacing the served bundle of the same
+                name. `candidate` names a bundle to roll out. Change `revision` to make Serve apply
+                the same paths again.
+        """
+        await asyncio.to_thread(self._apply_user_config, config)
+
+    def _apply_user_config(self, config: Mapping[str, Any]) -> None:
+        """Never raises, because Serve would then replace the replica and lose the old bundle."""
         service, candidate = self._endpoint.service, config.get("candidate")
         try:
-            if unknown := config.keys() - set(USER_CONFIG):
-                raise BundleError(f"no key {min(unknown)!r}; {suggest(min(unknown), USER_CONFIG)}")
-            for bundle in map(self._arrivals.folder, folders(config.get("bundle") or ())):
+            if unknown := config.keys() - set(USER_CONFIG_KEYS):
+                raise BundleError(
+                    f"no key {min(unknown)!r}; {suggest(min(unknown), USER_CONFIG_KEYS)}"
+                )
+            for bundle in map(self._unpacked.folder, split_bundles(config.get("bundle") or ())):
                 service.runtime_for(bundle).reload(bundle)
-            if self._tried:
-                self._tried.roll_out(None)
-            candidate = candidate and self._arrivals.folder(candidate)
-            self._tried = service.runtime_for(candidate) if candidate else None
-            if self._tried:
-                self._tried.roll_out(candidate)
+            if self._candidate_runtime:
+                self._candidate_runtime.roll_out(None)
+            candidate = candidate and self._unpacked.folder(candidate)
+            self._candidate_runtime = service.runtime_for(candidate) if candidate else None
+            if self._candidate_runtime:
+                self._candidate_runtime.roll_out(candidate)
         except Exception as error:
-            log.error("user_config is refused, and what was serving goes on: %s", error)
+            log.error(
+                "user_config could not be applied; the current bundles keep serving: %s", error
+            )
 
     async def decide(
         self, record: Mapping[str, Any] | Any, *, model: str | None = None
     ) -> Decision:
-        """As `Runtime.decide`. `model` picks among several bundles."""
+        """Decide one record, batched with other callers' records.
+
+        Args:
+            record: As for `Runtime.decide`.
+            model: The bundle's name. It is needed only if the deployment has several.
+
+        Returns:
+            The decision.
+
+        Raises:
+            UnknownModel: No bundle has that name.
+            Overloaded: The queue is full.
+            LayaError: Any error that `Runtime.decide` raises.
+        """
         return (await self._endpoint.decide_many(forms.single(record), model, "raise"))[0]
 
     async def decide_many(
         self, records: Any, errors: Literal["raise", "keep"] = "raise", *, model: str | None = None
     ) -> Decisions:
-        """As `Runtime.decide_many`. `model` picks among several bundles."""
+        """Decide several records, batched with other callers' records.
+
+        Args:
+            records: Mappings, a DataFrame or a 2-D array.
+            errors: With "raise", a record that is invalid or has no answer fails the call. With
+                "keep", that record gets `action=None` and an `error`.
+            model: The bundle's name. It is needed only if the deployment has several.
+
+        Returns:
+            One decision for each record, in order.
+
+        Raises:
+            LayaError: As for `decide`. An error about one record names its row.
+        """
         return await self._endpoint.decide_many(records, model, errors)
 
     async def relay(self, method: str, payload: bytes, api_key: str | None) -> bytes | LayaError:
-        """Private: a gRPC call that a `GrpcIngress` in front has passed on."""
+        """Answer a gRPC call that a `GrpcIngress` has forwarded. Not for direct use.
+
+        Args:
+            method: The name of the gRPC method.
+            payload: The serialized request.
+            api_key: The API key that the caller sent, if any.
+
+        Returns:
+            The serialized response. An error is returned too, because Ray would wrap a raised one.
+        """
         try:
             return await self._endpoint.grpc(method, payload, api_key)
         except LayaError as error:
@@ -103,5 +161,5 @@ LayaDeployment = serve.deployment(
     Laya,
     name="LayaDeployment",
     max_ongoing_requests=MAX_ONGOING_REQUESTS,
-    logging_config={"enable_access_log": False},  # a line costs more than a decision
+    logging_config={"enable_access_log": False},  # logging takes longer than a decision
 )

@@ -1,6 +1,7 @@
 """The gRPC protocol, as methods of a Serve deployment.
 
-Serve's proxies import this too, so the runtime, with Numba, is imported only where it decides.
+Serve's proxies import this module too. The runtime, which loads Numba, is therefore imported only
+in replicas that decide records.
 """
 
 from collections.abc import Awaitable, Callable
@@ -22,16 +23,25 @@ if TYPE_CHECKING:
 
 
 def grpc_options(port: int) -> dict[str, Any]:
+    """Return the Serve `grpc_options` that serve the protocol on `port`."""
     return {"port": port, "grpc_servicer_functions": ["ray_deployment.add_grpc_service"]}
 
 
 def add_grpc_service(servicer: Any, server: Any) -> None:
-    """For Serve's `grpc_servicer_functions`. Serve replaces each handler with its own routing."""
+    """Register the Open Inference Protocol with Serve's gRPC proxy.
+
+    List this function under `grpc_servicer_functions`, and Serve calls it. Serve then replaces each
+    handler with its own routing.
+
+    Args:
+        servicer: Serve's placeholder servicer.
+        server: The proxy's gRPC server.
+    """
     handlers.register(server, lambda method: getattr(servicer, method))
 
 
-class Serialized(NamedTuple):
-    """A response that is bytes already. Serve asks whatever a gRPC method returns for them."""
+class SerializedResponse(NamedTuple):
+    """An already serialized response. Serve calls `SerializeToString` on every gRPC result."""
 
     payload: bytes
 
@@ -39,9 +49,20 @@ class Serialized(NamedTuple):
         return self.payload
 
 
-def _method(name: str) -> Callable[..., Awaitable[Serialized]]:
-    async def method(self: "GrpcIngress", request: bytes, grpc_context: Any) -> Serialized:
-        return Serialized(await handlers.unary(self._answer, True, name)(request, grpc_context))
+def _grpc_method(name: str) -> Callable[..., Awaitable[SerializedResponse]]:
+    async def method(self: "GrpcIngress", request: bytes, grpc_context: Any) -> SerializedResponse:
+        """Answer the Open Inference Protocol call of this name. Serve's proxy calls this.
+
+        Args:
+            request: The serialized request.
+            grpc_context: The call's context. A `LayaError` is reported as its status.
+
+        Returns:
+            The serialized response, which is empty after an error.
+        """
+        return SerializedResponse(
+            await handlers.unary(self._answer, True, name)(request, grpc_context)
+        )
 
     method.__name__ = name
     return method
@@ -53,25 +74,41 @@ class GrpcIngress:
     _laya_service: "Service | None" = None
 
     def __init__(self, laya: "DeploymentHandle[Any] | Runtime") -> None:
-        """`laya` is a handle to a `LayaDeployment`, or a `Runtime` to decide in this replica."""
+        """Choose where the records are decided.
+
+        Args:
+            laya: A handle to a `LayaDeployment` to forward calls to, or a `Runtime` that decides
+                them in this replica.
+        """
         if isinstance(laya, DeploymentHandle):
             self._handle = laya
-            self._guard = RequestLimits(Settings.resolve())
-            self._decide: handlers.Answer = self._forward
+            self._limits = RequestLimits(Settings.resolve())
+            self._decide: handlers.RpcHandler = self._forward
         else:
             from shared_core.serving.service import Service
 
-            self._serve(Service([laya]))
+            self._start_serving(Service([laya]))
 
     async def prepare(self, records: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """Override this to change a request's records before they are decided: one for each."""
+        """Override this to change the records of a gRPC request before they are decided.
+
+        Args:
+            records: The request's records that are JSON objects.
+
+        Returns:
+            One record for each input record, in the same order.
+
+        Raises:
+            LayaError: An override may raise one to reject the request. Any other exception is
+                logged, and the caller gets `Unavailable`.
+        """
         return records
 
-    def _serve(self, service: "Service") -> "Endpoint":
+    def _start_serving(self, service: "Service") -> "Endpoint":
         from shared_core.protocol.endpoint import Endpoint
 
         endpoint = Endpoint(service)
-        self._laya_service, self._guard, self._decide = service, service, endpoint.grpc
+        self._laya_service, self._limits, self._decide = service, service, endpoint.grpc
         replica = serve.get_replica_context()
         scaling = replica._deployment_config.autoscaling_config
         if max(replica.world_size, scaling.max_replicas if scaling else 1) > 1:
@@ -86,20 +123,20 @@ class GrpcIngress:
 
     async def _answer(self, method: str, payload: bytes, api_key: str | None) -> bytes:
         if method == "ModelInfer" and type(self).prepare is not GrpcIngress.prepare:
-            payload = await prepare_hook.rewrite(payload, api_key, self._guard, self.prepare)
+            payload = await prepare_hook.rewrite(payload, api_key, self._limits, self.prepare)
         return await self._decide(method, payload, api_key)
 
     async def _forward(self, method: str, payload: bytes, api_key: str | None) -> bytes:
         if method == "ModelInfer":
-            self._guard.authorize(api_key)
+            self._limits.authorize(api_key)
         answer: bytes | LayaError = await self._handle.relay.remote(method, payload, api_key)
         if isinstance(answer, LayaError):
             raise answer
         return answer
 
-    ServerLive = _method("ServerLive")
-    ServerReady = _method("ServerReady")
-    ServerMetadata = _method("ServerMetadata")
-    ModelReady = _method("ModelReady")
-    ModelMetadata = _method("ModelMetadata")
-    ModelInfer = _method("ModelInfer")
+    ServerLive = _grpc_method("ServerLive")
+    ServerReady = _grpc_method("ServerReady")
+    ServerMetadata = _grpc_method("ServerMetadata")
+    ModelReady = _grpc_method("ModelReady")
+    ModelMetadata = _grpc_method("ModelMetadata")
+    ModelInfer = _grpc_method("ModelInfer")

@@ -1,4 +1,4 @@
-"""Our metrics as Ray Serve's, which exports each as `ray_<name>` with its replica's labels."""
+"""Publishes metrics through Ray Serve, which exports each as `ray_<name>` with replica labels."""
 
 from typing import Any
 from urllib.parse import quote
@@ -13,17 +13,21 @@ from shared_core.monitor.publisher import Labels
 class RaySink:
     def __init__(self, settings: Settings) -> None:
         self._metrics: dict[str, Any] = {}
-        for name, (kind, text, labels) in METRICS.items():
-            keys: Any = ("model", *labels)
+        for name, (kind, description, labels) in METRICS.items():
+            tag_keys: Any = ("model", *labels)
             if kind == "histogram":
-                self._metrics[name] = metrics.Histogram(name, text, bounds(name, settings), keys)
+                self._metrics[name] = metrics.Histogram(
+                    name, description, bounds(name, settings), tag_keys
+                )
             elif kind == "gauge":
-                self._metrics[name] = metrics.Gauge(name, text, keys)
+                self._metrics[name] = metrics.Gauge(name, description, tag_keys)
             else:  # Ray adds the suffix
-                self._metrics[name] = metrics.Counter(name.removesuffix("_total"), text, keys)
+                self._metrics[name] = metrics.Counter(
+                    name.removesuffix("_total"), description, tag_keys
+                )
 
     def add(self, name: str, labels: Labels, amount: float) -> None:
-        if amount:  # Ray refuses 0, so a series begins with its first count
+        if amount:  # Ray rejects 0, so a series appears only with its first increment
             self._metrics[name].inc(amount, _tags(labels))
 
     def set(self, name: str, labels: Labels, value: float) -> None:
@@ -36,5 +40,5 @@ class RaySink:
 
 
 def _tags(labels: Labels) -> Labels:
-    """Ray takes only ASCII, so any other value is percent-encoded."""
-    return {key: own if own.isascii() else quote(own) for key, own in labels.items()}
+    """Percent-encode label values that are not ASCII, which Ray rejects."""
+    return {key: value if value.isascii() else quote(value) for key, value in labels.items()}

@@ -1,4 +1,4 @@
-"""Our metrics as Triton's custom ones, each change to which is a round trip to the server."""
+"""Publishes metrics as Triton custom metrics. Each update is a round trip to the server."""
 
 import bisect
 import os
@@ -17,36 +17,36 @@ class TritonSink:
         self._gauges: dict[Any, float] = {}
 
     def add(self, name: str, labels: Labels, amount: float) -> None:
-        self._one(name, labels).increment(amount)
+        self._series_for(name, labels).increment(amount)
 
     def set(self, name: str, labels: Labels, value: float) -> None:
-        if self._gauges.get(series := self._one(name, labels)) != value:
+        if self._gauges.get(series := self._series_for(name, labels)) != value:
             series.set(value)
             self._gauges[series] = value
 
     def observe(self, name: str, labels: Labels, value: float, times: int) -> None:
-        """As the counters that a histogram is made of, since Triton's takes one value a trip."""
+        """Update a histogram, stored as counters. Triton's own type takes a trip per value."""
         edges = bounds(name, self._settings)
-        for at, edge in enumerate([*map(str, edges), "+Inf"]):
-            bucket = self._one(name, labels | {"le": edge}, "_bucket")
-            if at >= bisect.bisect_left(edges, value):
+        for index, edge in enumerate([*map(str, edges), "+Inf"]):
+            bucket = self._series_for(name, labels | {"le": edge}, "_bucket")
+            if index >= bisect.bisect_left(edges, value):
                 bucket.increment(float(times))
-        self._one(name, labels, "_count").increment(float(times))
-        self._one(name, labels, "_sum").increment(value * times)
+        self._series_for(name, labels, "_count").increment(float(times))
+        self._series_for(name, labels, "_sum").increment(value * times)
 
     def close(self) -> None:
-        """Triton wants each series let go before its family."""
+        """Release the metrics. Triton requires each series to be released before its family."""
         self._gauges.clear()
         self._series.clear()
         self._families.clear()
 
-    def _one(self, metric: str, labels: Labels, suffix: str = "") -> Any:
-        name, (kind, text, _) = metric + suffix, METRICS[metric]
+    def _series_for(self, metric: str, labels: Labels, suffix: str = "") -> Any:
+        name, (kind, description, _) = metric + suffix, METRICS[metric]
         if name not in self._families:
             family = self._triton.MetricFamily
-            own = family.GAUGE if kind == "gauge" else family.COUNTER
-            self._families[name] = family(name=name, description=text, kind=own)
+            triton_kind = family.GAUGE if kind == "gauge" else family.COUNTER
+            self._families[name] = family(name=name, description=description, kind=triton_kind)
         if (key := (name, *labels.values())) not in self._series:
-            # No two instances may share a series: it goes when either of them is unloaded.
+            # The pid keeps instances from sharing a series, which unloading either would delete.
             self._series[key] = self._families[name].Metric(labels | {"pid": str(os.getpid())})
         return self._series[key]

@@ -1,4 +1,4 @@
-"""Calling a served bundle over gRPC, on any platform."""
+"""gRPC clients for a served bundle, on any platform."""
 
 from laya_plugins.client.clients import AsyncClient, Client
 

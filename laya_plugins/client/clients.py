@@ -1,4 +1,4 @@
-"""Calling a served bundle over gRPC, on any platform."""
+"""The blocking and the asyncio gRPC client."""
 
 import asyncio
 import os
@@ -10,24 +10,25 @@ from typing import Any, Literal, Self
 import grpc
 import numpy as np
 
-from laya_plugins.client.retries import Attempts, Servers
+from laya_plugins.client.retries import RetryState, ServerPool
 from shared_core.api.decision import Decision, Decisions, keeps_errors
 from shared_core.api.explanation import Explanation
 from shared_core.api.settings import ENV_PREFIX
 from shared_core.toolkit.wire import calls, forms, open_inference
 
-_ONE = ("details",)
-_MANY = ("details", "probabilities")
-_OPTIONS = {
+_SINGLE_OUTPUTS = ("details",)
+_BATCH_OUTPUTS = ("details", "probabilities")
+_CHANNEL_OPTIONS = {
     "grpc.max_receive_message_length": -1,
-    "grpc.use_local_subchannel_pool": 1,  # a connection of its own, which has its own limits
+    # Give each client its own connection, so that clients do not share per-connection limits.
+    "grpc.use_local_subchannel_pool": 1,
     "grpc.initial_reconnect_backoff_ms": 100,
     "grpc.max_reconnect_backoff_ms": 1000,
-    "grpc.min_reconnect_backoff_ms": 3000,  # despite its name, how long connecting may take
+    "grpc.min_reconnect_backoff_ms": 3000,  # despite its name, this is the connect timeout
 }
 
 
-class _Connection:
+class _BaseClient:
     _grpc: ModuleType
 
     def __init__(
@@ -41,33 +42,42 @@ class _Connection:
         tls: bool | grpc.ChannelCredentials = False,
         metadata: Mapping[str, str] | None = None,
     ) -> None:
-        """Connect, when first used, to the bundle named `model` at "host:port", or at several.
+        """Create a client. It connects on the first call.
 
-        `timeout` is each call's deadline in seconds, which covers up to `retries` more tries if a
-        server is unavailable or overloaded. `api_key` defaults to `LAYA_PLUGINS_API_KEY`.
-        `tls` is `True` to trust the system's authorities, or a `grpc.ssl_channel_credentials(...)`.
-        `metadata` goes with each call: `{"application": name}` picks a Ray Serve application.
+        Args:
+            address: The server's "host:port", or several to call in turn.
+            model: The bundle's name. It may be empty if a Ray or BentoML server has only one.
+            timeout: Each call's deadline in seconds, including its retries. None means no deadline.
+            retries: How many times to retry when a server is unavailable or overloaded.
+            api_key: The server's API key. It defaults to `LAYA_PLUGINS_API_KEY`.
+            tls: True to trust the system's certificate authorities, or the result of
+                `grpc.ssl_channel_credentials(...)`.
+            metadata: gRPC metadata to send with each call. For example, `{"application": name}`
+                picks a Ray Serve application.
+
+        Raises:
+            ValueError: There is no address, or `retries` is negative.
         """
-        self._servers = Servers([address] if isinstance(address, str) else address, retries)
+        self._servers = ServerPool([address] if isinstance(address, str) else address, retries)
         self._model, self._timeout = model, timeout
         key = api_key or os.environ.get(f"{ENV_PREFIX}API_KEY")
         headers = {**(metadata or {}), **({open_inference.API_KEY_HEADER: key} if key else {})}
         self._metadata = tuple(headers.items()) or None
         self._credentials = grpc.ssl_channel_credentials() if tls is True else tls
         self._channels: dict[str, tuple[Any, Any]] = {}
-        """For each address: its channel, and `ModelInfer` on that."""
+        """Maps each address to its channel and that channel's `ModelInfer` callable."""
 
-    def _attempts(self, timeout: float | None) -> Attempts:
-        return Attempts(self._servers, self._timeout if timeout is None else timeout)
+    def _retry_state(self, timeout: float | None) -> RetryState:
+        return RetryState(self._servers, self._timeout if timeout is None else timeout)
 
-    def _call(self, request: bytes, attempts: Attempts) -> Any:
-        address, timeout = attempts.next()
-        # Not before its first use: an asyncio channel belongs to the loop that runs.
+    def _call(self, request: bytes, retry: RetryState) -> Any:
+        address, timeout = retry.next_attempt()
+        # Connect on first use, because an asyncio channel is bound to the running event loop.
         _, infer = self._channels.get(address) or self._connect(address)
         return infer(request, timeout=timeout, metadata=self._metadata)
 
     def _connect(self, address: str) -> tuple[Any, Any]:
-        options = list(_OPTIONS.items())
+        options = list(_CHANNEL_OPTIONS.items())
         if address.startswith(("127.", "localhost:", "[::1]")):
             options.append(("grpc.enable_http_proxy", 0))
         if self._credentials:
@@ -77,31 +87,53 @@ class _Connection:
         infer = channel.unary_unary(f"/{open_inference.SERVICE}/ModelInfer")
         return self._channels.setdefault(address, (channel, infer))
 
-    def _request(self, records: Any, outputs: tuple[str, ...], errors: str) -> bytes | None:
+    def _decide_request(self, records: Any, outputs: tuple[str, ...], errors: str) -> bytes | None:
         rows, flag = forms.rows(records), "partial" if keeps_errors(errors) else None
         return calls.request(self._model, rows, outputs, flag) if len(rows) else None
 
-    def _question(self, record: Any) -> bytes:
-        return calls.request(self._model, forms.rows(forms.single(record)), _ONE, "explain")
+    def _explain_request(self, record: Any) -> bytes:
+        return calls.request(
+            self._model, forms.rows(forms.single(record)), _SINGLE_OUTPUTS, "explain"
+        )
 
     def _disconnect(self) -> list[Any]:
         channels, self._channels = self._channels, {}
         return [channel.close() for channel, _ in channels.values()]
 
 
-def _nothing() -> Decisions:
+def _no_decisions() -> Decisions:
     return Decisions([], np.empty((0, 0), np.float32))
 
 
-class Client(_Connection):
+class Client(_BaseClient):
     """Calls a served bundle. Any number of threads may share one."""
 
     _grpc = grpc
 
     def decide(self, record: Mapping[str, Any] | Any, *, timeout: float | None = None) -> Decision:
-        """As `Runtime.decide`."""
-        return calls.decision(
-            self._send(self._request(forms.single(record), _ONE, "raise"), timeout)
+        """Decide one record on the server.
+
+        Args:
+            record: A mapping from feature names to values. If every feature is numeric, a 1-D array
+                in manifest order also works.
+            timeout: This call's deadline in seconds. It defaults to the client's.
+
+        Returns:
+            The decision.
+
+        Raises:
+            InvalidInput: The record does not fit the bundle's features, or exceeds a size limit.
+            RuleConflict: The rules that match leave no action.
+            Unauthorized: The API key is absent or wrong.
+            UnknownModel: The server has no bundle of that name.
+            Overloaded: The server's queue was still full on the last retry.
+            Unavailable: The server could not be reached, or could not answer.
+            DeadlineExceeded: The timeout passed.
+        """
+        return calls.parse_decision(
+            self._send(
+                self._decide_request(forms.single(record), _SINGLE_OUTPUTS, "raise"), timeout
+            )
         )
 
     def decide_many(
@@ -111,25 +143,51 @@ class Client(_Connection):
         *,
         timeout: float | None = None,
     ) -> Decisions:
-        """As `Runtime.decide_many`, in one request."""
-        request = self._request(records, _MANY, errors)
-        return calls.decisions(self._send(request, timeout)) if request else _nothing()
+        """Decide several records in one request.
+
+        Args:
+            records: Mappings, a DataFrame or a 2-D array.
+            errors: With "raise", a record that is invalid or has no answer fails the call. With
+                "keep", that record gets `action=None` and an `error`.
+            timeout: This call's deadline in seconds. It defaults to the client's.
+
+        Returns:
+            One decision for each record, in order.
+
+        Raises:
+            LayaError: As for `decide`. An error about one record names its row.
+        """
+        request = self._decide_request(records, _BATCH_OUTPUTS, errors)
+        return calls.parse_decisions(self._send(request, timeout)) if request else _no_decisions()
 
     def explain(
         self, record: Mapping[str, Any] | Any, *, timeout: float | None = None
     ) -> Explanation:
-        """As `Runtime.explain`, if the server has the setting `allow_explain`."""
-        return calls.explanation(self._send(self._question(record), timeout))
+        """Ask the server why a record gets its action, and what would change it.
+
+        Args:
+            record: As for `decide`.
+            timeout: This call's deadline in seconds. It defaults to the client's.
+
+        Returns:
+            The decision with its reasons. If the record has no answer, its `error` is set.
+
+        Raises:
+            InvalidInput: The server's `allow_explain` setting is off.
+            LayaError: The call itself failed, as for `decide`.
+        """
+        return calls.parse_explanation(self._send(self._explain_request(record), timeout))
 
     def _send(self, request: Any, timeout: float | None) -> bytes:
-        attempts = self._attempts(timeout)
+        retry = self._retry_state(timeout)
         while True:
             try:
-                return self._call(request, attempts)  # type: ignore[no-any-return]
-            except grpc.RpcError as failure:
-                time.sleep(attempts.pause_after(calls.error_from(failure, attempts.address)))
+                return self._call(request, retry)  # type: ignore[no-any-return]
+            except grpc.RpcError as rpc_error:
+                time.sleep(retry.backoff_after(calls.error_from_rpc(rpc_error, retry.address)))
 
     def close(self) -> None:
+        """Close the connections. A later call opens them again."""
         self._disconnect()
 
     def __enter__(self) -> Self:
@@ -139,17 +197,28 @@ class Client(_Connection):
         self.close()
 
 
-class AsyncClient(_Connection):
-    """`Client`, for asyncio."""
+class AsyncClient(_BaseClient):
+    """Calls a served bundle from asyncio code. Its methods are those of `Client`, awaited."""
 
     _grpc = grpc.aio
 
     async def decide(
         self, record: Mapping[str, Any] | Any, *, timeout: float | None = None
     ) -> Decision:
-        """As `Runtime.decide`."""
-        request = self._request(forms.single(record), _ONE, "raise")
-        return calls.decision(await self._send(request, timeout))
+        """Decide one record on the server.
+
+        Args:
+            record: As for `Client.decide`.
+            timeout: This call's deadline in seconds. It defaults to the client's.
+
+        Returns:
+            The decision.
+
+        Raises:
+            LayaError: As for `Client.decide`.
+        """
+        request = self._decide_request(forms.single(record), _SINGLE_OUTPUTS, "raise")
+        return calls.parse_decision(await self._send(request, timeout))
 
     async def decide_many(
         self,
@@ -158,26 +227,56 @@ class AsyncClient(_Connection):
         *,
         timeout: float | None = None,
     ) -> Decisions:
-        """As `Runtime.decide_many`, in one request."""
-        request = self._request(records, _MANY, errors)
-        return calls.decisions(await self._send(request, timeout)) if request else _nothing()
+        """Decide several records in one request.
+
+        Args:
+            records: Mappings, a DataFrame or a 2-D array.
+            errors: With "raise", a record that is invalid or has no answer fails the call. With
+                "keep", that record gets `action=None` and an `error`.
+            timeout: This call's deadline in seconds. It defaults to the client's.
+
+        Returns:
+            One decision for each record, in order.
+
+        Raises:
+            LayaError: As for `Client.decide`. An error about one record names its row.
+        """
+        request = self._decide_request(records, _BATCH_OUTPUTS, errors)
+        return (
+            calls.parse_decisions(await self._send(request, timeout))
+            if request
+            else _no_decisions()
+        )
 
     async def explain(
         self, record: Mapping[str, Any] | Any, *, timeout: float | None = None
     ) -> Explanation:
-        """As `Runtime.explain`, if the server has the setting `allow_explain`."""
-        return calls.explanation(await self._send(self._question(record), timeout))
+        """Ask the server why a record gets its action, and what would change it.
+
+        Args:
+            record: As for `Client.decide`.
+            timeout: This call's deadline in seconds. It defaults to the client's.
+
+        Returns:
+            The decision with its reasons. If the record has no answer, its `error` is set.
+
+        Raises:
+            InvalidInput: The server's `allow_explain` setting is off.
+            LayaError: The call itself failed, as for `Client.decide`.
+        """
+        return calls.parse_explanation(await self._send(self._explain_request(record), timeout))
 
     async def _send(self, request: Any, timeout: float | None) -> bytes:
-        attempts = self._attempts(timeout)
+        retry = self._retry_state(timeout)
         while True:
             try:
-                return await self._call(request, attempts)  # type: ignore[no-any-return]
-            except grpc.RpcError as failure:
-                error = calls.error_from(failure, attempts.address)
-                await asyncio.sleep(attempts.pause_after(error))
+                return await self._call(request, retry)  # type: ignore[no-any-return]
+            except grpc.RpcError as rpc_error:
+                error = calls.error_from_rpc(rpc_error, retry.address)
+                await asyncio.sleep(retry.backoff_after(error))
 
     async def close(self) -> None:
+        """Close the connections. A later call opens them again."""
         await asyncio.gather(*self._disconnect())
 
     async def __aenter__(self) -> Self:

@@ -1,1 +1,1 @@
-"""Running a bundle on a serving platform: `serve` and `export`."""
+"""Runs a bundle on a serving platform: the code behind `serve` and `export`."""

@@ -1,1 +1,1 @@
-"""The wire: the Open Inference Protocol on gRPC, and `/v1/decide` on HTTP."""
+"""The wire protocols: the Open Inference Protocol on gRPC, and the `/v1` routes on HTTP."""

@@ -1,4 +1,4 @@
-"""The caller's side of the gRPC protocol: requests to send, and what comes back."""
+"""The client side of the gRPC protocol: encodes requests, and decodes responses and errors."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -16,11 +16,12 @@ from shared_core.protocol import open_inference
 from shared_core.stages.parse import forms, scalars
 
 
-def _plain(value: Any) -> Any:
-    """What JSON should hold for NumPy's and pandas's values, and other mappings."""
+def _to_json_value(value: Any) -> Any:
+    """Convert a NumPy or pandas value, or a mapping that is no dict, to a JSON type."""
     if scalars.is_missing(value):
         return None
-    if isinstance(value, np.datetime64):  # not as a number, whose unit is the bundle's to say
+    # Send a time as text. A number would be read in whatever unit the bundle declares.
+    if isinstance(value, np.datetime64):
         value = scalars.to_time(value)
     for method in ("tolist", "isoformat"):
         if hasattr(value, method):
@@ -28,15 +29,16 @@ def _plain(value: Any) -> Any:
     return dict(value) if isinstance(value, Mapping) else msgspec.to_builtins(value)
 
 
-_encode = msgspec.json.Encoder(enc_hook=_plain).encode
+_encode = msgspec.json.Encoder(enc_hook=_to_json_value).encode
 _decode = msgspec.json.Decoder(Decision).decode
 
 
 def to_json(record: Any, row: int) -> bytes:
+    """Encode a record as JSON, or raise an `InvalidInput` that names `row`."""
     try:
         text = _encode(record)
         # msgspec writes infinity as null, which the server would take for missing, not invalid.
-        return json.dumps(record, default=_plain).encode() if b"null" in text else text
+        return json.dumps(record, default=_to_json_value).encode() if b"null" in text else text
     except (TypeError, ValueError, RecursionError) as error:
         raise errors.at_row(errors.InvalidInput(f"cannot be sent as JSON: {error}"), row) from None
 
@@ -44,6 +46,14 @@ def to_json(record: Any, row: int) -> bytes:
 def request(
     model: str, rows: forms.RecordsOrArray, outputs: Sequence[str], flag: str | None = None
 ) -> bytes:
+    """Return a serialized `ModelInferRequest`.
+
+    Args:
+        model: The bundle's name, or "" if the server has only one bundle.
+        rows: Records, sent as the `records` input, or a 2-D array, sent as `features`.
+        outputs: The names of the output tensors to return.
+        flag: A request parameter to set to true: "partial" or "explain".
+    """
     message = service_pb2.ModelInferRequest(model_name=model)
     if isinstance(rows, np.ndarray):
         message.inputs.add(name="features", datatype="FP64", shape=rows.shape)
@@ -60,12 +70,13 @@ def request(
     return message.SerializeToString()  # type: ignore[no-any-return]
 
 
-def decision(payload: bytes) -> Decision:
-    """From the response to one record, with only `details` asked for."""
+def parse_decision(payload: bytes) -> Decision:
+    """Decode the response to a request for one record whose only output is `details`."""
     return _decode(_details(payload))
 
 
-def explanation(payload: bytes) -> Explanation:
+def parse_explanation(payload: bytes) -> Explanation:
+    """Decode the response to an `explain` request for one record."""
     return msgspec.json.decode(_details(payload), type=Explanation)
 
 
@@ -73,7 +84,8 @@ def _details(payload: bytes) -> bytes:
     return service_pb2.ModelInferResponse.FromString(payload).raw_output_contents[0][4:]  # type: ignore[no-any-return]
 
 
-def decisions(payload: bytes) -> Decisions:
+def parse_decisions(payload: bytes) -> Decisions:
+    """Decode a response that has the outputs `details` and `probabilities`."""
     response = service_pb2.ModelInferResponse.FromString(payload)
     pairs = zip(response.outputs, response.raw_output_contents, strict=True)
     outputs = {tensor.name: (open_inference.TensorHeader.of(tensor), raw) for tensor, raw in pairs}
@@ -82,11 +94,11 @@ def decisions(payload: bytes) -> Decisions:
     return Decisions(list(map(_decode, details)), probabilities)
 
 
-def error_from(failure: Any, address: str) -> errors.LayaError:
-    """The typed error for a failed call, whether our code or the platform's refused it."""
-    code, text = failure.code(), failure.details() or ""
-    if ours := errors.from_text(text):
-        return ours
+def error_from_rpc(rpc_error: Any, address: str) -> errors.LayaError:
+    """Convert a failed gRPC call to a `LayaError`, whether we or the platform rejected it."""
+    code, text = rpc_error.code(), rpc_error.details() or ""
+    if laya_error := errors.from_text(text):
+        return laya_error
     match code:
         case grpc.StatusCode.DEADLINE_EXCEEDED:
             return errors.DeadlineExceeded(f"{address} did not answer within the timeout")
@@ -94,9 +106,9 @@ def error_from(failure: Any, address: str) -> errors.LayaError:
             return errors.too_large(f"{text}; split the request")
         case grpc.StatusCode.RESOURCE_EXHAUSTED:  # Ray's own back pressure
             return errors.Overloaded(text)
-        case grpc.StatusCode.UNAVAILABLE if "maximum queue size" in text:  # these two: Triton's
+        case grpc.StatusCode.UNAVAILABLE if "maximum queue size" in text:  # from Triton
             return errors.Overloaded(text)
-        case grpc.StatusCode.UNAVAILABLE if "protocol is restricted" in text:
+        case grpc.StatusCode.UNAVAILABLE if "protocol is restricted" in text:  # from Triton
             return errors.Unauthorized("the API key is absent or wrong")
         case grpc.StatusCode.INVALID_ARGUMENT:
             return errors.InvalidInput(text)

@@ -1,4 +1,4 @@
-"""Every way in to a service on an asyncio platform. All of them share one batcher."""
+"""The entry points to a service on the asyncio platforms, Ray Serve and BentoML."""
 
 from collections.abc import AsyncIterable, Mapping
 from typing import Any
@@ -6,26 +6,30 @@ from typing import Any
 from shared_core.api.decision import Decisions, keeps_errors
 from shared_core.api.options import RequestOptions
 from shared_core.protocol import http
-from shared_core.protocol.bodies import HttpRequest
-from shared_core.protocol.inference import Inference
+from shared_core.protocol.http_request import HttpRequest
+from shared_core.protocol.inference import InferenceHandler
 from shared_core.serving.batcher import Batcher
 from shared_core.serving.service import Service
 from shared_core.stages.parse import forms
 
 
 class Endpoint:
+    """Accepts gRPC, HTTP and Python calls for one service, and feeds them to one batcher."""
+
     def __init__(self, service: Service) -> None:
         self.service = service
         self._submit = Batcher(service.settings).submit
-        self.grpc = Inference(service, self._submit).answer
+        self.grpc = InferenceHandler(service, self._submit).answer
 
     async def http(
         self, method: str, path: str, headers: Mapping[str, str], body: AsyncIterable[bytes]
     ) -> http.Reply:
+        """Answer one HTTP request. A `LayaError` is returned as an error reply."""
         return await http.reply(
             self.service, self._submit, method, path, HttpRequest(headers, body)
         )
 
     async def decide_many(self, records: Any, model: str | None, errors: str) -> Decisions:
+        """Decide records from a Python caller, as `Runtime.decide_many` does."""
         rows, options = forms.rows(records), RequestOptions(partial=keeps_errors(errors))
         return await self._submit(self.service.admit(model, rows, {}, options))

@@ -1,4 +1,4 @@
-"""The HTTP routes, for any web framework: a request's parts in, and a reply's out."""
+"""The HTTP routes, independent of any web framework."""
 
 import json
 from collections.abc import Awaitable, Callable
@@ -9,7 +9,7 @@ import msgspec
 from shared_core.api.errors import InvalidInput, LayaError
 from shared_core.api.options import RequestOptions
 from shared_core.protocol import systemone
-from shared_core.protocol.bodies import HttpRequest
+from shared_core.protocol.http_request import HttpRequest
 from shared_core.protocol.inference import Submit
 from shared_core.protocol.tensors import to_json
 from shared_core.serving.service import Service
@@ -36,7 +36,7 @@ _decode = msgspec.json.Decoder(_Body[msgspec.Raw]).decode
 
 
 async def _decide(service: Service, submit: Submit, request: HttpRequest) -> dict[str, Any]:
-    body = _read(await request.body(service), service)
+    body = _parse_body(await request.body(service), service)
     options = RequestOptions.read(lambda name: getattr(body, name))
     admitted = service.admit(body.model, body.records, {}, options)
     return {"decisions": list(await submit(admitted))}
@@ -44,37 +44,45 @@ async def _decide(service: Service, submit: Submit, request: HttpRequest) -> dic
 
 ROUTES: dict[str, tuple[str, Callable[[Service, Submit, HttpRequest], Awaitable[Any]]]] = {
     "/v1/decide": ("POST", _decide),
-    "/v1/systemone": ("POST", systemone.ask),
-    "/v1/models": ("GET", systemone.models),
+    "/v1/systemone": ("POST", systemone.answer_questions),
+    "/v1/models": ("GET", systemone.list_models),
 }
 
 
 async def reply(
     service: Service, submit: Submit, method: str, path: str, request: HttpRequest
 ) -> Reply:
-    """`path` may begin with a platform's own prefix."""
+    """Route an HTTP request and return the reply. A `LayaError` becomes an error reply.
+
+    Anything in `path` before `/v1/` is ignored, because a platform may add its own prefix.
+    """
     headers = {"content-type": "application/json", "x-typesafe-request-id": next_batch_id()}
 
-    def refusal(status: int, text: str) -> Reply:
+    def error_reply(status: int, text: str) -> Reply:
         return Reply(json.dumps({"error": text}).encode(), status, headers)
 
     if not (route := ROUTES.get(path[path.rfind("/v1/") :])):
-        return refusal(404, f"no such path; expected one of: {', '.join(ROUTES)}")
+        return error_reply(404, f"no such path; expected one of: {', '.join(ROUTES)}")
     if method != route[0]:
         headers["allow"] = route[0]
-        return refusal(405, f"use {route[0]}")
+        return error_reply(405, f"use {route[0]}")
     try:
         request.authorize(service)
         return Reply(to_json(await route[1](service, submit, request)), 200, headers)
     except LayaError as error:
-        return refusal(error.http_status, str(error))
+        return error_reply(error.http_status, str(error))
 
 
-def _read(raw: bytes, service: Service) -> _Body[Any]:
-    """The records stay JSON where they can, for the parser to decode straight into columns."""
+def _parse_body(raw: bytes, service: Service) -> _Body[Any]:
+    """Parse a `/v1/decide` body.
+
+    Where possible each record stays JSON text, so the record parser can decode it straight into
+    columns.
+    """
     try:
         body: _Body[Any] = _decode(raw)
-    except (msgspec.DecodeError, ValueError, RecursionError):  # a mistake, or only a NaN
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        # The body is invalid, or it only contains a NaN, which the slower parser accepts.
         document = documents.load(raw, service.settings.max_json_depth + 2)
         try:
             return msgspec.convert(document, _Body[Any])

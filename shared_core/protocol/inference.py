@@ -1,4 +1,4 @@
-"""The server's side of the gRPC protocol: bytes in, and bytes out, or a `LayaError`."""
+"""The server side of the gRPC protocol."""
 
 from collections.abc import Awaitable, Callable
 from importlib import metadata
@@ -16,14 +16,15 @@ from shared_core.serving.service import Service
 Submit = Callable[[Request], Awaitable[Decisions]]
 
 
-class Inference:
-    """Answers each of `protocol.METHODS` for one service."""
+class InferenceHandler:
+    """Answers each of `open_inference.METHODS` for one service."""
 
     def __init__(self, service: Service, submit: Submit) -> None:
         self._service = service
         self._submit = submit
 
     async def answer(self, method: str, payload: bytes, api_key: str | None) -> bytes:
+        """Return the serialized response to a serialized request, or raise a `LayaError`."""
         if method == "ModelInfer":
             self._service.authorize(api_key)
             self._service.check_size(len(payload))
@@ -33,35 +34,35 @@ class Inference:
 
     async def _infer(self, payload: bytes) -> bytes:
         request = messages.InferRequest(payload)
-        model, version, _, wanted, options = request.envelope
+        model, version, _, output_names, options = request.envelope
         if version:
             self._pipeline(model, version)
         admitted = tensors.admit(self._service, model, request.inputs(self._service), options)
         decisions = await self._submit(admitted)
         version = admitted.parts[0].pipeline.manifest.version if len(admitted.parts) == 1 else ""
-        return request.response(version, [tensors.output(name, decisions) for name in wanted])
+        return request.response(version, [tensors.output(name, decisions) for name in output_names])
 
     def _describe(self, method: str, request: Any) -> Any:
-        respond = getattr(service_pb2, f"{method}Response")
+        response_type = getattr(service_pb2, f"{method}Response")
         match method:
             case "ServerLive":
-                return respond(live=True)
-            case "ServerReady":  # nothing listens until its bundles are loaded and warm
-                return respond(ready=True)
+                return response_type(live=True)
+            case "ServerReady":  # a server listens only after its bundles are loaded and warmed up
+                return response_type(ready=True)
             case "ServerMetadata":
-                return respond(name="laya-plugins", version=metadata.version("laya-plugins"))
+                return response_type(name="laya-plugins", version=metadata.version("laya-plugins"))
             case "ModelReady":
                 try:
-                    return respond(ready=bool(self._pipeline(request.name, request.version)))
+                    return response_type(ready=bool(self._pipeline(request.name, request.version)))
                 except UnknownModel:
-                    return respond(ready=False)
+                    return response_type(ready=False)
         pipeline = self._pipeline(request.name, request.version)
-        return respond(
+        return response_type(
             name=pipeline.manifest.name,
             versions=[pipeline.manifest.version],
             platform="laya-plugins",
-            inputs=map(_metadata, tensors.inputs_of(pipeline)),
-            outputs=map(_metadata, tensors.outputs_of(pipeline)),
+            inputs=map(_tensor_metadata, tensors.inputs_of(pipeline)),
+            outputs=map(_tensor_metadata, tensors.outputs_of(pipeline)),
         )
 
     def _pipeline(self, name: str, version: str) -> Pipeline:
@@ -71,5 +72,5 @@ class Inference:
         return pipeline
 
 
-def _metadata(spec: tensors.TensorSpec) -> dict[str, Any]:
+def _tensor_metadata(spec: tensors.TensorSpec) -> dict[str, Any]:
     return {"name": spec.name, "datatype": spec.datatype, "shape": [-1, spec.width]}

@@ -1,7 +1,7 @@
-"""Reading `ModelInfer` requests and writing their responses.
+"""Reads `ModelInfer` requests and writes their responses.
 
-A caller's messages differ only in their ids and their tensors' data. Reading or building the rest
-costs more than a decision, so it is done once for each kind of message.
+One caller's messages usually differ only in their id and tensor data. Parsing or building the other
+fields takes longer than a decision does, so those results are cached.
 """
 
 from functools import lru_cache
@@ -17,11 +17,12 @@ from shared_core.protocol import open_inference
 from shared_core.protocol.open_inference import OUTPUTS, TensorHeader
 from shared_core.serving.limits import RequestLimits
 
-LARGEST_KEPT = 1024
-LARGEST_ACTION = 64
+MAX_CACHED_ENVELOPE_BYTES = 1024
+MAX_CACHED_OUTPUT_BYTES = 64
 
 
 def parse(method: str, payload: bytes) -> Any:
+    """Parse the request message of a gRPC method, or raise `InvalidInput`."""
     try:
         return getattr(service_pb2, f"{method}Request").FromString(payload)
     except DecodeError:
@@ -29,7 +30,7 @@ def parse(method: str, payload: bytes) -> Any:
 
 
 class Envelope(NamedTuple):
-    """A request, less its id and its data."""
+    """The fields of a request other than its id and tensor data."""
 
     model: str
     version: str
@@ -38,11 +39,11 @@ class Envelope(NamedTuple):
     options: RequestOptions
 
 
-def _envelope(serialized: bytes) -> Envelope:
+def _parse_envelope(serialized: bytes) -> Envelope:
     message = parse("ModelInfer", serialized)
     inputs = tuple(map(TensorHeader.of, message.inputs))
     if len({tensor.name for tensor in inputs}) < len(inputs):
-        raise InvalidInput("an input is given twice")
+        raise InvalidInput("two inputs have the same name; send each input once")
     outputs = tuple(dict.fromkeys(output.name for output in message.outputs) or OUTPUTS)
     for name in outputs:
         if name not in OUTPUTS:
@@ -56,26 +57,30 @@ def _envelope(serialized: bytes) -> Envelope:
     return Envelope(message.model_name, message.model_version, inputs, outputs, options)
 
 
-_known_envelope = lru_cache(1024)(_envelope)
+_cached_envelope = lru_cache(1024)(_parse_envelope)
 
 
 @lru_cache(1024)
-def _head(model: str, version: str, names: tuple[str, ...], *shapes: tuple[int, ...]) -> bytes:
+def _response_header(
+    model: str, version: str, names: tuple[str, ...], *shapes: tuple[int, ...]
+) -> bytes:
     message = service_pb2.ModelInferResponse(model_name=model, model_version=version)
     for name, shape in zip(names, shapes, strict=True):
         message.outputs.add(name=name, datatype=OUTPUTS[name], shape=shape)
     return message.SerializeToString()  # type: ignore[no-any-return]
 
 
-def _tail(id_: str, *raws: bytes) -> bytes:
-    message = service_pb2.ModelInferResponse(id=id_, raw_output_contents=raws)
+def _response_data(request_id: str, *raw_outputs: bytes) -> bytes:
+    message = service_pb2.ModelInferResponse(id=request_id, raw_output_contents=raw_outputs)
     return message.SerializeToString()  # type: ignore[no-any-return]
 
 
-_known_tail = lru_cache(1024)(_tail)
+_cached_response_data = lru_cache(1024)(_response_data)
 
 
 class InferRequest:
+    """A parsed `ModelInferRequest`."""
+
     def __init__(self, payload: bytes) -> None:
         self._message = message = parse("ModelInfer", payload)
         self._id: str = message.id
@@ -86,23 +91,27 @@ class InferRequest:
                 tensor.ClearField("contents")
         message.ClearField("id")
         message.ClearField("raw_input_contents")
-        rest = message.SerializeToString()
-        self.envelope = _known_envelope(rest) if len(rest) <= LARGEST_KEPT else _envelope(rest)
+        stripped = message.SerializeToString()
+        self.envelope = (
+            _cached_envelope(stripped)
+            if len(stripped) <= MAX_CACHED_ENVELOPE_BYTES
+            else _parse_envelope(stripped)
+        )
 
-    def inputs(self, guard: RequestLimits) -> dict[str, Any]:
-        """A list of bytes for `records`, and an array for each other tensor."""
+    def inputs(self, limits: RequestLimits) -> dict[str, Any]:
+        """Decode the inputs by name: a list of bytes for `records`, and an array for the others."""
         if len(self._data) != len(self.envelope.inputs):
             raise InvalidInput("raw_input_contents must have one entry for each input")
         inputs: dict[str, Any] = {}
         for tensor, raw in zip(self.envelope.inputs, self._data, strict=True):
-            guard.check_rows(tensor.shape[0] if tensor.shape else 0)
+            limits.check_rows(tensor.shape[0] if tensor.shape else 0)
             inputs[tensor.name] = (tensor.strings if tensor.name == "records" else tensor.numbers)(
                 raw
             )
         return inputs
 
     def with_records(self, records: list[bytes]) -> bytes:
-        """This request, with as many other records."""
+        """Serialize this request with its records replaced by the same number of new ones."""
         self._message.id = self._id
         for tensor, raw in zip(self.envelope.inputs, self._data, strict=True):
             replaced = open_inference.pack_strings(records) if tensor.name == "records" else raw
@@ -110,12 +119,22 @@ class InferRequest:
         return self._message.SerializeToString()  # type: ignore[no-any-return]
 
     def response(self, version: str, outputs: list[list[bytes] | NDArray[Any]]) -> bytes:
-        shapes, raws = [], []
+        """Serialize the response. `outputs` is in the order of `envelope.outputs`."""
+        shapes, raw_outputs = [], []
         for data in outputs:
             shapes.append((len(data), 1) if isinstance(data, list) else data.shape)
-            raws.append(
+            raw_outputs.append(
                 open_inference.pack_strings(data) if isinstance(data, list) else data.tobytes()
             )
-        head = _head(self.envelope.model[:256], version, self.envelope.outputs, *shapes)
-        is_common = not self._id and len(raws) == 1 and len(raws[0]) <= LARGEST_ACTION
-        return head + (_known_tail if is_common else _tail)(self._id, *raws)  # joined, they merge
+        header = _response_header(
+            self.envelope.model[:256], version, self.envelope.outputs, *shapes
+        )
+        is_cacheable = (
+            not self._id
+            and len(raw_outputs) == 1
+            and len(raw_outputs[0]) <= MAX_CACHED_OUTPUT_BYTES
+        )
+        # Concatenated protobuf messages parse as one message with the fields of both.
+        return header + (_cached_response_data if is_cacheable else _response_data)(
+            self._id, *raw_outputs
+        )

@@ -1,4 +1,4 @@
-"""The Open Inference Protocol's names and tensor encodings, for both ends of the wire."""
+"""The Open Inference Protocol's names and tensor encodings, for both client and server."""
 
 import math
 import struct
@@ -28,10 +28,12 @@ _NUMBERS: dict[str, np.dtype[Any]] = {"FP32": np.dtype("<f4"), "FP64": np.dtype(
 
 
 def pack_strings(strings: Iterable[bytes]) -> bytes:
+    """Encode a BYTES tensor: each string follows its length, a little-endian uint32."""
     return b"".join([_LENGTH.pack(len(string)) + string for string in strings])
 
 
 def unpack_strings(raw: bytes, count: int) -> list[bytes]:
+    """Decode a BYTES tensor. Raise `InvalidInput` unless it has exactly `count` strings."""
     strings, end = [], 0
     try:
         for _ in range(count):
@@ -42,13 +44,13 @@ def unpack_strings(raw: bytes, count: int) -> list[bytes]:
         end = -1
     if end != len(raw):
         raise InvalidInput(
-            f"the tensor's bytes do not hold the {count} strings that its shape says"
+            f"the tensor's shape declares {count} strings, but its data does not match"
         )
     return strings
 
 
 class TensorHeader(NamedTuple):
-    """What a message says of a tensor, apart from its data."""
+    """A tensor's name, data type and shape, without its data."""
 
     name: str
     datatype: str
@@ -59,26 +61,28 @@ class TensorHeader(NamedTuple):
         return cls(message.name, message.datatype, tuple(message.shape))
 
     def strings(self, raw: bytes) -> list[bytes]:
+        """Decode the data of a BYTES tensor of shape `[N]` or `[N, 1]`."""
         shape = self.shape
         if self.datatype != "BYTES" or not shape or shape[0] < 0 or shape[1:] not in ((), (1,)):
             raise self._mismatch("BYTES [N, 1]")
         return unpack_strings(raw, shape[0])
 
     def numbers(self, raw: bytes) -> NDArray[Any]:
+        """Decode the data of a 2-D FP32 or FP64 tensor."""
         shape, dtype = self.shape, _NUMBERS.get(self.datatype)
         if dtype is None or len(shape) != 2 or shape[0] < 0 or not 0 <= shape[1] < 1 << 31:
             raise self._mismatch("FP32 or FP64 [N, size]")
         if len(raw) != math.prod(shape) * dtype.itemsize:
-            raise self._mismatch("as many numbers as the shape says")
+            raise self._mismatch("data whose length matches that shape")
         return np.frombuffer(raw, dtype).reshape(shape)
 
     def _mismatch(self, expected: str) -> InvalidInput:
-        found = f"{show(self.datatype)} {show(list(self.shape))}"
-        return InvalidInput(f"input {show(self.name)} is {found}; expected {expected}")
+        actual = f"{show(self.datatype)} {show(list(self.shape))}"
+        return InvalidInput(f"input {show(self.name)} is {actual}; expected {expected}")
 
 
 def raw_contents(tensor: Any) -> bytes:
-    """The data of a tensor that came in its `contents`, as Go and Java clients often send it."""
+    """Return as raw bytes a tensor's typed `contents`, which Go and Java clients often use."""
     if tensor.datatype in _NUMBERS:
         numbers = getattr(tensor.contents, f"{tensor.datatype.lower()}_contents")
         return np.array(numbers, _NUMBERS[tensor.datatype]).tobytes()

@@ -1,4 +1,4 @@
-"""Letting a user's code change the records of a request on its way to the model."""
+"""Runs a user's `prepare` hook on the records of a gRPC request, before they are decided."""
 
 import logging
 from collections.abc import Awaitable, Callable
@@ -15,21 +15,27 @@ Prepare = Callable[[list[dict[str, Any]]], Awaitable[list[dict[str, Any]]]]
 
 
 async def rewrite(
-    payload: bytes, api_key: str | None, guard: RequestLimits, prepare: Prepare
+    payload: bytes, api_key: str | None, limits: RequestLimits, prepare: Prepare
 ) -> bytes:
-    """A `ModelInferRequest` whose records have been through `prepare`."""
-    guard.authorize(api_key)
-    guard.check_size(len(payload))
+    """Return the serialized `ModelInferRequest` with its records passed through `prepare`.
+
+    Raises:
+        LayaError: The request is unauthorized, too large or malformed, or `prepare` raised this
+            error.
+        Unavailable: `prepare` raised any other exception, or returned the wrong number of records.
+    """
+    limits.authorize(api_key)
+    limits.check_size(len(payload))
     request = messages.InferRequest(payload)
-    texts = request.inputs(guard).get("records")
+    texts = request.inputs(limits).get("records")
     if texts is None:
         raise InvalidInput("this ingress prepares each record, so send the input `records`")
 
-    # What is not a JSON object goes on as it is, for the model's own check to refuse.
+    # A record that is not a JSON object is forwarded unchanged, and validation rejects it later.
     records = {}
     for row, text in enumerate(texts):
         try:
-            record = documents.load(text, guard.settings.max_json_depth)
+            record = documents.load(text, limits.settings.max_json_depth)
         except InvalidInput:
             continue
         if isinstance(record, dict):
@@ -40,7 +46,9 @@ async def rewrite(
     except LayaError:
         raise
     except Exception:
-        log.exception("prepare() failed, or did not give one record for each")
+        log.exception(
+            "prepare() raised, or did not return exactly one record for each input record"
+        )
         raise Unavailable(
             "the records could not be prepared; the server's log has the cause"
         ) from None

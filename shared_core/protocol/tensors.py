@@ -1,4 +1,4 @@
-"""Which tensors a model takes and gives, whichever server carries them."""
+"""The input and output tensors of a served bundle, which are the same on every platform."""
 
 import json
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ _encode = msgspec.json.Encoder().encode
 
 
 def to_json(answer: Any) -> bytes:
+    """Encode a decision, explanation or reply as UTF-8 JSON."""
     try:
         return _encode(answer)
     except UnicodeError:  # an explanation quotes a text with half of a surrogate pair
@@ -25,7 +26,7 @@ def to_json(answer: Any) -> bytes:
 
 
 class TensorSpec(NamedTuple):
-    """A tensor of `[N, width]`."""
+    """Describes a tensor of shape `[N, width]`, where N is the number of records."""
 
     name: str
     datatype: str
@@ -33,6 +34,7 @@ class TensorSpec(NamedTuple):
 
 
 def inputs_of(pipeline: Pipeline) -> list[TensorSpec]:
+    """List the input tensors that a bundle accepts."""
     parser = pipeline.parser
     vectors = [field for field in parser.fields.values() if field.type == "vector"]
     specs = [TensorSpec("records", "BYTES", 1)]
@@ -45,6 +47,7 @@ def inputs_of(pipeline: Pipeline) -> list[TensorSpec]:
 
 
 def outputs_of(pipeline: Pipeline) -> list[TensorSpec]:
+    """List the output tensors that a bundle can return."""
     widths = {"probabilities": pipeline.width}
     return [TensorSpec(name, datatype, widths.get(name, 1)) for name, datatype in OUTPUTS.items()]
 
@@ -52,7 +55,11 @@ def outputs_of(pipeline: Pipeline) -> list[TensorSpec]:
 def admit(
     service: Service, model: str | None, inputs: dict[str, Any], options: RequestOptions
 ) -> Request:
-    """`inputs` has a list of bytes for `records`, and an array for each other tensor."""
+    """Check a request's input tensors, and build the `Request` to decide.
+
+    `inputs` holds a list of bytes for `records`, and an array for each other tensor. This function
+    removes `records` or `features` from it.
+    """
     if not inputs or ("features" in inputs and len(inputs) > 1):
         raise InvalidInput(
             "send the input `records`, with any vector features; or `features` alone"
@@ -62,7 +69,7 @@ def admit(
 
 
 def output(name: str, decisions: Decisions) -> list[bytes] | NDArray[Any]:
-    """One output: a string for each row, or an FP32 array of two dimensions."""
+    """Return one output tensor's data: a list with a string for each row, or a 2-D FP32 array."""
     if name == "details":
         return list(map(to_json, decisions))
     if name == "action":

@@ -1,1 +1,1 @@
-"""What every platform needs around a runtime: limits, routing, and many requests as one batch."""
+"""What every platform needs around a runtime: request limits, routing and dynamic batching."""

@@ -1,7 +1,7 @@
 """Dynamic batching for the platforms that run on asyncio.
 
-There is no timer. A batch is the requests that have already reached the server, so a lone
-one goes at once, and batches grow with the load.
+There is no timer. A batch consists of the requests that have already reached the server, so a
+single request runs at once, and batches grow with the load.
 """
 
 import asyncio
@@ -15,98 +15,110 @@ from shared_core.api.settings import Settings
 from shared_core.pipeline.request import Request
 from shared_core.serving.dispatch import answer_all
 
-SECONDS_ON_THE_LOOP = 0.005
-"""A batch likely to take longer goes to a thread. For a shorter one, the hand-over would cost more.
-A model that can hang always goes to a thread, so that the loop still answers health checks."""
+MAX_INLINE_SECONDS = 0.005
+"""A batch that is expected to take longer than this runs in a thread. A shorter one runs on the
+event loop, because the thread switch would cost more than it saves. A model that can hang always
+runs in a thread, so that the loop still answers health checks."""
 
-QUIET_TURNS = 10
-"""gRPC takes in one call at a time, over several turns of the loop. An idle turn costs ~2 us."""
+MAX_IDLE_ITERATIONS = 10
+"""A batch starts after this many event loop iterations without a new request. gRPC reads one call
+at a time, over several iterations. An idle iteration costs about 2 us."""
 
-ENOUGH_REQUESTS = 8
-"""With this many a batch's fixed cost is spread thin, and more turns would idle the callers."""
+TARGET_BATCH_REQUESTS = 8
+"""A batch starts as soon as this many requests are queued. Its fixed cost per request is then
+small, and waiting for more would leave the callers idle."""
 
-MOST_EXPLAINING = 2
+MAX_CONCURRENT_EXPLANATIONS = 2
 
-Waiting = tuple[Request, "asyncio.Future[Decisions | LayaError]"]
+QueuedRequest = tuple[Request, "asyncio.Future[Decisions | LayaError]"]
 
 
 class Batcher:
+    """Queues concurrent requests and decides them in batches, one batch at a time."""
+
     def __init__(self, settings: Settings, clock: Callable[[], float] = time.perf_counter) -> None:
         self._settings = settings
         self._clock = clock
-        self._queue: deque[Waiting] = deque()
+        self._queue: deque[QueuedRequest] = deque()
         self._queued_rows = 0
-        self._explaining = asyncio.Semaphore(MOST_EXPLAINING)
+        self._explanation_slots = asyncio.Semaphore(MAX_CONCURRENT_EXPLANATIONS)
         self._worker: asyncio.Task[None] | None = None
-        self._recent_rows, self._recent_seconds = 1.0, SECONDS_ON_THE_LOOP  # sums that decay
+        # Exponentially decaying sums, whose ratio estimates the time per row.
+        self._recent_rows, self._recent_seconds = 1.0, MAX_INLINE_SECONDS
 
     async def submit(self, request: Request) -> Decisions:
+        """Queue a request and return its decisions.
+
+        Raises:
+            Overloaded: The queue is full, or too many explanations are in progress.
+            LayaError: This request failed. Others in its batch are not affected.
+        """
         if request.options.explain:
             return await self._explain(request)
         limit = self._settings.max_queue_rows
         if self._queue and self._queued_rows + request.rows > limit:
-            request.count(refusal := overloaded(limit))
-            raise refusal
+            request.count(error := overloaded(limit))
+            raise error
         loop = asyncio.get_running_loop()
         future: asyncio.Future[Decisions | LayaError] = loop.create_future()
         self._queue.append((request, future))
         self._queued_rows += request.rows
         if self._worker is None:
-            self._worker = loop.create_task(self._work())
+            self._worker = loop.create_task(self._drain_queue())
         answer = await future
         if isinstance(answer, LayaError):
             raise answer
         return answer
 
     async def _explain(self, request: Request) -> Decisions:
-        """It can take seconds, so no batch waits for it."""
-        if self._explaining.locked():
-            raise Overloaded("other explanations are being worked out; try again")
-        async with self._explaining:
+        """Explain outside the queue, because it can take seconds and would delay every batch."""
+        if self._explanation_slots.locked():
+            raise Overloaded("too many explanations are in progress; try again")
+        async with self._explanation_slots:
             [answer] = await asyncio.to_thread(answer_all, [request])
         if isinstance(answer, LayaError):
             raise answer
         return answer
 
-    async def _work(self) -> None:
+    async def _drain_queue(self) -> None:
         try:
             while self._queue:
-                await self._gather()
-                if taken := self._take():
-                    answers = await self._run([request for request, _ in taken])
-                    for (_, future), answer in zip(taken, answers, strict=True):
+                await self._wait_for_arrivals()
+                if batch := self._take_batch():
+                    answers = await self._run_batch([request for request, _ in batch])
+                    for (_, future), answer in zip(batch, answers, strict=True):
                         if not future.done():
                             future.set_result(answer)
         finally:
             self._worker = None
 
-    async def _gather(self) -> None:
+    async def _wait_for_arrivals(self) -> None:
         """Let the requests that the server is part-way through reading join this batch."""
-        quiet = 0
-        while quiet < QUIET_TURNS and len(self._queue) < ENOUGH_REQUESTS:
-            before = len(self._queue)
+        idle_iterations = 0
+        while idle_iterations < MAX_IDLE_ITERATIONS and len(self._queue) < TARGET_BATCH_REQUESTS:
+            queued_before = len(self._queue)
             await asyncio.sleep(0)
-            quiet = quiet + 1 if len(self._queue) == before else 0
+            idle_iterations = idle_iterations + 1 if len(self._queue) == queued_before else 0
 
-    def _take(self) -> list[Waiting]:
-        """The next batch, less the requests whose callers have gone."""
-        taken: list[Waiting] = []
+    def _take_batch(self) -> list[QueuedRequest]:
+        """Remove the next batch from the queue, dropping requests whose callers have cancelled."""
+        batch: list[QueuedRequest] = []
         rows = 0
         while self._queue:
             request, future = self._queue[0]
-            if taken and rows + request.rows > self._settings.max_records:
+            if batch and rows + request.rows > self._settings.max_records:
                 break
             self._queue.popleft()
             self._queued_rows -= request.rows
             if not future.done():
-                taken.append((request, future))
+                batch.append((request, future))
                 rows += request.rows
-        return taken
+        return batch
 
-    async def _run(self, batch: list[Request]) -> list[Decisions | LayaError]:
+    async def _run_batch(self, batch: list[Request]) -> list[Decisions | LayaError]:
         rows = sum(request.rows for request in batch)
 
-        def timed() -> list[Decisions | LayaError]:
+        def run_and_time() -> list[Decisions | LayaError]:
             start = self._clock()
             answers = answer_all(batch)
             self._recent_rows = 0.8 * self._recent_rows + max(rows, 1)
@@ -114,6 +126,6 @@ class Batcher:
             return answers
 
         may_hang = any(part.pipeline.ladder.may_hang for request in batch for part in request.parts)
-        if not may_hang and rows * self._recent_seconds / self._recent_rows < SECONDS_ON_THE_LOOP:
-            return timed()
-        return await asyncio.to_thread(timed)
+        if not may_hang and rows * self._recent_seconds / self._recent_rows < MAX_INLINE_SECONDS:
+            return run_and_time()
+        return await asyncio.to_thread(run_and_time)

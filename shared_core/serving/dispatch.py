@@ -1,4 +1,4 @@
-"""Answering a server's requests, so that whatever goes wrong fails only the request at fault."""
+"""Answers a batch of requests, so that an error fails only the request that caused it."""
 
 import logging
 from collections.abc import Sequence

@@ -27,10 +27,12 @@ from shared_core.runtime.runtime import Runtime
 from shared_core.serving.limits import RequestLimits
 from shared_core.stages.parse import documents, forms
 
-MOST_EXPLAINED = 4
+MAX_EXPLAINED_RECORDS = 4
 
 
 class Service(RequestLimits):
+    """The runtimes of one server, by bundle name. It validates and routes their requests."""
+
     def __init__(self, runtimes: Sequence[Runtime]) -> None:
         super().__init__(runtimes[0]._settings)
         self._runtimes = {runtime.name: runtime for runtime in runtimes}
@@ -41,19 +43,20 @@ class Service(RequestLimits):
 
     @classmethod
     def load(cls, bundles: Sequence[BundlePath], settings: Settings) -> Self:
+        """Load each bundle with the same settings. Raises `BundleError` if any cannot be loaded."""
         if not bundles:
             raise BundleError("no bundle to serve; name the folder of at least one")
         return cls([Runtime(bundle, settings) for bundle in bundles])
 
     def expect_peers(self) -> None:
-        """For a platform that knows of other replicas, where the settings may not."""
+        """Tell each runtime that other replicas exist, even if the `replicas` setting is 1."""
         for runtime in self._runtimes.values():
             runtime._registry.expect_peers()
 
     def publish(self, sink: Sink) -> None:
-        """From now on, keep a platform's metrics up to date."""
+        """Start copying the metrics to a platform's sink, unless metrics are turned off."""
         if self.settings.metrics:
-            readers = {name: own._registry.readings for name, own in self._runtimes.items()}
+            readers = {name: runtime._registry.readings for name, runtime in self._runtimes.items()}
             self._publisher = Publisher(readers, sink)
 
     def close(self) -> None:
@@ -67,7 +70,7 @@ class Service(RequestLimits):
         return list(self._runtimes)
 
     def runtime(self, model: str | None) -> Runtime:
-        """The bundle of that name. A server with only one needs no name."""
+        """Return the runtime of the named bundle. The name is optional if there is only one."""
         if runtime := self._runtimes.get(model or ""):
             return runtime
         if model:
@@ -77,10 +80,11 @@ class Service(RequestLimits):
         return next(iter(self._runtimes.values()))
 
     def pipeline(self, model: str | None) -> Pipeline:
+        """Return the pipeline that currently serves the named bundle."""
         return self.runtime(model)._current()
 
     def runtime_for(self, bundle: BundlePath) -> Runtime:
-        """The one that serves a bundle of that one's name."""
+        """Return the runtime that serves a bundle with the same name as the one at this path."""
         if (name := read_manifest(Folder(bundle)).name) not in self._runtimes:
             served = ", ".join(self._runtimes)
             raise BundleError(f"{bundle} is named {name!r}, which is not served here ({served})")
@@ -93,23 +97,40 @@ class Service(RequestLimits):
         vectors: Tensors,
         options: RequestOptions,
     ) -> Request:
-        """Check a request as a whole. Its records are checked later, with their batch."""
-        request = self._request(model, records, vectors, options)
+        """Check a request as a whole and route it. Its records are validated later, in their batch.
+
+        Args:
+            model: The bundle's name. It is ignored for records that the `route_by` setting routes.
+            records: Records, a 2-D array of features, or None if the request has only vectors.
+            vectors: Vector features that were sent as separate tensors, by feature name.
+            options: The request's `partial` and `explain` options.
+
+        Raises:
+            InvalidInput: The request is malformed, exceeds a limit or asks for an explanation that
+                is not allowed.
+            UnknownModel: No bundle has that name.
+        """
+        request = self._build_request(model, records, vectors, options)
         if options.explain and not self.settings.allow_explain:
-            raise InvalidInput("this server gives no explanations; its setting is allow_explain")
-        if options.explain and request.rows > MOST_EXPLAINED:
-            raise too_large(f"at most {MOST_EXPLAINED} records are explained at once; split it")
+            raise InvalidInput(
+                "explanations are off on this server; turn on its allow_explain setting"
+            )
+        if options.explain and request.rows > MAX_EXPLAINED_RECORDS:
+            raise too_large(
+                f"at most {MAX_EXPLAINED_RECORDS} records are explained per request; split it"
+            )
         return request
 
     def admit_to_each(self, models: Sequence[str], record: Any) -> Request:
-        """One record for several bundles, as a request with a row and a part for each."""
+        """Build a request that sends one record to several bundles, with one row for each."""
         runtimes = enumerate(map(self.runtime, models))
         parts = (
-            own._split(RequestPart(own._current(), [row], [record], {})) for row, own in runtimes
+            runtime._split(RequestPart(runtime._current(), [row], [record], {}))
+            for row, runtime in runtimes
         )
         return Request(len(models), RequestOptions(), [part for [part] in parts], {})
 
-    def _request(
+    def _build_request(
         self,
         model: str | None,
         records: forms.RecordsOrArray | None,
@@ -133,30 +154,31 @@ class Service(RequestLimits):
     def _route(
         self, field: str, records: list[Any], vectors: Tensors, options: RequestOptions
     ) -> Request:
+        """Split records among the bundles by the model name in each record's `field`."""
         self.check_rows(len(records))
         request = Request(len(records), options, [], {})
-        numbers = defaultdict(list)
+        rows_by_runtime = defaultdict(list)
         for row, record in enumerate(records):
             try:
-                numbers[self.runtime(self._named(field, record))].append(row)
+                rows_by_runtime[self.runtime(self._model_named_in(field, record))].append(row)
             except LayaError as error:
                 at_row(error, row)
                 if not options.partial:
                     raise
                 request.unrouted[row] = error
-        for runtime, rows in numbers.items():
+        for runtime, rows in rows_by_runtime.items():
             _check_vectors(pipeline := runtime._current(), vectors, len(records))
-            whole = RequestPart(pipeline, range(len(records)), records, vectors)
-            request.parts += runtime._split(whole.take(rows, pipeline))
+            all_rows = RequestPart(pipeline, range(len(records)), records, vectors)
+            request.parts += runtime._split(all_rows.take(rows, pipeline))
         return request
 
-    def _named(self, field: str, record: Any) -> str:
+    def _model_named_in(self, field: str, record: Any) -> str:
         if isinstance(record, bytes):
             record = documents.load(record, self.settings.max_json_depth)
-        name = next((found for found in documents.reach(record, field) if found is not None), None)
+        name = next((value for value in documents.reach(record, field) if value is not None), None)
         if not isinstance(name, str) or not name:
-            found = "missing" if name is None else show(name)
-            raise InvalidInput(f"field {field!r} is {found}; expected the name of a model")
+            actual = "missing" if name is None else show(name)
+            raise InvalidInput(f"field {field!r} is {actual}; expected the name of a model")
         return name
 
 
@@ -165,8 +187,8 @@ def _check_vectors(pipeline: Pipeline, vectors: Tensors, rows: int) -> None:
         field = pipeline.parser.fields.get(name)
         if field is None or field.type != "vector":
             known = [f.name for f in pipeline.parser.fields.values() if f.type == "vector"]
-            remedy = suggest(name, ["records", "features", *known])
-            raise InvalidInput(f"unknown input {show(name)}; {remedy}")
+            hint = suggest(name, ["records", "features", *known])
+            raise InvalidInput(f"unknown input {show(name)}; {hint}")
         if vector.shape != (rows, field.width):
             raise InvalidInput(
                 f"input {name!r} has shape {list(vector.shape)}; expected [{rows}, {field.width}]"

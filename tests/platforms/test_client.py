@@ -50,10 +50,10 @@ def test_what_is_retried_and_for_how_long(bundle, monkeypatch):
 
 
 def test_no_pause_passes_the_deadline():
-    attempts = retries.Attempts(retries.Servers(["a"], 5), timeout=0.01)
+    attempts = retries.RetryState(retries.ServerPool(["a"], 5), timeout=0.01)
     attempts.next()
     with pytest.raises(Overloaded):
-        attempts.pause_after(Overloaded("full"))
+        attempts.backoff_after(Overloaded("full"))
 
 
 def test_shutdown_waits_for_calls_in_flight(bundle, tmp_path, monkeypatch):

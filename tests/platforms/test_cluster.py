@@ -117,5 +117,5 @@ def test_what_is_not_a_zipped_bundle(store, tmp_path):
         with pytest.raises(BundleError, match="cannot be fetched as a zipped bundle") as refusal:
             arrivals.folder(f"{store}/{name}")
         assert "secret" not in str(refusal.value)
-    assert arrivals.folder(f"{store}/odd.zip").is_relative_to(arrivals._scratch.name)
+    assert arrivals.folder(f"{store}/odd.zip").is_relative_to(arrivals._temp_dir.name)
     arrivals.close()

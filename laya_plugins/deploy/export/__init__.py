@@ -1,1 +1,1 @@
-"""Writing a bundle in the form that a platform deploys."""
+"""Writes a bundle in the layout that each platform deploys."""

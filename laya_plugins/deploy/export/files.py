@@ -1,4 +1,4 @@
-"""Writing folders whole or not at all."""
+"""Helpers for writing bundles and exports, so that a failure leaves no partial folder."""
 
 import contextlib
 import json
@@ -17,39 +17,48 @@ log = logging.getLogger("laya_plugins")
 
 @contextlib.contextmanager
 def new_folder(target: Path, replace_bundle: bool = False) -> Iterator[Path]:
-    """A folder to fill, which then becomes `target` in one step. Nothing is overwritten unasked."""
-    taken = target.exists() and (not target.is_dir() or any(target.iterdir()))
-    if taken and not (replace_bundle and (target / MANIFEST).is_file()):
-        remedy = ", or add --overwrite" if (target / MANIFEST).is_file() else ""
-        raise UsageError(f"{target} exists already; name a new folder{remedy}")
+    """Yield a temporary folder to fill, and rename it to `target` if the block succeeds.
+
+    Raises:
+        UsageError: `target` exists and is not an empty folder. With `replace_bundle`, an existing
+            bundle is replaced instead.
+    """
+    is_occupied = target.exists() and (not target.is_dir() or any(target.iterdir()))
+    if is_occupied and not (replace_bundle and (target / MANIFEST).is_file()):
+        hint = ", or add --overwrite" if (target / MANIFEST).is_file() else ""
+        raise UsageError(f"{target} exists already; name a new folder{hint}")
     target = target.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".laya-", dir=target.parent) as scratch:
-        draft, old = Path(scratch, "draft"), Path(scratch, "old")
+        draft, backup = Path(scratch, "draft"), Path(scratch, "old")
         draft.mkdir()
         yield draft
         try:
-            if taken:
-                target.rename(old)
+            if is_occupied:
+                target.rename(backup)
             draft.rename(target)
         except BaseException:
-            if old.exists() and not target.exists():
-                old.rename(target)
+            if backup.exists() and not target.exists():
+                backup.rename(target)
             raise
 
 
-def python_models(manifest: Manifest, settings: Settings | None = None) -> str:
-    """For a Python model: the setting `model` that its deployment needs, quoted. Or else ""."""
+def model_setting(manifest: Manifest, settings: Settings | None = None) -> str:
+    """Return the `model` setting that a Python model's deployment needs, as a quoted string.
+
+    For any other model, return "".
+    """
     if manifest.model.path is not None:
         return ""
     factories = ",".join((settings or Settings.resolve()).model or ())
     log.warning(
-        "the export holds the model's files and not its code; install %s with it", factories
+        "the export has the model's files but not its code; install %s on the server too", factories
     )
     return json.dumps(factories)
 
 
 def copy_bundle(bundle: Path, target: Path) -> None:
+    """Copy a bundle's files to `target`, which must be outside the bundle."""
     if target.resolve().is_relative_to(bundle.resolve()):
         raise UsageError(f"cannot export into the bundle itself; name a folder outside {bundle}")
     shutil.copytree(bundle, target, ignore=NOT_COPIED, dirs_exist_ok=True)

@@ -1,4 +1,4 @@
-"""An entry in a Triton model repository."""
+"""Exports a bundle as a model version in a Triton model repository."""
 
 import json
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Any
 from google.protobuf import text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from laya_plugins.deploy.export.files import copy_bundle, new_folder, python_models
+from laya_plugins.deploy.export.files import copy_bundle, model_setting, new_folder
 from laya_plugins.errors import UsageError
 from shared_core.api.settings import Settings
 from shared_core.toolkit.bundles import Folder
@@ -21,7 +21,7 @@ from shared_core.toolkit.pipelines import (
 from triton_backend.model import BUNDLE
 
 _MODEL = f'''\
-"""Written by `laya-plugins export triton`. What it serves is in {BUNDLE}/, beside this file."""
+"""Written by `laya-plugins export triton`. It serves the bundle in {BUNDLE}/, beside this file."""
 
 from triton_backend import TritonPythonModel
 
@@ -32,7 +32,7 @@ _CONFIG = """\
 # Written by `laya-plugins export triton`, which never changes it again: edit it as you like.
 name: {name}
 backend: "python"
-# The model is handed all that is waiting, and refuses what is past max_records or max_queue_rows.
+# The model receives every queued request, and itself enforces max_records and max_queue_rows.
 # Triton's own max_queue_size would stall some requests for up to half a second.
 max_batch_size: 16777216
 
@@ -43,7 +43,7 @@ output [
 {outputs}
 ]
 
-# No queue delay: it would be added to each lone request, and batches form under load without it.
+# No queue delay: it would slow every single request, and batches form under load without it.
 dynamic_batching {{}}
 instance_group [{{ kind: {kind}, count: {settings.replicas} }}]
 model_warmup [{{
@@ -52,8 +52,8 @@ model_warmup [{{
   inputs {{ key: "records", value {{ data_type: TYPE_STRING, dims: [1], zero_data: true }} }}
 }}]
 
-# Leave Triton's response cache off: it ignores `partial`, and outlives a reload.
-# A setting is a parameter, such as:
+# Leave Triton's response cache off: it ignores `partial`, and is not cleared by a reload.
+# To change a setting, add a parameter such as:
 # parameters {{ key: "laya.batch_rows", value {{ string_value: "64" }} }}
 """
 
@@ -63,20 +63,20 @@ def export(bundle: Path, repository: Path, settings: Settings, gpu: bool = False
     pipeline = build_pipeline(bundle, SharedResources.offline(settings.offline()))
     config = _CONFIG.format(
         name=json.dumps(pipeline.manifest.name, ensure_ascii=False),
-        inputs=_tensors(inputs_of(pipeline), ", optional: true"),
-        outputs=_tensors(outputs_of(pipeline), ""),
+        inputs=_format_tensors(inputs_of(pipeline), ", optional: true"),
+        outputs=_format_tensors(outputs_of(pipeline), ""),
         kind="KIND_GPU" if gpu else "KIND_CPU",
         settings=settings,
     )
-    if factories := python_models(pipeline.manifest, settings):
+    if factories := model_setting(pipeline.manifest, settings):
         config += f'parameters {{ key: "laya.model", value {{ string_value: {factories} }} }}\n'
-    model = repository / pipeline.manifest.name
-    config_file = model / "config.pbtxt"
+    model_folder = repository / pipeline.manifest.name
+    config_file = model_folder / "config.pbtxt"
     if config_file.exists():
         _check_same_tensors(config_file, config)
-        _check_names_factory(config_file, pipeline.manifest.model.factory)
-    versions = [int(path.name) for path in model.glob("*") if path.name.isdecimal()]
-    version = model / str(max(versions, default=0) + 1)
+        _check_factory_is_listed(config_file, pipeline.manifest.model.factory)
+    versions = [int(path.name) for path in model_folder.glob("*") if path.name.isdecimal()]
+    version = model_folder / str(max(versions, default=0) + 1)
     with new_folder(version) as draft:
         copy_bundle(Folder(bundle).root, draft / BUNDLE)
         (draft / "model.py").write_text(_MODEL)
@@ -85,7 +85,7 @@ def export(bundle: Path, repository: Path, settings: Settings, gpu: bool = False
     return version
 
 
-def _tensors(specs: list[TensorSpec], extra: str) -> str:
+def _format_tensors(specs: list[TensorSpec], extra: str) -> str:
     lines = []
     for name, datatype, width in specs:
         quoted, kind = json.dumps(name, ensure_ascii=False), datatype.replace("BYTES", "STRING")
@@ -93,31 +93,33 @@ def _tensors(specs: list[TensorSpec], extra: str) -> str:
     return ",\n".join(lines)
 
 
-def _check_names_factory(existing: Path, factory: str | None) -> None:
+def _check_factory_is_listed(config_file: Path, factory: str | None) -> None:
     parsed = ModelConfig()
-    text_format.Parse(existing.read_text(encoding="utf-8-sig"), parsed, allow_unknown_field=True)
-    named = parsed.parameters["laya.model"].string_value.replace(",", " ").split()
-    if factory and named and factory not in named:
+    text_format.Parse(config_file.read_text(encoding="utf-8-sig"), parsed, allow_unknown_field=True)
+    listed = parsed.parameters["laya.model"].string_value.replace(",", " ").split()
+    if factory and listed and factory not in listed:
         raise UsageError(
-            f"{existing}, which every version shares, does not name the factory {factory}; add "
+            f"{config_file}, which every version shares, does not name the factory {factory}; add "
             "it to the parameter laya.model there, after a comma"
         )
 
 
-def _check_same_tensors(existing: Path, config: str) -> None:
-    """All the versions of a model share one config.pbtxt."""
+def _check_same_tensors(config_file: Path, config: str) -> None:
+    """Check that the tensors are unchanged, since a model's versions share one config.pbtxt."""
 
     def tensors(text: str) -> set[tuple[Any, ...]]:
         parsed = text_format.Parse(text, ModelConfig(), allow_unknown_field=True)
         return {(t.name, t.data_type, *t.dims) for t in [*parsed.input, *parsed.output]}
 
     try:
-        different = tensors(existing.read_text(encoding="utf-8-sig")) ^ tensors(config)
+        different = tensors(config_file.read_text(encoding="utf-8-sig")) ^ tensors(config)
     except (text_format.ParseError, UnicodeDecodeError) as error:
-        raise UsageError(f"{existing} cannot be read ({error}); mend it or move it away") from None
+        raise UsageError(
+            f"{config_file} cannot be read ({error}); fix it or move it away"
+        ) from None
     if different:
         names = ", ".join(sorted({name for name, *_ in different}))
         raise UsageError(
-            f"the bundle's tensors ({names}) are not those in {existing}, which every version "
+            f"the bundle's tensors ({names}) are not those in {config_file}, which every version "
             "shares; give the bundle a new name, or move that model's folder away"
         )

@@ -1,4 +1,4 @@
-"""A wheel of this very installation, so that another environment runs the same code."""
+"""Builds a wheel of the current installation, so that another environment runs the same code."""
 
 import importlib.util
 import re
@@ -30,17 +30,24 @@ def write_wheel(folder: Path) -> Path:
 
 
 def extras_for(manifest: Manifest) -> list[str]:
-    """Beside its platform's, for wherever a bundle is deployed."""
-    frames = ["pack"] * bool(manifest.model.dtypes)  # for pandas
-    return ["redis", "checkpoint" if manifest.model.question else "text", *frames]
+    """List the extras that a deployment of this bundle needs, besides its platform's."""
+    pandas_extra = ["pack"] * bool(
+        manifest.model.dtypes
+    )  # `pack` is the extra that installs pandas
+    return ["redis", "checkpoint" if manifest.model.question else "text", *pandas_extra]
 
 
 def requirements(*extras: str) -> list[str]:
-    """What the base install needs, and these extras."""
-    wanted = [f"extra == '{extra}'" for extra in extras]
+    """List the requirements of the base install and of these extras."""
+    extra_markers = [f"extra == '{extra}'" for extra in extras]
     parts = [line.partition(";") for line in metadata.requires("laya-plugins") or ()]
-    chosen = [part for part in parts if not part[2] or any(own in part[2] for own in wanted)]
-    others = (re.sub(r"( and )?extra == '\w+'", "", marker).strip() for _, _, marker in chosen)
+    chosen = [
+        part for part in parts if not part[2] or any(marker in part[2] for marker in extra_markers)
+    ]
+    other_markers = (
+        re.sub(r"( and )?extra == '\w+'", "", marker).strip() for _, _, marker in chosen
+    )
     return [
-        "; ".join(filter(None, (p[0].strip(), own))) for p, own in zip(chosen, others, strict=True)
+        "; ".join(filter(None, (part[0].strip(), marker)))
+        for part, marker in zip(chosen, other_markers, strict=True)
     ]

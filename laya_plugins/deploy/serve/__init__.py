@@ -1,1 +1,1 @@
-"""Starting a real serving platform on this machine, and stopping all of it again."""
+"""Starts a real serving platform on this machine, and stops all of its processes afterwards."""

@@ -1,4 +1,4 @@
-"""The command for BentoML."""
+"""Builds the command that starts BentoML."""
 
 import sys
 from functools import partial
@@ -10,8 +10,9 @@ from shared_core.api.settings import ENV_PREFIX
 
 
 def command(plan: Plan, folder: Path, service: str = "bento_service:LayaService") -> Command:
+    """Return the command that runs `service` for this plan, with `folder` as its working folder."""
     require("bento", "bentoml", "grpc_health")
-    # The variable has commas between its folders, so each goes by a name that has none.
+    # LAYA_PLUGINS_BUNDLE is comma-separated and a path may contain a comma, so pass symlinks.
     links = [folder / f"bundle{index}" for index in range(len(plan.bundles))]
     for link, bundle in zip(links, plan.bundles, strict=True):
         link.symlink_to(bundle)
@@ -22,4 +23,6 @@ def command(plan: Plan, folder: Path, service: str = "bento_service:LayaService"
         "BENTOML_DO_NOT_TRACK": "True",
         "BENTOML_HOME": str(folder / "bentoml"),
     }
-    return Command(arguments, environment, partial(plan.answers, "/readyz"), has_metrics_port=False)
+    return Command(
+        arguments, environment, partial(plan.responds_ok, "/readyz"), has_metrics_port=False
+    )

@@ -1,4 +1,4 @@
-"""What is to be served, and the command that a platform needs for it."""
+"""Describes what to serve (`Plan`), and how to start a platform for it (`Command`)."""
 
 import contextlib
 import http.client
@@ -12,13 +12,14 @@ from typing import Any, Self
 from laya_plugins.errors import LaunchError
 from shared_core.api.settings import Settings
 
-# Not the system's own choice, port 0: the connections of a platform that is starting are given
-# ports from that same range, and could take one of these before it listens there.
-_untried = iter(random.SystemRandom().sample(range(20_000, 30_000), 10_000))
+# Binding to port 0 would pick from the ephemeral range. A starting platform's outgoing connections
+# use that range too, and could take the port before the platform listens on it.
+_untried_ports = iter(random.SystemRandom().sample(range(20_000, 30_000), 10_000))
 
 
 def free_port() -> int:
-    for port in _untried:
+    """Return a free loopback port that this process has not returned before."""
+    for port in _untried_ports:
         with contextlib.suppress(OSError), socket.socket() as probe:
             probe.bind(("127.0.0.1", port))
             return port
@@ -27,29 +28,31 @@ def free_port() -> int:
 
 @dataclass(frozen=True)
 class Plan:
+    """The bundles to serve, with their settings and ports."""
+
     bundles: Sequence[Path]
     settings: Settings
     http_port: int
     metrics_port: int = field(default_factory=free_port)
-    """For a platform that keeps its metrics apart from HTTP."""
+    """Used by the platforms that serve metrics on a separate port: Ray and Triton."""
 
     @classmethod
     def private(cls, *bundles: Path, **settings: Any) -> Self:
-        """On loopback, at ports that are free."""
-        place = {"grpc_host": "127.0.0.1", "grpc_port": free_port()}
-        return cls(bundles, Settings.resolve(**place | settings), free_port())
+        """Return a plan that listens on loopback, on free ports."""
+        loopback = {"grpc_host": "127.0.0.1", "grpc_port": free_port()}
+        return cls(bundles, Settings.resolve(**loopback | settings), free_port())
 
     @property
     def host(self) -> str:
         return self.settings.grpc_host
 
     def address(self, port: int) -> str:
-        """Where this machine reaches one of the server's ports."""
+        """Return the "host:port" at which this machine reaches one of the server's ports."""
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
         return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
-    def answers(self, path: str) -> bool:
-        """Whether the server's HTTP port says OK at a path."""
+    def responds_ok(self, path: str) -> bool:
+        """Return whether a GET of `path` on the server's HTTP port gets status 200."""
         connection = http.client.HTTPConnection(self.address(self.http_port), timeout=2)
         try:
             connection.request("GET", path)
@@ -62,12 +65,14 @@ class Plan:
 
 @dataclass(frozen=True)
 class Command:
+    """How to start a platform, and how to monitor it and clean up after it."""
+
     arguments: Sequence[str]
     environment: Mapping[str, str]
     is_ready: Callable[[], bool]
     warning: str | None = None
     has_metrics_port: bool = True
-    vital: str | None = None
+    critical_process: str | None = None
     """The name of processes that the platform cannot work without, and does not restart."""
-    leftovers: Callable[[], Iterable[Path]] = list
-    """Files that it removes itself, unless it is killed."""
+    leftover_files: Callable[[], Iterable[Path]] = list
+    """Lists the files that the platform normally deletes, but leaves behind if it is killed."""

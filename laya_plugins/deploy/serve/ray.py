@@ -1,4 +1,4 @@
-"""The command for a local Ray that is tuned, and speaks to nothing but this machine."""
+"""Builds the command that starts a tuned local Ray, which contacts no other machine."""
 
 import os
 import site
@@ -16,6 +16,7 @@ WARNING = (
 
 
 def command(plan: Plan, folder: Path) -> Command:
+    """Return the command that serves this plan on Ray, keeping Ray's files in `folder`."""
     require("ray", "ray")
     if plan.settings.grpc_tls_cert:
         raise LaunchError("Ray Serve cannot terminate TLS for gRPC; unset it and use a proxy")
@@ -26,30 +27,32 @@ def command(plan: Plan, folder: Path) -> Command:
 
 
 def local_environment(folder: Path) -> dict[str, str]:
-    # Even with usage statistics off, Ray asks the clouds' metadata addresses where it is running,
-    # unless it finds this file in HOME. Caches and packages stay where they were.
+    """Return the environment variables that keep Ray from contacting other machines."""
+    # Even with usage statistics off, Ray queries the cloud providers' metadata addresses unless it
+    # finds this file in HOME. HOME therefore changes, but the cache and package folders do not.
     (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
     return {
         "HOME": str(folder),
         "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache")),
         "PYTHONUSERBASE": site.getuserbase(),
         "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or it swaps 127.0.0.1 for a routable address
-        "RAY_SERVE_LOG_TO_STDERR": "1",  # or, when tuned, it hides each rollback in a file
-        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or, under `uv run`, it copies the project
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # otherwise Ray uses a routable address
+        "RAY_SERVE_LOG_TO_STDERR": "1",  # otherwise a tuned Ray logs rollbacks only to a file
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # otherwise Ray copies the project under `uv run`
     }
 
 
 def tuned_environment(folder: Path) -> dict[str, str]:
-    if sys.platform != "linux":  # where Ray ships HAProxy
+    """Return the environment variables that turn on Ray Serve's throughput options."""
+    if sys.platform != "linux":  # Ray ships HAProxy only on Linux
         return {"RAY_SERVE_THROUGHPUT_OPTIMIZED": "1", "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0"}
-    # HAProxy's files and ports are fixed by default, so a second server would take the first's.
+    # HAProxy's files and ports are fixed by default, so two servers would conflict.
     files = ["CONFIG_FILE_LOC", "SOCKET_PATH", "SERVER_STATE_FILE"]
     files += ["EXPORTER_SOCKET_PATH", "METRICS_SOCKET_PATH"]
     return {
         "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
         "RAY_SERVE_ENABLE_HA_PROXY": "1",
-        "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0",  # no outside balancer to wait for
+        "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0",  # no external load balancer
         "RAY_SERVE_HAPROXY_SERVER_STATE_BASE": str(folder),
         "RAY_SERVE_HAPROXY_STATS_PORT": str(free_port()),
         "RAY_SERVE_HAPROXY_METRICS_PORT": str(free_port()),

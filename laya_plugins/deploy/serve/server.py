@@ -1,4 +1,4 @@
-"""A platform's processes: started, watched until they answer, and ended to the last one."""
+"""Starts a platform's processes, waits until they are ready, and stops every one of them."""
 
 import contextlib
 import os
@@ -20,7 +20,7 @@ START_SECONDS = 300
 STOP_SECONDS = 30
 
 Platform = Callable[[Plan, Path], Command]
-"""Gives the command for a plan. It may keep files in the folder, which goes with the server."""
+"""Returns the command for a plan. It may write to the folder, which is deleted on shutdown."""
 
 
 class Server:
@@ -35,80 +35,91 @@ class Server:
         self.warning = command.warning
         self._log = log
         self._command = command
-        self._vital: list[psutil.Process] = []
-        # Where this exists, the platform also ends if we are killed outright.
-        tether = ["setpriv", "--pdeathsig", "TERM"] if _has_setpriv() else []
+        self._critical_processes: list[psutil.Process] = []
+        # With setpriv, the platform also stops if this process is killed with SIGKILL.
+        setpriv_prefix = ["setpriv", "--pdeathsig", "TERM"] if _has_setpriv() else []
         self._process = subprocess.Popen(
-            [*tether, *command.arguments],
+            [*setpriv_prefix, *command.arguments],
             env={
                 **os.environ,
-                **_model_path(plan),
+                **_python_path_for_model(plan),
                 **command.environment,
                 **plan.settings.as_environment(),
             },
             stdin=subprocess.DEVNULL,
             stdout=log or sys.stderr,
             stderr=subprocess.STDOUT,
-            start_new_session=True,  # Ctrl-C reaches us alone, and we stop it in order
+            start_new_session=True,  # only we get Ctrl-C, so we can stop the platform cleanly
         )
         self._root = psutil.Process(self._process.pid)
-        self._family = {self._root}
+        self._known_processes = {self._root}
 
     def processes(self) -> list[psutil.Process]:
-        """Those still running, of all that the platform has been seen to start."""
+        """Return the platform's live processes, including any seen earlier and since orphaned."""
         with contextlib.suppress(psutil.Error):
-            self._family.update(self._root.children(recursive=True))
-        self._family = {process for process in self._family if _is_alive(process)}
-        return list(self._family)
+            self._known_processes.update(self._root.children(recursive=True))
+        self._known_processes = {process for process in self._known_processes if _is_alive(process)}
+        return list(self._known_processes)
 
     def check(self) -> None:
-        """Raise if the platform has ended."""
+        """Raise `LaunchError` if the platform, or a process that it depends on, has exited."""
         self.processes()
         if (status := self._process.poll()) is not None:
-            raise self._failure(f"the server ended with status {status}")
-        if not all(map(_is_alive, self._vital)):
-            raise self._failure(f"{self._command.vital} died, and the server cannot restart it")
+            raise self._launch_error(f"the server ended with status {status}")
+        if not all(map(_is_alive, self._critical_processes)):
+            raise self._launch_error(
+                f"{self._command.critical_process} died, and the server cannot restart it"
+            )
 
     def wait_until_ready(self) -> None:
         deadline = time.monotonic() + START_SECONDS
         while not self._command.is_ready():
             self.check()
             if time.monotonic() > deadline:
-                raise self._failure(f"the server was not ready after {START_SECONDS} s")
+                raise self._launch_error(f"the server was not ready after {START_SECONDS} s")
             time.sleep(0.2)
-        self._vital = [p for p in self.processes() if _name(p) == self._command.vital]
+        self._critical_processes = [
+            p for p in self.processes() if _executable_name(p) == self._command.critical_process
+        ]
 
     def stop(self) -> None:
+        """Terminate the platform, kill any process that remains, and delete its leftover files."""
         self.processes()
         self._process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(STOP_SECONDS)
-        for patience in (3, 5):
-            deadline = time.monotonic() + patience
+        for grace_seconds in (3, 5):
+            deadline = time.monotonic() + grace_seconds
             while self.processes() and time.monotonic() < deadline:
                 time.sleep(0.05)
             for process in self.processes():
                 with contextlib.suppress(psutil.Error):
                     process.kill()
         self._process.wait()
-        for path in self._command.leftovers():
+        for path in self._command.leftover_files():
             path.unlink(missing_ok=True)
 
-    def _failure(self, what: str) -> LaunchError:
+    def _launch_error(self, problem: str) -> LaunchError:
         if self._log is None:
-            return LaunchError(f"{what}; its output is above")
+            return LaunchError(f"{problem}; its output is above")
         self._log.seek(0)
         return LaunchError(
-            f"{what}. It last said:\n{self._log.read()[-4000:].decode(errors='replace')}"
+            f"{problem}. Its last output:\n{self._log.read()[-4000:].decode(errors='replace')}"
         )
 
 
 @contextlib.contextmanager
 def launch(platform: Platform, plan: Plan, *, quiet: bool = True) -> Iterator[Server]:
-    """A server that is ready. If `quiet`, its output is shown only when it fails."""
+    """Start a platform, yield it once it is ready, and stop it on exit.
+
+    If `quiet` is true, the platform's output is shown only when it fails.
+
+    Raises:
+        LaunchError: A port is not free, or the platform exits or is not ready in time.
+    """
     _check_ports(plan)
     with contextlib.ExitStack() as stack:
-        # Not TMPDIR, which can be too long a path for the Unix sockets that platforms put there.
+        # Use /tmp, because TMPDIR can be too long a path for the Unix sockets that platforms create.
         scratch = tempfile.TemporaryDirectory(
             prefix="laya-", dir="/tmp", ignore_cleanup_errors=True
         )
@@ -137,8 +148,8 @@ def _check_ports(plan: Plan) -> None:
             ) from None
 
 
-def _model_path(plan: Plan) -> dict[str, str]:
-    """A Python model is imported in the platform's processes, from wherever this one would."""
+def _python_path_for_model(plan: Plan) -> dict[str, str]:
+    """Pass on our import path, so that the platform can import a Python model as we would."""
     return (
         {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         if plan.settings.model
@@ -153,7 +164,7 @@ def _has_setpriv() -> bool:
         return False
 
 
-def _name(process: psutil.Process) -> str:
+def _executable_name(process: psutil.Process) -> str:
     try:
         return Path(process.exe()).name
     except psutil.Error:

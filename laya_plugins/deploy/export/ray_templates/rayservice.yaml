@@ -30,7 +30,7 @@ $serve
         replicas: $min_pods
         minReplicas: $min_pods
         maxReplicas: $max_pods
-        rayStartParams: { num-cpus: "$replicas_a_pod" }
+        rayStartParams: { num-cpus: "$replicas_per_pod" }
         template:
           metadata:
             labels: { app.kubernetes.io/name: $name }

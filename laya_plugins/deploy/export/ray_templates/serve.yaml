@@ -11,13 +11,13 @@ applications:
     import_path: ray_deployment:build_app
     args:
       bundle: [$bundle] # version $version, digest $digest$model
-      threads: 1 # as many as num_cpus; any other setting may follow
+      threads: 1 # keep this equal to num_cpus; add any other settings below
     deployments:
       - name: LayaDeployment
         ray_actor_options: { num_cpus: 1, num_gpus: $gpus }
         autoscaling_config:
           min_replicas: $min_replicas
           max_replicas: $max_replicas
-          target_ongoing_requests: 16 # Serve's 2 would add replicas before any batch formed
+          target_ongoing_requests: 16 # Serve's default of 2 scales up before batches can form
           upscale_delay_s: 10
-          downscale_delay_s: 300 # each replica that goes takes its cache along
+          downscale_delay_s: 300 # removing a replica also loses its cache
