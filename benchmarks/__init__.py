@@ -1,4 +1,7 @@
-"""Speed, as ratios beside a peer in one run. `docs/performance.md` has the commands."""
+"""Speed benchmarks. Each reports a ratio to a baseline (its peer) measured in the same run.
+
+`docs/performance.md` has the commands.
+"""
 
 import os
 

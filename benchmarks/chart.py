@@ -1,4 +1,4 @@
-"""The chart in the README, from the results of this run."""
+"""Draws the README's chart from the results of this run."""
 
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from benchmarks.measure import RESULTS
 
 FILE = Path(__file__).parents[1] / "docs/speed.svg"
-BARS = {  # a label, and the title of its result; the first contender there is the peer
+BARS = {  # maps each bar's label to the title of its report
     "XGBoost, 1,000 trees, batches of 256": "XGBoost, 1,000 trees: batches of 256, 1 thread(s)",
     "LightGBM, 1,000 trees, batches of 256": "LightGBM, 1,000 trees: batches of 256, 1 thread(s)",
     "XGBoost, 1,000 trees, one record": "XGBoost, 1,000 trees: one record, 1 thread(s)",
@@ -21,11 +21,11 @@ BARS = {  # a label, and the title of its result; the first contender there is t
 def draw() -> None:
     rates = [RESULTS[title] for title in BARS.values()]
     ratios = [np.divide(r.get("decide") or r["decide_many"], r["ONNX Runtime"]) for r in rates]
-    low, middle, high = np.quantile(ratios, (0, 0.5, 1), axis=1)
+    low, median, high = np.quantile(ratios, (0, 0.5, 1), axis=1)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "0"}):
         plot = (figure := Figure((8, 2.8), layout="constrained")).subplots()
-        plot.barh(list(BARS), middle, 0.6, xerr=(middle - low, high - middle), color="#2a6fbb")
-        for row, (ratio, end) in enumerate(zip(middle, high, strict=True)):
+        plot.barh(list(BARS), median, 0.6, xerr=(median - low, high - median), color="#2a6fbb")
+        for row, (ratio, end) in enumerate(zip(median, high, strict=True)):
             plot.annotate(
                 f"{ratio:.1f}×", (max(end, 1), row), (5, 0), textcoords="offset points", va="center"
             )

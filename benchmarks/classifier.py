@@ -1,4 +1,4 @@
-"""`LayaClassifier` around XGBoost on Banking77's embeddings in 128 dimensions, a row a call."""
+"""`LayaClassifier` around XGBoost on Banking77's embeddings in 128 dimensions, one row per call."""
 
 import time
 from pathlib import Path
@@ -15,31 +15,34 @@ from laya_plugins import LayaClassifier
 def compare(title: str, model, reference: np.ndarray, traffic: np.ndarray) -> None:
     def cached(**options: object) -> LayaClassifier:
         fixed = {"reference": reference, "bypass": "never", "random_state": 0}
-        own = LayaClassifier(model, model_version="v1", **fixed, **options)
-        own.predict(reference[:1])  # the first call also scores the reference
-        return own
+        classifier = LayaClassifier(model, model_version="v1", **fixed, **options)
+        classifier.predict(reference[:1])  # the first call also scores the reference
+        return classifier
 
     contenders = {"bare model": model}
     for threshold in (0.90, 0.95, 0.98):
-        own = cached(max_disagreement=None, reuse_threshold=threshold)
-        contenders[f"reuse_threshold {threshold:.2f}"] = own
+        unguarded = cached(max_disagreement=None, reuse_threshold=threshold)
+        contenders[f"reuse_threshold {threshold:.2f}"] = unguarded
     for budget in (0.001, 0.005):
         contenders[f"guard {budget:.1%}"] = cached(max_disagreement=budget)
     seconds, answers = np.zeros((2, len(contenders), len(traffic)))
-    turns = np.random.default_rng(0)
-    for at, row in enumerate(traffic[:, None]):
-        for index in turns.permutation(len(contenders)):
+    random = np.random.default_rng(0)
+    for row_number, row in enumerate(traffic[:, None]):
+        for index in random.permutation(len(contenders)):
             contender, start = list(contenders.values())[index], time.perf_counter()
-            answers[index, at] = contender.predict(row)[0]
-            seconds[index, at] = time.perf_counter() - start
+            answers[index, row_number] = contender.predict(row)[0]
+            seconds[index, row_number] = time.perf_counter() - start
 
     print(f"\n{title}")
-    for (name, contender), own, given in zip(contenders.items(), seconds, answers, strict=True):
+    for (name, contender), times, predictions in zip(
+        contenders.items(), seconds, answers, strict=True
+    ):
         hits = 0 if contender is model else contender.stats()["cache"]["hits"] / len(traffic)
         print(
-            f"  {name:22} mean {own.mean() * 1e3:.2f} ms ({own.mean() / seconds[0].mean():.2f}x)  "
-            f"p99 {np.quantile(own, 0.99) * 1e3:.2f} ms  hits {hits:5.1%}  "
-            f"agreement {(given == answers[0]).mean():.2%}",
+            f"  {name:22} mean {times.mean() * 1e3:.2f} ms "
+            f"({times.mean() / seconds[0].mean():.2f}x)  "
+            f"p99 {np.quantile(times, 0.99) * 1e3:.2f} ms  hits {hits:5.1%}  "
+            f"agreement {(predictions == answers[0]).mean():.2%}",
             flush=True,
         )
 
@@ -57,11 +60,11 @@ def main(data: Path, work: Path) -> None:
         model.fit(vectors[:split], labels[:split]).save_model(file)
     model.load_model(file)
     model.set_params(n_jobs=1)
-    plain = vectors[split:]
-    shares = 1 / np.arange(1, len(plain) + 1)
-    repeats = np.random.default_rng(0).choice(len(plain), len(plain), p=shares / shares.sum())
-    compare("The plain stream", model, vectors[:split], plain)
-    compare("Resampled, with Zipf repeats (s = 1)", model, vectors[:split], plain[repeats])
+    traffic = vectors[split:]
+    weights = 1 / np.arange(1, len(traffic) + 1)
+    repeats = np.random.default_rng(0).choice(len(traffic), len(traffic), p=weights / weights.sum())
+    compare("The plain stream", model, vectors[:split], traffic)
+    compare("Resampled, with Zipf repeats (s = 1)", model, vectors[:split], traffic[repeats])
 
 
 if __name__ == "__main__":

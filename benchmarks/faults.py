@@ -1,4 +1,4 @@
-"""Under steady load on each platform: a rung's faults, reloads, a bad canary, and overload."""
+"""Measures rung faults, reloads, a bad canary and overload, under steady load on each platform."""
 
 import asyncio
 import contextlib
@@ -19,11 +19,11 @@ from tests.platforms import faulty
 
 RATE = 100
 HEAVY_CAPACITY = 200
-"""Records a second, of the faulty model when it is told to be heavy."""
+"""The records per second that the faulty model can score with the fault "heavy"."""
 
 
 class Traffic:
-    """An open loop with no retries, so that any lost request shows."""
+    """Open-loop load with no retries, so that every lost request is counted."""
 
     def __init__(self, server: Server, model: str) -> None:
         self._client = AsyncClient(server.address, model, retries=0)
@@ -40,7 +40,7 @@ class Traffic:
         await self._client.close()
 
     async def until(self, condition) -> float:
-        """The seconds until an answer meets the condition."""
+        """Wait for a new answer that meets the condition, and return the seconds that it took."""
         start, seen = time.perf_counter(), len(self.answers)
         async with asyncio.timeout(120):
             while not any(condition(decision) for decision, _ in self.answers[seen:]):
@@ -70,11 +70,14 @@ async def faults(server: Server, control: Path) -> None:
         for fault in ("raise", "nan", "hang", "slow"):
             await asyncio.sleep(2)
             control.write_text(fault)
-            over = await traffic.until(lambda decision: decision.rung == "cpu")
+            failover_seconds = await traffic.until(lambda decision: decision.rung == "cpu")
             await asyncio.sleep(1)
             control.unlink()
-            back = await traffic.until(lambda decision: decision.rung == "cuda")
-            print(f"  {fault:6} fails over in {over:.2f} s, and returns in {back:.1f} s")
+            recovery_seconds = await traffic.until(lambda decision: decision.rung == "cuda")
+            print(
+                f"  {fault:6} fails over in {failover_seconds:.2f} s, "
+                f"and returns in {recovery_seconds:.1f} s"
+            )
     for rung in sorted({decision.rung for decision, _ in traffic.answers}):
         times = [1e3 * seconds for decision, seconds in traffic.answers if decision.rung == rung]
         p50, p99 = np.quantile(times, (0.5, 0.99))
@@ -83,7 +86,7 @@ async def faults(server: Server, control: Path) -> None:
 
 
 def write_version(folder: Path, number: int) -> None:
-    """Its model and its rule both tell its number, so that a mixture would show."""
+    """Write a bundle whose scores and flag both encode `number`, to detect mixed versions."""
     rules = f"rule r {{ when: amount >= 0 then: add flag v{number} }}"
     model = bundles.constant(1 - (number + 1) / 1000, (number + 1) / 1000)
     bundles.write(folder, name="changing", version=f"v{number}", onnx=model, rules=rules)
@@ -94,7 +97,7 @@ async def reloads(server: Server, folder: Path, candidate: Path) -> None:
     async with Traffic(server, "changing") as traffic:
         for number in range(1, 51):
             write_version(folder, number)
-            await traffic.until(lambda decision, own=f"v{number}": decision.version == own)
+            await traffic.until(lambda decision, version=f"v{number}": decision.version == version)
             memory.append(megabytes(server))
         bundles.write(candidate, name="changing", version="bad", onnx=bundles.constant(0.1, 0.9))
         async with asyncio.timeout(60):
@@ -117,9 +120,9 @@ async def overload(server: Server, control: Path) -> None:
     control.write_text("heavy")
     refusals, records = [], [{"amount": n} for n in range(4)]
     async with contextlib.AsyncExitStack() as stack:
-        # Several, since Ray's HAProxy takes only 100 calls at once on a connection.
-        made = (AsyncClient(server.address, "faulty", retries=0) for _ in range(8))
-        clients = [await stack.enter_async_context(own) for own in made]
+        # Use several clients, since Ray's HAProxy allows only 100 concurrent calls per connection.
+        new_clients = (AsyncClient(server.address, "faulty", retries=0) for _ in range(8))
+        clients = [await stack.enter_async_context(client) for client in new_clients]
 
         async def send(number: int) -> None:
             start = time.perf_counter()
@@ -131,14 +134,15 @@ async def overload(server: Server, control: Path) -> None:
 
         for load, seconds in ((0.25, 3), (3, 8), (0.25, 3)):
             rate, random = load * HEAVY_CAPACITY / len(records), np.random.default_rng(0)
-            own = (
+            summary = (
                 await load_generator.on_schedule_async(
                     send, load_generator.arrivals(rate, seconds, 1, random)
                 )
             ).summary(4)
             print(
-                f"  {load}x capacity: {own['records_a_second']:.0f} records/s, p99 "
-                f"{own['p99_ms']:.0f} ms, {own['errors_by_kind']}, {megabytes(server):.0f} MB"
+                f"  {load}x capacity: {summary['records_a_second']:.0f} records/s, p99 "
+                f"{summary['p99_ms']:.0f} ms, {summary['errors_by_kind']}, "
+                f"{megabytes(server):.0f} MB"
             )
     print(f"  refusals: p50 {np.median(refusals):.0f} ms, p99 {np.quantile(refusals, 0.99):.0f} ms")
     control.unlink()

@@ -1,6 +1,6 @@
-"""The peer: what a team writes by hand. Dict, array, `session.run`, then plain `if`s.
+"""The baseline that a team would write by hand: dict, array, `session.run`, then plain `if`s.
 
-It is written with care for speed, and it validates nothing.
+It is written for speed, and it validates nothing.
 """
 
 from operator import itemgetter
@@ -15,7 +15,7 @@ _EFFECTS = {"force block": "forced = True", "forbid allow": "forbidden = True"}
 
 
 def rules_function(rules: list):
-    """The rules as the straight-line function that someone would have typed."""
+    """Generate the rules as one Python function, as someone would have written it by hand."""
     lines = ["def check(r):", "    forced = forbidden = False", "    matched = []"]
     for index, (conditions, effect) in enumerate(rules):
         test = " and ".join(f"r[{name!r}] {op} {value!r}" for name, op, value in conditions)

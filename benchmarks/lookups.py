@@ -1,4 +1,4 @@
-"""What the cache costs: bytes an entry, a hit beside GPTCache's and the encoder, and no hits."""
+"""The cache's costs: memory per entry, hit time against GPTCache and the encoder, and misses."""
 
 import shutil
 from pathlib import Path
@@ -9,7 +9,7 @@ import psutil
 from sklearn.linear_model import LogisticRegression
 
 from benchmarks import streams
-from benchmarks.measure import batches, rate, report, run, take_turns
+from benchmarks.measure import batches, interleave, rate, report, run
 from benchmarks.streams import with_cache
 from laya_plugins import Runtime, pack
 
@@ -21,27 +21,30 @@ def vectors(chunk: int) -> np.ndarray:
     return np.random.default_rng(chunk).standard_normal((CHUNK, WIDTH), np.float32)
 
 
-def filled(folder: Path, entries: int) -> Runtime:
-    """One neighbour is enough for a hit, and nothing is audited, so that any probe can hit."""
-    fixed = {"max_disagreement": "off", "reuse_threshold": 0.0, "min_observations": 1}
-    runtime = with_cache(folder, mode="similar", bypass="never", size=entries, seed=0, **fixed)
+def filled_runtime(folder: Path, entries: int) -> Runtime:
+    """Fill a cache that needs only one neighbour and audits nothing, so any probe can hit."""
+    always_reuse = {"max_disagreement": "off", "reuse_threshold": 0.0, "min_observations": 1}
+    runtime = with_cache(
+        folder, mode="similar", bypass="never", size=entries, seed=0, **always_reuse
+    )
     runtime.decide_many(vectors(0))
     before = psutil.Process().memory_info().rss
     for chunk in range(1, entries // CHUNK):
         runtime.decide_many(vectors(chunk))
     cache = runtime._current().cache_state
     arrays = cache.exact.entries, cache.exact.buckets, cache.exact.scores, *cache.lsh._insert.args
-    held = sum(getattr(array, "nbytes", 0) for array in arrays)
-    grown = psutil.Process().memory_info().rss - before
+    allocated_bytes = sum(getattr(array, "nbytes", 0) for array in arrays)
+    rss_growth = psutil.Process().memory_info().rss - before
     print(
-        f"{runtime.stats()['cache']['entries']:,} entries: {held / entries:.0f} bytes each "
-        f"allocated; the process grew by {grown / (entries - CHUNK):.0f}"
+        f"{runtime.stats()['cache']['entries']:,} entries: "
+        f"{allocated_bytes / entries:.0f} bytes each allocated; "
+        f"the process grew by {rss_growth / (entries - CHUNK):.0f}"
     )
     return runtime
 
 
 def probes(entries: int, count: int) -> np.ndarray:
-    """Stored vectors from all over the cache, each moved a little: to a cosine of about 0.99."""
+    """Return stored vectors from all over the cache, perturbed to a cosine of about 0.99."""
     chunks = np.linspace(0, entries // CHUNK - 1, 10).astype(int)
     stored = np.concatenate([vectors(chunk)[: count // 10] for chunk in chunks])
     random = np.random.default_rng(0)
@@ -49,7 +52,7 @@ def probes(entries: int, count: int) -> np.ndarray:
 
 
 def gptcache(work: Path, entries: int):
-    """Its own `get`, on faiss and SQLite. The embedding is handed to it, so is not counted."""
+    """Time GPTCache's `get`, on faiss and SQLite. Embeddings are precomputed, so not timed."""
     from gptcache import Cache, Config
     from gptcache.adapter import api
     from gptcache.manager import manager_factory
@@ -66,10 +69,10 @@ def gptcache(work: Path, entries: int):
     for chunk in range(entries // CHUNK):
         texts = [f"{chunk} {row}" for row in range(CHUNK)]
         manager.import_data(texts, texts, list(vectors(chunk)), [None] * CHUNK)
-    cache, asked = Cache(), probes(entries, 20)
+    cache, queries = Cache(), probes(entries, 20)
     cache.init(
         pre_embedding_func=get_prompt,
-        embedding_func=lambda prompt, **_: asked[int(prompt)],
+        embedding_func=lambda prompt, **_: queries[int(prompt)],
         data_manager=manager,
         similarity_evaluation=SearchDistanceEvaluation(),
         config=Config(disable_report=True),
@@ -78,64 +81,69 @@ def gptcache(work: Path, entries: int):
     def hit(number: int) -> None:
         assert api.get(str(number), cache_obj=cache)
 
-    return rate(hit, range(len(asked)))
+    return rate(hit, range(len(queries)))
 
 
 def vector_hits(work: Path) -> None:
     sample, folder = vectors(999)[:1000], work / "vectors"
     model = LogisticRegression().fit(sample, sample[:, 0] > 0)
     pack(model, data=sample, out=folder, overwrite=True)
-    caches = {entries: filled(folder, entries) for entries in (200_000, 2_000_000)}
+    caches = {entries: filled_runtime(folder, entries) for entries in (200_000, 2_000_000)}
     one, many = {"GPTCache, 200,000 entries": gptcache(work, 200_000)}, {}
     for entries, runtime in caches.items():
-        asked = probes(entries, 20_000)
-        hits = np.array(runtime.decide_many(asked).sources) == "similar"
+        queries = probes(entries, 20_000)
+        hits = np.array(runtime.decide_many(queries).sources) == "similar"
         print(f"{entries:,} entries: LSH finds {hits.mean():.0%} of the probes; those are timed")
-        asked = asked[hits]
-        one[f"decide, {entries:,} entries"] = rate(runtime.decide, asked[:5000])
+        queries = queries[hits]
+        one[f"decide, {entries:,} entries"] = rate(runtime.decide, queries[:5000])
         many[f"decide_many, {entries:,} entries"] = rate(
-            runtime.decide_many, batches(asked, 256), 256
+            runtime.decide_many, batches(queries, 256), 256
         )
-    report("A similar hit", take_turns(one, 5))
-    report("Similar hits in batches of 256", take_turns(many, 5))
+    report("A similar hit", interleave(one, 5))
+    report("Similar hits in batches of 256", interleave(many, 5))
 
 
 def text_hits(data: Path, work: Path) -> None:
     folder, traffic, _ = streams.stream(data, work, "banking77")
     texts = traffic["text"][:300].tolist()
-    fixed = {"max_disagreement": "off", "reuse_threshold": 0.0, "min_observations": 1}
-    cached = with_cache(folder, mode="similar", bypass="never", similarity_threshold=0.6, **fixed)
+    always_reuse = {"max_disagreement": "off", "reuse_threshold": 0.0, "min_observations": 1}
+    cached = with_cache(
+        folder, mode="similar", bypass="never", similarity_threshold=0.6, **always_reuse
+    )
     cached.decide_many([{"text": text} for text in texts])
-    asked = [{"text": f"Hi, {text}"} for text in texts]
-    asked = [record for record in asked if cached.decide(record).source == "similar"]
+    queries = [{"text": f"Hi, {text}"} for text in texts]
+    queries = [record for record in queries if cached.decide(record).source == "similar"]
     rounds = {
-        "the bundle with no cache": rate(with_cache(folder, mode="off").decide, asked),
-        "a similar hit": rate(cached.decide, asked),
+        "the bundle with no cache": rate(with_cache(folder, mode="off").decide, queries),
+        "a similar hit": rate(cached.decide, queries),
     }
-    report("One text of Banking77", take_turns(rounds, 5))
+    report("One text of Banking77", interleave(rounds, 5))
 
 
 def no_repeats(data: Path, work: Path) -> None:
-    """Each column is drawn apart from the others. Warm-up and the cache's retries all count."""
+    """Time traffic with no repeats, made by sampling each column independently.
+
+    The time includes warm-up, and the periods in which a bypassed cache is tried again.
+    """
     folder, traffic, _ = streams.stream(data, work, "bank_marketing")
     random = np.random.default_rng(0)
     values = {name: column.unique() for name, column in traffic.items()}
-    for size, turns, rows in ((1, 600, 512), (256, 500, 2048)):
+    for size, rounds, rows in ((1, 600, 512), (256, 500, 2048)):
         runtimes = {mode: with_cache(folder, mode=mode) for mode in ("off", "exact", "similar")}
         seconds = dict.fromkeys(runtimes, 0.0)
-        for _ in range(turns):
-            drawn = {name: random.choice(own, rows) for name, own in values.items()}
+        for _ in range(rounds):
+            drawn = {name: random.choice(choices, rows) for name, choices in values.items()}
             records = pd.DataFrame(drawn).to_dict("records")
             for mode in random.permutation(list(runtimes)):
-                own = runtimes[mode]
-                given = (
-                    (own.decide, records)
+                runtime = runtimes[mode]
+                call_and_inputs = (
+                    (runtime.decide, records)
                     if size == 1
-                    else (own.decide_many, batches(records, size))
+                    else (runtime.decide_many, batches(records, size))
                 )
-                seconds[mode] += rows / rate(*given, size)()
-        rates = {mode: [turns * rows / spent] for mode, spent in seconds.items()}
-        report(f"{turns * rows:,} records with no repeats, bypass on, {size} a call", rates)
+                seconds[mode] += rows / rate(*call_and_inputs, size)()
+        rates = {mode: [rounds * rows / total] for mode, total in seconds.items()}
+        report(f"{rounds * rows:,} records with no repeats, bypass on, {size} a call", rates)
 
 
 def main(data: Path, work: Path) -> None:

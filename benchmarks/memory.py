@@ -1,4 +1,4 @@
-"""Peak memory of `laya-plugins decide` on a million rows, beside a tenth as many."""
+"""Peak memory of `laya-plugins decide` on a million rows, against a tenth as many."""
 
 import subprocess
 import sys

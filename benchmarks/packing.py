@@ -16,7 +16,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 from tests import combinations
 
 
-def main(wanted: int = 500, first_seed: int = 0) -> None:
+def main(trials: int = 500, first_seed: int = 0) -> None:
     log = logging.handlers.BufferingHandler(10_000)
     logging.getLogger("laya_plugins").addHandler(log)
     totals: Counter[str] = Counter()
@@ -35,7 +35,7 @@ def main(wanted: int = 500, first_seed: int = 0) -> None:
         elif outcome != "right":
             reason = result.refusal.partition("\n")[0] or f"{result.wrong} rows"
             print(f"{outcome} {seed}: {result.description}\n    {reason}", flush=True)
-        if totals["tried"] == wanted:
+        if totals["tried"] == trials:
             break
     print(dict(totals))
     sys.exit(bool(totals["WRONG"]))

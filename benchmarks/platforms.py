@@ -1,6 +1,6 @@
-"""The served bundle beside a no-op handler, and on Ray beside the batching tutorial's deployment.
+"""The served bundle against a no-op handler, and on Ray against Ray's batching tutorial.
 
-Distinct records over gRPC on loopback, with the cache off.
+Requests carry distinct records over gRPC on loopback, with the cache off.
 """
 
 import asyncio
@@ -13,12 +13,12 @@ import pandas as pd
 from tritonclient.grpc import service_pb2
 
 from benchmarks import servers, text, workload
-from benchmarks.measure import batches, report, run, take_turns
+from benchmarks.measure import batches, interleave, report, run
 from laya_plugins.analysis.bench.load_generator import Tally
 
 PLATFORMS = ("ray-default", "ray", "bento", "triton")
 IN_FLIGHT = 16
-ROUNDS = 21  # many short ones, so that a neighbour's burst of work falls on few
+ROUNDS = 21  # many short rounds, so that a burst of other work on the machine affects only a few
 OPEN_SECONDS = 6
 
 
@@ -26,52 +26,54 @@ def per_second(tally: Tally) -> float:
     return len(tally.latencies) / tally.seconds
 
 
-def latency(title: str, tally: Tally) -> None:
-    own = tally.summary(1)
+def print_latency(title: str, tally: Tally) -> None:
+    summary = tally.summary(1)
     print(
-        f"  {title:44} {per_second(tally):7,.0f} /s  p50 {own['p50_ms']:6.1f} ms  "
-        f"p99 {own['p99_ms']:6.1f} ms  errors {own['errors']}",
+        f"  {title:44} {per_second(tally):7,.0f} /s  p50 {summary['p50_ms']:6.1f} ms  "
+        f"p99 {summary['p99_ms']:6.1f} ms  errors {summary['errors']}",
         flush=True,
     )
 
 
 def throughput(platform: str, targets: dict, records: list[dict]) -> dict[str, float]:
-    singles = {name: own.requests(batches(records[:3000], 1)) for name, own in targets.items()}
+    singles = {
+        name: target.requests(batches(records[:3000], 1)) for name, target in targets.items()
+    }
 
-    def round_(name: str) -> float:
+    def run_round(name: str) -> float:
         return per_second(targets[name].closed_loop(singles[name], IN_FLIGHT, 0.4))
 
-    rates = take_turns({name: partial(round_, name) for name in targets}, ROUNDS)
+    rates = interleave({name: partial(run_round, name) for name in targets}, ROUNDS)
     report(f"{platform}: one record a request", rates)
     for name, target in targets.items():
-        before = target.cpu_seconds()
+        cpu_before = target.cpu_seconds()
         answered = len(target.closed_loop(singles[name], IN_FLIGHT, 2).latencies)
-        spent = (target.cpu_seconds() - before) / answered
-        print(f"  {name}: server CPU {spent * 1e6:,.0f} us a request")
-    return {name: statistics.median(own) for name, own in rates.items()}
+        cpu_per_request = (target.cpu_seconds() - cpu_before) / answered
+        print(f"  {name}: server CPU {cpu_per_request * 1e6:,.0f} us a request")
+    return {name: statistics.median(target_rates) for name, target_rates in rates.items()}
 
 
 def latencies(targets: dict, capacity: float, records: list[dict], texts: list[dict]) -> None:
-    ours = targets["laya"]
+    laya = targets["laya"]
     for size, rate in ((1, capacity / 2), (64, 200)):
         for name in ("no-op", "laya"):
             requests = targets[name].requests(batches(records[:12_800], size))
             tally = targets[name].open_loop(requests, rate, OPEN_SECONDS)
-            latency(f"{name}, {size} a request, open loop", tally)
-    minilm = dataclasses.replace(ours, model="text")
+            print_latency(f"{name}, {size} a request, open loop", tally)
+    minilm = dataclasses.replace(laya, model="text")
     requests = minilm.requests(batches(texts, 1))
     rate = per_second(minilm.closed_loop(requests, IN_FLIGHT, 3)) / 2
-    latency("MiniLM, at half of capacity", minilm.open_loop(requests, rate, OPEN_SECONDS))
+    print_latency("MiniLM, at half of capacity", minilm.open_loop(requests, rate, OPEN_SECONDS))
 
 
 def handle_calls(target: servers.Target, record: dict) -> None:
-    async def ask(whom: str) -> float:
+    async def measure(callee: str) -> float:
         async with target.connect() as call:
-            answer = await call(target.requests([[record | {"whom": whom}]])[0])
+            answer = await call(target.requests([[record | {"whom": callee}]])[0])
         return float(service_pb2.ModelInferResponse.FromString(answer).raw_output_contents[0][4:])
 
-    rounds = {whom: lambda whom=whom: asyncio.run(ask(whom)) for whom in ("no_op", "laya")}
-    report("ray: calls through a handle", take_turns(rounds, 5))
+    rounds = {name: lambda name=name: asyncio.run(measure(name)) for name in ("no_op", "laya")}
+    report("ray: calls through a handle", interleave(rounds, 5))
 
 
 def main(data: Path, work: Path) -> None:
@@ -82,9 +84,9 @@ def main(data: Path, work: Path) -> None:
     for platform in PLATFORMS:
         with servers.start(platform, work / "table", work / "text") as targets:
             handles = targets.pop("handles", None)
-            medians[platform] = own = throughput(platform, targets, records)
-            if "laya" in own:
-                latencies(targets, own["laya"], records, messages[:2000].to_dict("records"))
+            medians[platform] = rates = throughput(platform, targets, records)
+            if "laya" in rates:
+                latencies(targets, rates["laya"], records, messages[:2000].to_dict("records"))
             if handles:
                 handle_calls(handles, records[0])
     ratio = medians["ray"]["laya"] / medians["ray-default"]["tutorial"]

@@ -1,4 +1,4 @@
-"""`/v1/systemone` beside upstream's `laya-serve`, on one checkpoint with a MiniLM encoder."""
+"""`/v1/systemone` against upstream's `laya-serve`, on one checkpoint with a MiniLM encoder."""
 
 import asyncio
 import json
@@ -14,7 +14,7 @@ import aiohttp
 import numpy as np
 
 from benchmarks import streams
-from benchmarks.measure import report, run, take_turns
+from benchmarks.measure import interleave, report, run
 from laya_plugins import pack
 from laya_plugins.cli.options import On
 from laya_plugins.deploy.serve.plan import Command, Plan
@@ -27,13 +27,13 @@ ROUNDS = 4
 
 
 def checkpoint(folder: Path) -> Path:
-    """The head is untrained, which costs the same to run."""
+    """Write a checkpoint. Its head is untrained, which does not change how fast it runs."""
     import transformers
 
     if not folder.exists():
         parts = (
-            own.from_pretrained(ENCODER)
-            for own in (transformers.AutoModel, transformers.AutoTokenizer)
+            loader.from_pretrained(ENCODER)
+            for loader in (transformers.AutoModel, transformers.AutoTokenizer)
         )
         checkpoints.save(folder, *parts, head_layers=2)
     return folder
@@ -46,7 +46,7 @@ def upstream(source: Path, plan: Plan, _: Path) -> Command:
         "LAYA_EXTRA_MODELS": json.dumps({"minilm": str(source)}),
         "LAYA_MODELS": "minilm",
         "LAYA_DEFAULT_MODEL": "minilm",
-        "LAYA_MAX_CONCURRENT": "128",  # or it refuses all but 16
+        "LAYA_MAX_CONCURRENT": "128",  # the default rejects requests beyond 16
         "LAYA_LOG_LEVEL": "warning",
         "HF_HUB_OFFLINE": "1",
     }
@@ -55,7 +55,7 @@ def upstream(source: Path, plan: Plan, _: Path) -> Command:
 
 
 def traffic(texts: Iterator[str], repeated: float, random: np.random.Generator) -> list[str]:
-    """A repeat is of any earlier request of its round."""
+    """Return one round's texts, of which the share `repeated` repeat an earlier one."""
     repeats = set(1 + random.permutation(REQUESTS - 1)[: int(repeated * REQUESTS)])
     states: list[str] = []
     for number in range(REQUESTS):
@@ -83,15 +83,15 @@ def compare(urls: dict[str, str], texts: list[str]) -> None:
     """Each server gets the same requests."""
     sources = {name: (iter(texts), np.random.default_rng(0), Counter()) for name in urls}
 
-    def round_(name: str, callers: int, repeated: float) -> float:
+    def run_round(name: str, callers: int, repeated: float) -> float:
         fresh, random, statuses = sources[name]
         return asyncio.run(send(urls[name], traffic(fresh, repeated, random), callers, statuses))
 
     for callers in (16, 64):
         for repeated in (0, 0.5):
-            rounds = {name: partial(round_, name, callers, repeated) for name in urls}
-            report(f"{callers} callers, {repeated:.0%} repeated", take_turns(rounds, ROUNDS))
-    print("  statuses:", {name: dict(own[2]) for name, own in sources.items()})
+            rounds = {name: partial(run_round, name, callers, repeated) for name in urls}
+            report(f"{callers} callers, {repeated:.0%} repeated", interleave(rounds, ROUNDS))
+    print("  statuses:", {name: dict(source[2]) for name, source in sources.items()})
 
 
 def main(data: Path, work: Path) -> None:

@@ -19,7 +19,7 @@ WINDOW = 1000
 
 
 class Replay:
-    """The model's scores are worked out once, and looked up whenever the cache asks for them."""
+    """Replays traffic through a cache. Precomputed scores stand in for the model."""
 
     def __init__(self, folder: Path, traffic: pd.DataFrame, scores: np.ndarray) -> None:
         self._pipeline = build_pipeline(folder, SharedResources.offline(Settings()))
@@ -28,9 +28,9 @@ class Replay:
         assert len(self._batch.rows_to_score) == len(traffic)
         self._start, self._scores = self._batch.outcome.copy(), scores
 
-    def __call__(self, **keys: object) -> tuple[np.ndarray, np.ndarray]:
-        """For each record: whether it was a hit, and whether its action was changed."""
-        section = CacheSection(**{"mode": "similar", "bypass": "never", "seed": 0} | keys)
+    def __call__(self, **cache_options: object) -> tuple[np.ndarray, np.ndarray]:
+        """Return two boolean arrays: which records were hits, and which got another action."""
+        section = CacheSection(**{"mode": "similar", "bypass": "never", "seed": 0} | cache_options)
         cache, batch = self._pipeline.with_cache(section).cache, self._batch
         batch.outcome[:] = self._start
         for start in range(0, len(batch), BATCH):
@@ -58,15 +58,17 @@ def budgets(name: str, replay: Replay) -> None:
         )
 
 
-def abrupt(folder: Path, traffic: pd.DataFrame, scores: np.ndarray) -> None:
-    """The half of the records that the model is surest of comes first, then the other half."""
-    doubt = 1 - scores.max(axis=1)
-    order = np.argsort(doubt > np.median(doubt), kind="stable")
+def abrupt_shift(folder: Path, traffic: pd.DataFrame, scores: np.ndarray) -> None:
+    """Simulate a sudden shift: the model's most confident half of the records comes first."""
+    uncertainty = 1 - scores.max(axis=1)
+    order = np.argsort(uncertainty > np.median(uncertainty), kind="stable")
     replay, half = Replay(folder, traffic.iloc[order], scores[order]), len(order) // 2
     for budget in (0.001, 0.005):
         changed = np.array([replay(max_disagreement=budget, seed=seed)[1] for seed in SEEDS])
-        windows = np.array([np.convolve(own, np.ones(WINDOW), "valid") for own in changed])
-        # Recovered: from here on, the mean over seeds of the next window is within the budget.
+        windows = np.array(
+            [np.convolve(seed_changes, np.ones(WINDOW), "valid") for seed_changes in changed]
+        )
+        # The first window after the shift whose mean over the seeds is within the budget.
         recovered = int(np.argmax(windows.mean(axis=0)[half:] <= budget * WINDOW))
         print(
             f"  sorted, {budget:.1%}: worst {WINDOW:,}: {np.median(windows.max(axis=1)):.0f} "
@@ -81,7 +83,7 @@ def main(data: Path, work: Path) -> None:
         parts = streams.stream(data, work, name)
         budgets(name, Replay(*parts))
         if name in streams.TABLES:
-            abrupt(*parts)
+            abrupt_shift(*parts)
 
 
 if __name__ == "__main__":

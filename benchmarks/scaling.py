@@ -1,4 +1,4 @@
-"""Loading a bundle; and time and memory with ten times the rows, rules or trees."""
+"""A bundle's load time, and how time and memory grow with ten times the rows, rules or trees."""
 
 import gc
 import tracemalloc
@@ -7,12 +7,12 @@ from pathlib import Path
 import onnxruntime
 
 from benchmarks import streams, wide, workload
-from benchmarks.measure import rate, report, run, take_turns
+from benchmarks.measure import interleave, rate, report, run
 from laya_plugins import Runtime
 
 
 def peak_bytes(folder: Path, rows) -> int:
-    """Of Python and NumPy, in loading and deciding. ONNX Runtime's own are not seen."""
+    """Peak Python and NumPy memory while loading and deciding. It excludes ONNX Runtime's."""
     gc.collect()
     tracemalloc.start()
     Runtime.load(folder, threads=1).decide_many(rows)
@@ -21,17 +21,18 @@ def peak_bytes(folder: Path, rows) -> int:
     return peak
 
 
-def tenfold(what: str, small: tuple, large: tuple) -> None:
-    """Each is a folder, and rows to decide with it."""
-    cases = {"ten times": large, "once": small}  # so that a ratio of rates is one of times
+def tenfold(dimension: str, small: tuple, large: tuple) -> None:
+    """Compare two cases, each of which is a bundle's folder and the rows to decide with it."""
+    # With the large case as the baseline, the reported ratio is how many times longer it takes.
+    cases = {"ten times": large, "once": small}
     loads = {name: rate(Runtime.load, [folder]) for name, (folder, _) in cases.items()}
     decisions = {
         name: rate(Runtime.load(folder, threads=1).decide_many, [rows] * 3)
         for name, (folder, rows) in cases.items()
     }
-    report(f"Ten times the {what}: deciding", take_turns(decisions, 5))
+    report(f"Ten times the {dimension}: deciding", interleave(decisions, 5))
     if small[0] != large[0]:
-        report(f"Ten times the {what}: loading", take_turns(loads, 3))
+        report(f"Ten times the {dimension}: loading", interleave(loads, 3))
     print(f"  memory {peak_bytes(*large) / peak_bytes(*small):.1f}x", flush=True)
 
 
@@ -41,7 +42,7 @@ def main(data: Path, work: Path) -> None:
         "InferenceSession": rate(onnxruntime.InferenceSession, [work / "table/model.onnx"]),
         "Runtime.load": rate(Runtime.load, [work / "table"]),
     }
-    report("Loading 200 trees and 50 rules", take_turns(rounds))
+    report("Loading 200 trees and 50 rules", interleave(rounds))
 
     x, y = wide.table()
     model = streams.trees().fit(x[:2000], y[:2000])

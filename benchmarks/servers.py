@@ -1,4 +1,4 @@
-"""Each platform, started with a bundle and its peers, and the load to put on them."""
+"""Starts each platform with a bundle and its baselines, and sends load to them."""
 
 import asyncio
 import contextlib
@@ -86,7 +86,7 @@ def _triton_with_no_op(plan: Plan, folder: Path) -> Command:
 
 @contextlib.contextmanager
 def start(platform: str, *bundles: Path) -> Iterator[dict[str, Target]]:
-    """The platform's targets by name. The first bundle is named `table`."""
+    """Start a platform and yield its targets by name. The first bundle must be named `table`."""
     plan = Plan.private(*bundles)
     if platform == "ray-default":
         with launch(_ray("default"), plan) as server:
@@ -97,10 +97,10 @@ def start(platform: str, *bundles: Path) -> Iterator[dict[str, Target]]:
             yield {name: Target(server, "table", name) for name in names}
     elif platform == "bento":
         with (
-            launch(bento.command, plan) as ours,
+            launch(bento.command, plan) as laya,
             launch(_bento_no_op, Plan.private(*bundles)) as peer,
         ):
-            yield {"no-op": Target(peer, "table"), "laya": Target(ours, "table")}
+            yield {"no-op": Target(peer, "table"), "laya": Target(laya, "table")}
     else:
         with launch(_triton_with_no_op, plan) as server:
             yield {"no-op": Target(server, "no-op"), "laya": Target(server, "table")}

@@ -25,7 +25,7 @@ async def soak(server: Server, records: list[dict]) -> None:
         async def send(_: int) -> None:
             drawn = random.integers(len(records), size=RECORDS)
             await client.decide_many(
-                [records[at] | {"age": random.uniform(18, 90)} for at in drawn]
+                [records[index] | {"age": random.uniform(18, 90)} for index in drawn]
             )
 
         for minute in range(1, 11):

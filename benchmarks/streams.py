@@ -1,4 +1,4 @@
-"""Bundles trained on a share of each public data set, and the rest of it as traffic."""
+"""Trains a bundle on part of each public data set, and uses the rest as traffic."""
 
 from pathlib import Path
 
@@ -22,18 +22,21 @@ ENCODER = "Xenova/all-MiniLM-L6-v2"
 
 
 def read(data: Path, name: str) -> pd.DataFrame:
-    """Banking77 is grouped by label, so it is shuffled. `duration` leaks its table's label."""
+    """Read a data set, without the column `duration`, which leaks bank_marketing's label.
+
+    Banking77 is stored grouped by label, so it is shuffled.
+    """
     if name == "banking77":
         parts = [pd.read_csv(data / f"{name}_{part}.csv.gz") for part in ("train", "test")]
         return pd.concat(parts).sample(frac=1, random_state=0, ignore_index=True)
     return pd.read_csv(data / f"{name}.csv.gz").drop(columns="duration", errors="ignore")
 
 
-def with_cache(folder: Path, settings: dict | None = None, **keys: object) -> Runtime:
-    """The bundle with other keys in its `[cache]`, which is off unless they give a mode."""
+def with_cache(folder: Path, settings: dict | None = None, **cache_options: object) -> Runtime:
+    """Load a bundle with its `[cache]` section replaced. The mode defaults to "off"."""
     runtime = Runtime.load(folder, **settings or {})
     runtime._registry.current = runtime._current().with_cache(
-        CacheSection(**{"mode": "off"} | keys)
+        CacheSection(**{"mode": "off"} | cache_options)
     )
     return runtime
 
@@ -43,7 +46,7 @@ def trees() -> XGBClassifier:
 
 
 def embeddings(texts: pd.Series, file: Path) -> np.ndarray:
-    """By all-MiniLM-L6-v2, mean-pooled and normalised."""
+    """Embed texts with all-MiniLM-L6-v2, mean-pooled and normalised, and cache them in `file`."""
     if not file.exists():
         session = onnxruntime.InferenceSession(hf_hub_download(ENCODER, "onnx/model.onnx"))
         ids, _ = tokens.Tokenizer(Path(hf_hub_download(ENCODER, "tokenizer.json")), 512)(
@@ -51,15 +54,15 @@ def embeddings(texts: pd.Series, file: Path) -> np.ndarray:
         )
         sums = np.zeros((len(ids), 384), np.float32)
         for group in tokens.by_length(ids):
-            own, mask = tokens.pad([ids[at] for at in group])
-            given = {"input_ids": own, "attention_mask": mask, "token_type_ids": own * 0}
-            sums[group] = (session.run(None, given)[0] * mask[..., None]).sum(axis=1)
+            padded, mask = tokens.pad([ids[row] for row in group])
+            inputs = {"input_ids": padded, "attention_mask": mask, "token_type_ids": padded * 0}
+            sums[group] = (session.run(None, inputs)[0] * mask[..., None]).sum(axis=1)
         np.save(file, sums / np.linalg.norm(sums, axis=1, keepdims=True))
     return np.load(file)
 
 
 def stream(data: Path, work: Path, name: str) -> tuple[Path, pd.DataFrame, np.ndarray]:
-    """A bundle, its traffic, and the model's scores for that traffic."""
+    """Return a bundle's folder, its traffic, and the model's scores for that traffic."""
     frame, folder = read(data, name), work / name
     labels = pd.factorize(frame.pop("label"), sort=True)[0]
     if name in TEXTS:

@@ -1,4 +1,4 @@
-"""MiniLM on shuffled sms_spam : the bundle beside the bare encoder, which is given tokens."""
+"""MiniLM on shuffled sms_spam: the bundle against the bare encoder on pre-tokenized text."""
 
 from pathlib import Path
 
@@ -7,14 +7,14 @@ import onnxruntime
 import pandas as pd
 from sklearn.linear_model import LogisticRegression
 
-from benchmarks.measure import batches, rate, report, run, take_turns
+from benchmarks.measure import batches, interleave, rate, report, run
 from benchmarks.streams import ENCODER
 from laya_plugins import Runtime, pack
 from shared_core.models import tokens
 
 
 def build(frame: pd.DataFrame, folder: Path) -> None:
-    """Only its speed matters, so the head is fitted to noise. The cache is off."""
+    """Pack a text bundle with the cache off. Only speed matters, so the head is fitted to noise."""
     noise = np.random.default_rng(0).normal(size=(8, 384))
     head = LogisticRegression().fit(noise, ["ham", "spam"] * 4)
     pack(
@@ -39,12 +39,12 @@ def main(data: Path, work: Path) -> None:
 
     def encode(ids: list[list[int]]) -> None:
         matrix, mask = tokens.pad(ids)
-        given = {"input_ids": matrix, "attention_mask": mask, "token_type_ids": matrix * 0}
-        session.run(None, given)
+        inputs = {"input_ids": matrix, "attention_mask": mask, "token_type_ids": matrix * 0}
+        session.run(None, inputs)
 
     def grouped(ids: list[list[int]]) -> None:
         for group in tokens.by_length(ids):
-            encode([ids[at] for at in group])
+            encode([ids[row] for row in group])
 
     many = batches(frame[:256].to_dict("records"), 64)
     tokenized = [tokenize([record["text"] for record in batch])[0] for batch in many]
@@ -53,7 +53,7 @@ def main(data: Path, work: Path) -> None:
         "ONNX Runtime, padded to the longest": rate(encode, tokenized, 64),
         "decide_many": rate(runtime.decide_many, many, 64),
     }
-    report("MiniLM: batches of 64", take_turns(rounds, 5))
+    report("MiniLM: batches of 64", interleave(rounds, 5))
 
 
 if __name__ == "__main__":

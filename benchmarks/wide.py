@@ -1,4 +1,4 @@
-"""Bundles of 128 numbers and five classes, with 50 rules and a gate, beside their bare models."""
+"""Bundles of 128 numbers and five classes, with 50 rules and a gate, against their bare models."""
 
 import pickle
 from pathlib import Path
@@ -16,7 +16,7 @@ from sklearn.ensemble import RandomForestClassifier
 from sklearn.neural_network import MLPClassifier
 
 from benchmarks import streams, workload
-from benchmarks.measure import batches, rate, report, run, take_turns
+from benchmarks.measure import batches, interleave, rate, report, run
 from laya_plugins import Runtime
 
 WIDTH = 128
@@ -36,7 +36,7 @@ def table() -> tuple[np.ndarray, np.ndarray]:
 
 
 def export(model) -> bytes:
-    """By each library's usual converter, to plain tensors."""
+    """Convert to ONNX with each library's usual converter, with plain tensors as outputs."""
     types, library = [("X", FloatTensorType([None, WIDTH]))], type(model).__module__.split(".")[0]
     if library == "xgboost":
         graph = convert_xgboost(model, initial_types=types)
@@ -48,9 +48,9 @@ def export(model) -> bytes:
 
 
 def write(folder: Path, graph: bytes, rows: np.ndarray, rules: int = 50) -> Path:
-    """No rule forces an action, so that every record reaches the model."""
+    """Write a bundle in which no rule forces an action, so that every record reaches the model."""
     frame = pd.DataFrame(rows).add_prefix("x")
-    made = workload.make_rules(frame, rules, np.random.default_rng(0))
+    generated_rules = workload.make_rules(frame, rules, np.random.default_rng(0))
     manifest = {
         "format": 1,
         "name": "wide",
@@ -65,7 +65,9 @@ def write(folder: Path, graph: bytes, rows: np.ndarray, rules: int = 50) -> Path
     folder.mkdir(exist_ok=True)
     (folder / "model.onnx").write_bytes(graph)
     (folder / "laya.toml").write_text(tomli_w.dumps(manifest))
-    (folder / "rules.laya").write_text(workload.rules_text(made).replace("force", "forbid"))
+    (folder / "rules.laya").write_text(
+        workload.rules_text(generated_rules).replace("force", "forbid")
+    )
     return folder
 
 
@@ -78,7 +80,7 @@ def trained(name: str, work: Path):
 
 
 def native(model, threads: int):
-    """Each library's fastest way to predict."""
+    """Return the library's own fastest predict function, or None for the MLP."""
     if hasattr(model, "get_booster"):
         model.get_booster().set_param("nthread", threads)
         return model.get_booster().inplace_predict
@@ -102,19 +104,23 @@ def compare(name: str, work: Path, threads: int) -> None:
         "ONNX Runtime": rate(bare, rows[:1500, None]),
         "decide": rate(runtime.decide, rows[:1500]),
     }
-    report(f"{name}: one record, {threads} thread(s)", take_turns(rounds))
+    report(f"{name}: one record, {threads} thread(s)", interleave(rounds))
     many = batches(rows[: 4096 if native(model, threads) else None], 256)
     rounds = {
         "ONNX Runtime": rate(bare, many, 256),
-        **({"its own library": rate(own, many, 256)} if (own := native(model, threads)) else {}),
+        **(
+            {"its own library": rate(predict, many, 256)}
+            if (predict := native(model, threads))
+            else {}
+        ),
         "decide_many": rate(lambda batch: runtime.decide_many(batch).actions, many, 256),
     }
-    if not own:  # a network costs little enough for the rules to show
-        plain = Runtime.load(write(work / "wide", graph, rows, rules=0), threads=threads)
+    if not predict:  # the MLP is fast enough for the cost of the rules to show
+        without_rules = Runtime.load(write(work / "wide", graph, rows, rules=0), threads=threads)
         rounds["decide_many, no rules"] = rate(
-            lambda batch: plain.decide_many(batch).actions, many, 256
+            lambda batch: without_rules.decide_many(batch).actions, many, 256
         )
-    report(f"{name}: batches of 256, {threads} thread(s)", take_turns(rounds))
+    report(f"{name}: batches of 256, {threads} thread(s)", interleave(rounds))
 
 
 def main(data: Path, work: Path) -> None:

@@ -1,4 +1,4 @@
-"""A bundle made from a table: 200 XGBoost trees, seeded rules and a gate."""
+"""Builds the benchmarks' bundle from a table: 200 XGBoost trees, seeded rules and a gate."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -12,7 +12,7 @@ ACTIONS = ["allow", "block", "review"]
 
 @dataclass
 class Workload:
-    """What a bundle and its hand-written peer are both made from."""
+    """The features and rules that both the bundle and its hand-written baseline are built from."""
 
     numbers: list[str]
     categories: dict[str, list[str]]
@@ -25,7 +25,7 @@ class Workload:
 
 
 def bank_marketing(data: Path) -> pd.DataFrame:
-    """`duration` is dropped, since it leaks the label."""
+    """Read the data set without the column `duration`, which leaks the label."""
     frame = pd.read_csv(data / "bank_marketing.csv.gz").drop(columns="duration")
     return frame.assign(label=frame["label"] == "yes")
 

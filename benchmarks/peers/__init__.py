@@ -1,1 +1,1 @@
-"""What the served bundle is compared with, on each platform."""
+"""The baselines that the served bundle is compared with on each platform."""

@@ -1,4 +1,4 @@
-"""The same gRPC server in the same kind of worker, answering without looking."""
+"""A no-op baseline: our gRPC server and BentoML worker, returning a fixed response."""
 
 import bentoml
 

@@ -15,7 +15,7 @@ from shared_core.api.settings import Settings
 
 @serve.deployment
 class Tutorial:
-    """Where Ray's batching tutorial leads: `@serve.batch(max_batch_size=4)` around the glue."""
+    """The result of following Ray's batching tutorial: `@serve.batch` around the glue."""
 
     def __init__(self, bundle: str, tuned: bool) -> None:
         self.glue = Glue(Path(bundle))
@@ -45,7 +45,7 @@ class NoOp:
 
 @serve.deployment
 class Handles:
-    """Calls a deployment through its handle for a second, and answers with the calls a second."""
+    """Calls a deployment through its handle for one second, and returns the calls per second."""
 
     def __init__(self, **handles) -> None:
         self.handles = handles

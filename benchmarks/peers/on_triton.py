@@ -1,4 +1,4 @@
-"""A `model.py` that answers without looking."""
+"""A no-op baseline: a `model.py` that returns a fixed response."""
 
 import numpy as np
 import triton_python_backend_utils as triton

@@ -8,7 +8,7 @@ from laya_plugins.demo.bundle import build
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """One worker runs these, a server at a time, while the other runs the rest."""
+    """Run the platform tests on one xdist worker, so that only one server runs at a time."""
     for item in items:
         if Path(__file__).parent in item.path.parents:
             item.add_marker(pytest.mark.platform)
@@ -17,12 +17,12 @@ def pytest_collection_modifyitems(items):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
-    """A failure shows what its server last said, which is gone once the server stops."""
+    """Attach the end of the server's log to a failure, before shutdown deletes the log."""
     report = yield
     log = getattr(item.funcargs.get("server"), "_log", None)
     if report.failed and log and not log.closed:
-        said = Path(log.name).read_text(errors="replace")
-        report.sections.append(("The server's log", said[-3000:]))
+        output = Path(log.name).read_text(errors="replace")
+        report.sections.append(("The server's log", output[-3000:]))
     return report
 
 

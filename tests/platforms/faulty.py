@@ -1,4 +1,8 @@
-"""A Python model with two rungs, whose first does what a file says, in whatever process it is."""
+"""A Python model with two rungs, for injecting faults from another process.
+
+Write "raise", "nan", "hang" or "slow" to the control file to break the first rung, or "heavy" to
+slow down both.
+"""
 
 import time
 from pathlib import Path
@@ -7,6 +11,7 @@ import numpy as np
 
 
 def parts(control):
+    """Return the arguments of `bundles.write` for a bundle with this model and control file."""
     return {
         "model": {"path": None, "factory": f"{__name__}:load"},
         "cache": {"mode": "off"},
@@ -19,7 +24,7 @@ class Model:
         self.control, self.is_first = control, is_first
 
     def fault(self):
-        """Both rungs are heavy together, so that neither is a way out."""
+        """Return this rung's fault. "heavy" affects both rungs, so failing over does not help."""
         try:
             fault = self.control.read_text()
         except FileNotFoundError:

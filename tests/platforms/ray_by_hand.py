@@ -1,4 +1,4 @@
-"""A local Ray on its default settings, to which the real `serve run` deploys. Run as a script."""
+"""A script that starts a local Ray with default settings, and deploys to it with `serve run`."""
 
 import json
 import os

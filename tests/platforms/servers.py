@@ -1,4 +1,4 @@
-"""Starting each platform for real, and calling it with stock tritonclient."""
+"""Starts each real platform for the tests, and builds inputs for the stock tritonclient."""
 
 import asyncio
 import contextlib
@@ -37,8 +37,8 @@ def need(platform):
     if platform == "triton" and not shutil.which("tritonserver"):
         try:
             triton_wheel._check_machine()
-        except LaunchError as obstacle:
-            (pytest.fail if os.environ.get("CI") else pytest.skip)(str(obstacle))
+        except LaunchError as error:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
 
 
 def serve(platform, plan):
@@ -67,12 +67,12 @@ def _in_process(plan):
 
 
 def tensor(name, data):
-    """An input of stock tritonclient, from records or an array."""
+    """Build a tritonclient input from a list of records or an array."""
     if isinstance(data, list):
         texts = [r if isinstance(r, bytes) else json.dumps(r).encode() for r in data]
         data = np.array(texts, object).reshape(-1, 1)
-    made = triton.InferInput(name, data.shape, triton.np_to_triton_dtype(data.dtype))
-    return made.set_data_from_numpy(data)
+    infer_input = triton.InferInput(name, data.shape, triton.np_to_triton_dtype(data.dtype))
+    return infer_input.set_data_from_numpy(data)
 
 
 def details(result):
@@ -80,5 +80,5 @@ def details(result):
 
 
 def batch_of(decision):
-    """An id is its batch's, and then its row there."""
+    """Return the batch part of a decision's id, which has the form `<batch>-<row>`."""
     return decision.id.rpartition("-")[0]

@@ -17,7 +17,7 @@ from tests.bundles import essence
 from tests.platforms.servers import EXAMPLES, PROGRAM
 
 
-def test_5000_calls_through_depends_lose_none(phishing):
+def test_none_of_5000_calls_through_depends_is_lost(phishing):
     folder, records = phishing
     pages = [records[n % 500] | {"url": "https://example.com/"} for n in range(5000)]
     pages[77] = {"url": "https://example.com/"}

@@ -13,13 +13,13 @@ from tests.platforms import faulty
 from tests.platforms.servers import serve
 from tests.waiting import until
 
-ONE = {"amount": 1}
+RECORD = {"amount": 1}
 
 
-def test_calls_are_shared_among_servers_and_go_on_when_one_ends(bundle):
+def test_calls_are_balanced_across_servers_and_survive_one_stopping(bundle):
     async def versions(addresses):
         async with AsyncClient(addresses) as client:
-            return {(await client.decide(ONE)).version for _ in range(6)}
+            return {(await client.decide(RECORD)).version for _ in range(6)}
 
     with (
         serve("in-process", Plan.private(bundle(version="a"))) as first,
@@ -28,13 +28,13 @@ def test_calls_are_shared_among_servers_and_go_on_when_one_ends(bundle):
         second = stack.enter_context(serve("in-process", Plan.private(bundle(version="b"))))
         addresses = [first.address, second.address]
         with Client(addresses, retries=1) as client:
-            assert {client.decide(ONE).version for _ in range(6)} == {"a", "b"}
+            assert {client.decide(RECORD).version for _ in range(6)} == {"a", "b"}
             stack.close()
-            assert {client.decide(ONE).version for _ in range(6)} == {"a"}
+            assert {client.decide(RECORD).version for _ in range(6)} == {"a"}
         assert asyncio.run(versions(addresses)) == {"a"}
 
 
-def test_what_is_retried_and_for_how_long(bundle, monkeypatch):
+def test_invalid_input_is_not_retried_and_unavailable_backs_off_exponentially(bundle, monkeypatch):
     pauses = []
     monkeypatch.setattr("laya_plugins.client.clients.time", type("", (), {"sleep": pauses.append}))
     with (
@@ -45,24 +45,24 @@ def test_what_is_retried_and_for_how_long(bundle, monkeypatch):
         client.decide({})
     assert pauses == []
     with Client(f"127.0.0.1:{free_port()}", retries=4) as client, pytest.raises(Unavailable):
-        client.decide(ONE)
+        client.decide(RECORD)
     assert [0.02 * 2**n <= pause <= 0.04 * 2**n for n, pause in enumerate(pauses)] == [True] * 4
 
 
-def test_no_pause_passes_the_deadline():
-    attempts = retries.RetryState(retries.ServerPool(["a"], 5), timeout=0.01)
-    attempts.next()
+def test_a_backoff_past_the_deadline_raises_instead():
+    retry = retries.RetryState(retries.ServerPool(["a"], 5), timeout=0.01)
+    retry.next_attempt()
     with pytest.raises(Overloaded):
-        attempts.backoff_after(Overloaded("full"))
+        retry.backoff_after(Overloaded("full"))
 
 
 def test_shutdown_waits_for_calls_in_flight(bundle, tmp_path, monkeypatch):
     plan = Plan.private(bundle(**faulty.parts(tmp_path / "fault")), model=f"{faulty.__name__}:load")
     with ThreadPoolExecutor(1) as pool:
         with serve("in-process", plan) as server:
-            client, asked = Client(server.address, retries=0), []
-            monkeypatch.setattr(faulty.Model, "fault", lambda _: asked.append(1) or "heavy")
+            client, model_calls = Client(server.address, retries=0), []
+            monkeypatch.setattr(faulty.Model, "fault", lambda _: model_calls.append(1) or "heavy")
             call = pool.submit(client.decide_many, [{"amount": n} for n in range(100)])
-            until(lambda: asked)
+            until(lambda: model_calls)
         assert call.result().actions == ["allow"] * 100
     client.close()

@@ -1,4 +1,4 @@
-"""What `export ray` writes, on a real cluster of two nodes."""
+"""Runs the output of `export ray` on a real cluster of two nodes."""
 
 import http.server
 import io
@@ -24,7 +24,7 @@ from tests.waiting import until
 
 @pytest.fixture
 def store(tmp_path):
-    """The URI of `tmp_path`."""
+    """Serve `tmp_path` over HTTP, and yield its URL."""
     handler = partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -46,45 +46,49 @@ def test_a_rolling_update_and_a_dead_node_fail_no_caller(bundle, tmp_path, store
     def platform(plan, folder):
         script = Path(__file__).with_name("ray_cluster.py")
         arguments = list(map(str, [sys.executable, script, folder, *projects]))
-        to_both = {"RAY_SERVE_PROXY_PREFER_LOCAL_NODE_ROUTING": "0"}
+        route_to_both_nodes = {"RAY_SERVE_PROXY_PREFER_LOCAL_NODE_ROUTING": "0"}
         return Command(
-            arguments, ray.local_environment(folder) | to_both, (folder / "started").exists
+            arguments,
+            ray.local_environment(folder) | route_to_both_nodes,
+            (folder / "started").exists,
         )
 
-    answers, stop, flat_out = [], threading.Event(), threading.Event()
+    answers, stop, full_speed = [], threading.Event(), threading.Event()
 
     def call():
         with Client(server.address, "payments", timeout=90) as client:
-            while not stop.wait(0 if flat_out.is_set() else 0.15):  # replicas need cores to start
+            while not stop.wait(0 if full_speed.is_set() else 0.15):  # replicas need cores to start
                 answers.append(client.decide({"amount": 1}))
 
     def wait_for(condition):
         until(lambda: server.check() or condition() or any(c.done() for c in callers), 120)
         assert [caller.exception() for caller in callers if caller.done()] == []
 
-    def latest(version):
-        """The processes that gave the last answers, if all of those are of this version."""
-        own = answers[-60:]
-        return {d.id.split("-")[0] for d in own} if {d.version for d in own} == {version} else ()
+    def processes_serving(version):
+        """Return the processes behind the last 60 answers, if all have this version."""
+        recent = answers[-60:]
+        return (
+            {d.id.split("-")[0] for d in recent} if {d.version for d in recent} == {version} else ()
+        )
 
     with launch(platform, plan) as server, ThreadPoolExecutor(4) as pool:
         folder, callers = Path(server._log.name).parent, [pool.submit(call) for _ in range(4)]
         try:
-            wait_for(lambda: len(latest("v1")) == 2)
+            wait_for(lambda: len(processes_serving("v1")) == 2)
             (folder / "update").touch()
-            wait_for(lambda: (folder / "updated").exists() and len(latest("v2")) == 2)
-            flat_out.set()
+            wait_for(lambda: (folder / "updated").exists() and len(processes_serving("v2")) == 2)
+            full_speed.set()
             (folder / "kill").touch()
             wait_for((folder / "killed").exists)
             before = len(answers)
-            wait_for(lambda: len(answers) > before + 300 and len(latest("v2")) == 1)
+            wait_for(lambda: len(answers) > before + 300 and len(processes_serving("v2")) == 1)
         finally:
             stop.set()
     assert [caller.exception() for caller in callers] == [None] * 4
     assert {decision.action for decision in answers} == {"allow"}
 
 
-def test_the_rayservice(bundle, tmp_path):
+def test_the_exported_rayservice_follows_the_flags(bundle, tmp_path):
     flags = ["--min-replicas", 3, "--max-replicas", 9, "--gpus", 0.5, "--image", "ours:1"]
     assert run("export", "ray", bundle(name="支付: v"), tmp_path / "out", *flags).exit_code == 0
     service, grpc = yaml.safe_load_all((tmp_path / "out/rayservice.yaml").read_text())
@@ -107,15 +111,15 @@ def test_the_rayservice(bundle, tmp_path):
     assert f"COPY {copy}/" in (tmp_path / "out/Dockerfile").read_text()
 
 
-def test_what_is_not_a_zipped_bundle(store, tmp_path):
-    arrivals = bundle_transfer.UnpackedBundles()
+def test_bad_archives_are_rejected_or_kept_inside_the_temporary_folder(store, tmp_path):
+    unpacked = bundle_transfer.UnpackedBundles()
     with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
         archive.writestr("../../laya.toml/x/y", "")
     (tmp_path / "odd.zip").write_bytes(file.getvalue())
     (tmp_path / "text.zip").write_text("no")
     for name in ("absent.zip?signature=secret", "text.zip"):
-        with pytest.raises(BundleError, match="cannot be fetched as a zipped bundle") as refusal:
-            arrivals.folder(f"{store}/{name}")
-        assert "secret" not in str(refusal.value)
-    assert arrivals.folder(f"{store}/odd.zip").is_relative_to(arrivals._temp_dir.name)
-    arrivals.close()
+        with pytest.raises(BundleError, match="cannot be fetched as a zipped bundle") as caught:
+            unpacked.folder(f"{store}/{name}")
+        assert "secret" not in str(caught.value)
+    assert unpacked.folder(f"{store}/odd.zip").is_relative_to(unpacked._temp_dir.name)
+    unpacked.close()

@@ -19,7 +19,7 @@ from tests.platforms.servers import EXAMPLES, ROOT
 from tests.waiting import until
 
 
-def by_hand(*commands):
+def with_serve_run(*commands):
     def platform(plan, folder):
         arguments = [sys.executable, str(ROOT / "tests/platforms/ray_by_hand.py"), str(folder)]
         environment = ray.local_environment(folder) | {"PYTHONPATH": str(EXAMPLES)}
@@ -42,14 +42,18 @@ def server(phishing, tmp_path_factory):
     config = yaml.safe_load((EXAMPLES / "serve.yaml").read_text())
     config["http_options"]["port"] = plan.http_port
     config["grpc_options"]["port"] = plan.settings.grpc_port
-    ready = config["applications"][0]
-    ready["args"]["bundle"] = [str(phishing[0])]
-    free = {"deployments": [{"name": "LayaDeployment", "ray_actor_options": {"num_cpus": 0}}]}
-    ready |= free
-    for name, more in {
+    base_app = config["applications"][0]
+    base_app["args"]["bundle"] = [str(phishing[0])]
+    no_cpu_reserved = {
+        "deployments": [{"name": "LayaDeployment", "ray_actor_options": {"num_cpus": 0}}]
+    }
+    base_app |= no_cpu_reserved
+    for name, overrides in {
         "routed": {
             "args": {"bundle": tenants, "route_by": "tenant.name"},
-            "deployments": [free["deployments"][0] | {"user_config": {"bundle": str(newer)}}],
+            "deployments": [
+                no_cpu_reserved["deployments"][0] | {"user_config": {"bundle": str(newer)}}
+            ],
         },
         "graph": {"import_path": "ray_graph:app", "args": {"bundle": str(phishing[0])}},
         "embedded": {
@@ -58,9 +62,11 @@ def server(phishing, tmp_path_factory):
             "deployments": [],
         },
     }.items():
-        config["applications"].append(ready | {"name": name, "route_prefix": f"/{name}"} | more)
+        config["applications"].append(
+            base_app | {"name": name, "route_prefix": f"/{name}"} | overrides
+        )
     (root / "serve.yaml").write_text(yaml.safe_dump(config))
-    with launch(by_hand(str(root / "serve.yaml")), plan) as running:
+    with launch(with_serve_run(str(root / "serve.yaml")), plan) as running:
         running.config = root / "serve.yaml"
         yield running
 
@@ -74,7 +80,7 @@ def test_a_proxy_does_not_load_the_runtime():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
-def test_a_config_file(server, phishing):
+def test_a_config_file_serves_grpc_and_http(server, phishing):
     folder, records = phishing
     expected = list(map(essence, Runtime.load(folder).decide_many(records)))
     with connect(server, "laya", "phishing") as client:
@@ -98,14 +104,14 @@ def test_route_by(server):
             client.decide_many([records[0], records[5]])
     assert decisions.actions == ["allow", "block", None, "allow", None, None]
     assert [decision.version for decision in decisions[:2]] == ["north 2", "south"], (
-        "as `user_config` has it"
+        "`user_config` replaced the bundle north"
     )
     assert decisions[5].error.startswith("[InvalidInput] row 5:")
     assert decisions.probabilities[[0, 1, 3], 0] == pytest.approx([0.9, 0.1, 0.9])
 
 
 @pytest.mark.parametrize("application", ["graph", "embedded"])
-def test_the_examples_that_enrich(server, phishing, application):
+def test_the_examples_enrich_records_before_deciding(server, phishing, application):
     folder, records = phishing
     page = {k: v for k, v in records[0].items() if k != "https"} | {"url": "http://10.1.2.3/login"}
     expected = essence(Runtime.load(folder).decide(page | {"https": 0, "ip_in_url": True}))
@@ -120,8 +126,8 @@ def test_the_examples_that_enrich(server, phishing, application):
             client.decide({})
     with httpx.Client(base_url=server.url, trust_env=False) as http:
         assert essence(http.post(f"/{application}", json=page).json()) == expected
-        refusal = http.post(f"/{application}", json={})
-    assert (refusal.status_code, refusal.json()["error"][:21]) == (422, "[InvalidInput] row 0:")
+        rejected = http.post(f"/{application}", json={})
+    assert (rejected.status_code, rejected.json()["error"][:21]) == (422, "[InvalidInput] row 0:")
 
 
 def test_a_new_user_config_reloads_the_replica_in_place(server, bundle):

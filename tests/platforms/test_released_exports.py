@@ -1,4 +1,4 @@
-"""Projects exported by release 5216ed1 still serve, on this code. Their wheels are left out."""
+"""Projects exported by release 5216ed1 still serve with this code. The samples omit the wheels."""
 
 import shutil
 
@@ -11,7 +11,7 @@ from laya_plugins.deploy.serve.plan import Plan
 from laya_plugins.deploy.serve.server import launch
 from tests.bundles import SAMPLES
 from tests.platforms.servers import need
-from tests.platforms.test_ray import by_hand
+from tests.platforms.test_ray import with_serve_run
 
 EXPORTS = SAMPLES / "exports-5216ed1"
 
@@ -27,7 +27,7 @@ def on_bento(plan, folder):
 
 
 def on_ray(plan, folder):
-    """Only the ports, the bundle's place and the number of replicas are changed."""
+    """Only the ports, the bundle's path and the number of replicas are changed."""
     config = yaml.safe_load((EXPORTS / "ray/serve.yaml").read_text())
     config["http_options"]["port"] = plan.http_port
     config["grpc_options"]["port"] = plan.settings.grpc_port
@@ -35,7 +35,7 @@ def on_ray(plan, folder):
     application["args"]["bundle"] = [str(EXPORTS / "ray" / application["args"]["bundle"][0])]
     application["deployments"][0]["autoscaling_config"]["min_replicas"] = 1
     (folder / "serve.yaml").write_text(yaml.safe_dump(config))
-    return by_hand(str(folder / "serve.yaml"))(plan, folder)
+    return with_serve_run(str(folder / "serve.yaml"))(plan, folder)
 
 
 @pytest.mark.parametrize("platform", [on_triton, on_bento, on_ray])

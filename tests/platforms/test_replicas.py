@@ -1,4 +1,4 @@
-"""Replicas on two platforms that share one real Redis, which is then killed under them."""
+"""Replicas on two platforms share one real Redis, which is killed while they serve."""
 
 import itertools
 import json
@@ -14,40 +14,42 @@ from tests.platforms.servers import serve
 from tests.waiting import until
 
 
-def test_they_share_hits_and_counts_and_outlive_redis(bundle, redis, tmp_path):
+def test_replicas_share_hits_and_counts_and_survive_a_redis_outage(bundle, redis, tmp_path):
     folder, trace = bundle(**PARTS, cache={"bypass": "never"}), tmp_path / "trace"
     settings = redis.settings | {"trace_dir": trace, "snapshot_dir": tmp_path / "snapshots"}
     with (
         serve("bento", Plan.private(folder, **settings)) as first,
         serve("triton", Plan.private(folder, **settings)) as second,
-        Client(first.address, "payments", retries=0, timeout=60) as one,
-        Client(second.address, "payments", retries=0, timeout=60) as other,
+        Client(first.address, "payments", retries=0, timeout=60) as bento_client,
+        Client(second.address, "payments", retries=0, timeout=60) as triton_client,
         ThreadPoolExecutor(8) as pool,
     ):
-        assert one.decide(login("a", amount=42)).source == "model"
+        assert bento_client.decide(login("a", amount=42)).source == "model"
         until(lambda: redis.client.keys("laya:scores:*"))
-        assert other.decide(login("b", amount=42)).source == "exact"
+        assert triton_client.decide(login("b", amount=42)).source == "exact"
 
         def send(records):
-            clients = itertools.cycle([one, other])
+            clients = itertools.cycle([bento_client, triton_client])
             return pool.map(Client.decide, clients, records)
 
         records = [login(f"busy{n // 100}") for n in range(400)]
         actions = Counter(decision.action for decision in send(records + records[::-7]))
-        assert actions["allow"] == 4 * 3 + sum(own.action == "allow" for own in send(records[::-7]))
+        assert actions["allow"] == 4 * 3 + sum(
+            decision.action == "allow" for decision in send(records[::-7])
+        )
 
-        def load():
+        def send_load():
             return send([login(os.urandom(4).hex(), amount=n / 7) for n in range(200)])
 
-        during = load()
-        assert not next(during).flags
+        in_flight = send_load()
+        assert not next(in_flight).flags
         redis.kill()
-        assert len(list(during)) == 199
-        assert one.decide(login("c")).rules == ("many",), "if_missing decided"
-        during = load()
+        assert len(list(in_flight)) == 199
+        assert bento_client.decide(login("c")).rules == ("many",), "if_missing decided"
+        in_flight = send_load()
         redis.start()
-        assert len(list(during)) == 200
-        until(lambda: not any(decision.flags for decision in load()))
+        assert len(list(in_flight)) == 200
+        until(lambda: not any(decision.flags for decision in send_load()))
 
     counts = defaultdict(set)
     for file in trace.glob("trace-*"):
@@ -56,7 +58,9 @@ def test_they_share_hits_and_counts_and_outlive_redis(bundle, redis, tmp_path):
                 counts[entry["ids"]["user"]].add(
                     (entry["counts"]["logins[60m]"], entry["ids"]["event"])
                 )
-    assert [sorted(n for n, _ in own) for own in counts.values()] == [list(range(1, 101))] * 4
+    assert [sorted(n for n, _ in user_counts) for user_counts in counts.values()] == [
+        list(range(1, 101))
+    ] * 4
     audit = report("audit", "verify", trace, "--sealed")
     assert (audit["passed"], audit["decided_again"]["same"]) == (True, audit["decisions"])
     assert (tmp_path / "snapshots/payments.npz").exists()

@@ -24,7 +24,7 @@ from laya_plugins.deploy.serve.server import launch
 from tests.commands import report
 from tests.platforms.certificates import self_signed
 from tests.platforms.servers import EXAMPLES, PROGRAM, need, serve
-from tests.platforms.test_ray import by_hand
+from tests.platforms.test_ray import with_serve_run
 from tests.waiting import until
 
 PLATFORMS = ["ray", "bento", "triton"]
@@ -38,12 +38,12 @@ def serving(platform, bundle, *flags):
     command = [PROGRAM, "serve", str(bundle), "--on", platform, *ports, *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
-            said = ""
-            while "Serving phishing" not in said:
+            output = ""
+            while "Serving phishing" not in output:
                 line = process.stderr.readline()
-                assert line, said
-                said += line
-            yield process, f"127.0.0.1:{port}", said
+                assert line, output
+                output += line
+            yield process, f"127.0.0.1:{port}", output
         finally:
             process.terminate()
             process.communicate(timeout=60)
@@ -63,9 +63,11 @@ def run_stock_client(address):
     )
 
 
-def kill_a_replica_under_load(family, address, record):
-    """No caller sees a failure. The replica to kill is one that has answered them."""
-    replicas = [p for p in alive(family) if re.search("ServeReplica|worker", " ".join(p.cmdline()))]
+def kill_a_replica_under_load(descendants, address, record):
+    """Kill the busiest replica while callers are active, and check that none sees an error."""
+    replicas = [
+        p for p in alive(descendants) if re.search("ServeReplica|worker", " ".join(p.cmdline()))
+    ]
     replicas = [p for p in replicas if any("onnxruntime" in m.path for m in p.memory_maps())]
     assert len(replicas) == 2
     answered, stop = [], threading.Event()
@@ -88,10 +90,12 @@ def kill_a_replica_under_load(family, address, record):
 
 
 @pytest.mark.parametrize("platform", PLATFORMS)
-def test_two_replicas_serve_and_sigterm_leaves_nothing(platform, phishing, tmp_path, monkeypatch):
+def test_two_replicas_serve_and_sigterm_leaves_no_process_behind(
+    platform, phishing, tmp_path, monkeypatch
+):
     monkeypatch.setenv("LAYA_PLUGINS_TRACE_DIR", str(tmp_path))
     before = shared_memory()
-    with serving(platform, phishing[0], "--replicas", "2") as (process, address, said):
+    with serving(platform, phishing[0], "--replicas", "2") as (process, address, output):
         assert run_stock_client(address).startswith("block because of ['no_https'")
         processes = set()
         for _ in range(300):
@@ -101,22 +105,27 @@ def test_two_replicas_serve_and_sigterm_leaves_nothing(platform, phishing, tmp_p
                 break
         assert len(processes) == 2
 
-        family = psutil.Process(process.pid).children(recursive=True)
+        descendants = psutil.Process(process.pid).children(recursive=True)
         listening = {
-            c.laddr.ip for p in alive(family) for c in p.net_connections() if c.status == "LISTEN"
+            c.laddr.ip
+            for p in alive(descendants)
+            for c in p.net_connections()
+            if c.status == "LISTEN"
         }
         if platform == "ray":
-            assert "listen on every interface" in said
+            assert "listen on every interface" in output
         else:
             assert listening <= {"127.0.0.1", "::ffff:127.0.0.1"}
-        if platform != "triton":  # which does not replace a backend: see the next test
-            kill_a_replica_under_load(family, address, phishing[1][0])
-            family += psutil.Process(process.pid).children(recursive=True)
+        if platform != "triton":  # Triton does not restart a dead backend: see the next test
+            kill_a_replica_under_load(descendants, address, phishing[1][0])
+            descendants += psutil.Process(process.pid).children(recursive=True)
         process.send_signal(signal.SIGTERM)
         process.communicate(timeout=60)
-    assert (process.returncode, alive(family), shared_memory() - before) == (0, [], set())
+    assert (process.returncode, alive(descendants), shared_memory() - before) == (0, [], set())
     audit = report("audit", "verify", tmp_path)
-    assert (audit["passed"], audit["unsealed"]) == (True, int(platform != "triton")), "the killed"
+    assert (audit["passed"], audit["unsealed"]) == (True, int(platform != "triton")), (
+        "only the killed replica leaves its trace unsealed"
+    )
     assert audit["files"] >= 2
     assert len((tmp_path / "history.jsonl").read_text().splitlines()) == 1
 
@@ -124,11 +133,11 @@ def test_two_replicas_serve_and_sigterm_leaves_nothing(platform, phishing, tmp_p
 def test_serve_ends_when_tritons_backend_dies(phishing):
     before = shared_memory()
     with serving("triton", phishing[0]) as (process, _, _):
-        family = psutil.Process(process.pid).children(recursive=True)
-        next(p for p in family if "python_backend_stub" in p.exe()).kill()
-        _, said = process.communicate(timeout=90)
-    assert "triton_python_backend_stub died" in said
-    assert (process.returncode, alive(family), shared_memory() - before) == (1, [], set())
+        descendants = psutil.Process(process.pid).children(recursive=True)
+        next(p for p in descendants if "python_backend_stub" in p.exe()).kill()
+        _, output = process.communicate(timeout=90)
+    assert "triton_python_backend_stub died" in output
+    assert (process.returncode, alive(descendants), shared_memory() - before) == (1, [], set())
 
 
 @pytest.mark.parametrize("platform", PLATFORMS)
@@ -145,7 +154,9 @@ def test_serve_run_with_an_import_path_has_http_and_grpc(phishing):
         if probe.connect_ex(("127.0.0.1", 8000)) == 0 and not os.environ.get("CI"):
             pytest.skip("`serve run` takes port 8000, which is in use")
     folder, records = phishing
-    with launch(by_hand(f"ray_deployment:build_app|bundle={folder}"), Plan.private()) as server:
+    with launch(
+        with_serve_run(f"ray_deployment:build_app|bundle={folder}"), Plan.private()
+    ) as server:
         assert run_stock_client(server.address).startswith("block")
         response = httpx.post(
             "http://127.0.0.1:8000/v1/decide", json={"records": records}, trust_env=False
@@ -162,9 +173,9 @@ def test_tls(platform, phishing, tmp_path):
     with serve(platform, plan) as server:
         with Client(server.address, "phishing", tls=trust) as client:
             assert client.decide(records[0]).action == "allow"
-        for untrusting in (False, True):
+        for tls in (False, True):
             with (
-                Client(server.address, "phishing", tls=untrusting) as client,
+                Client(server.address, "phishing", tls=tls) as client,
                 pytest.raises(Unavailable),
             ):
                 client.decide(records[0])

@@ -66,7 +66,7 @@ def server(tmp_path_factory):
 
 
 @pytest.mark.parametrize("model", ["ensemble", "bls"])
-def test_as_a_step_of_another_model(server, model):
+def test_a_bundle_works_as_a_step_of_another_model(server, model):
     with triton.InferenceServerClient(server.address) as stock:
         result = stock.infer(model, [tensor("in", [{"amount": 1}, {"amount": 500}])])
         with pytest.raises(triton.InferenceServerException, match=r"\[InvalidInput\]"):

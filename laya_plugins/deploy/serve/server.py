@@ -119,7 +119,7 @@ def launch(platform: Platform, plan: Plan, *, quiet: bool = True) -> Iterator[Se
     """
     _check_ports(plan)
     with contextlib.ExitStack() as stack:
-        # Use /tmp, because TMPDIR can be too long a path for the Unix sockets that platforms create.
+        # Use /tmp, because TMPDIR can be too long a path for the platforms' Unix sockets.
         scratch = tempfile.TemporaryDirectory(
             prefix="laya-", dir="/tmp", ignore_cleanup_errors=True
         )

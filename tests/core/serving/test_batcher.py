@@ -13,6 +13,8 @@ from tests.platforms import faulty
 
 
 def together(runtime, requests, errors="raise"):
+    """Send the requests concurrently through one batcher, and return each result or exception."""
+
     async def send():
         endpoint = Endpoint(Service([runtime]))
         calls = [endpoint.decide_many(records, None, errors) for records in requests]
@@ -41,7 +43,7 @@ def test_rows_are_numbered_within_each_request(load):
     assert answers[1][1].error.startswith("[InvalidInput] row 1:")
 
 
-def test_case_18_batches_count_rows(load):
+def test_case_18_batch_limits_count_rows_and_not_requests(load):
     runtime = load({"batch_rows": 64})
     calls = spy(runtime)
     answers = together(
@@ -52,28 +54,28 @@ def test_case_18_batches_count_rows(load):
     assert calls == [64, 36] + [64] * 64
 
 
-def test_a_full_queue_refuses_at_once(load):
+def test_a_full_queue_rejects_a_request_immediately(load):
     answers = together(load({"max_queue_rows": 10}), [request(0, 6), request(0, 6), request(0, 4)])
     assert [isinstance(answer, Overloaded) for answer in answers] == [False, True, False]
 
 
-def test_a_request_whose_caller_has_gone_is_dropped(load):
+def test_a_cancelled_request_is_dropped(load):
     runtime = load()
     calls = spy(runtime)
 
     async def send():
         endpoint = Endpoint(Service([runtime]))
-        gone, kept = (
+        cancelled, remaining = (
             asyncio.create_task(endpoint.decide_many(request(n), None, "raise")) for n in (1, 2)
         )
         await asyncio.sleep(0)
-        gone.cancel()
-        return await kept
+        cancelled.cancel()
+        return await remaining
 
     assert (asyncio.run(send()).actions, calls) == (["allow"], [1])
 
 
-def test_an_unforeseen_fault_stays_with_its_request(load):
+def test_an_unexpected_exception_fails_only_its_own_request(load):
     class Hostile(dict):
         def get(self, key):
             raise RuntimeError("/secret/path")
@@ -84,7 +86,7 @@ def test_an_unforeseen_fault_stays_with_its_request(load):
     assert "secret" not in str(bad)
 
 
-def test_explanations_are_off_unless_allowed_and_come_a_few_at_a_time(load):
+def test_explanations_are_off_by_default_and_limited_to_four_records(load):
     with pytest.raises(InvalidInput, match="allow_explain"):
         Service([load()]).admit(None, request(0), {}, RequestOptions(explain=True))
     with pytest.raises(InvalidInput, match="at most 4"):

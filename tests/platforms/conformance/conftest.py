@@ -1,4 +1,4 @@
-"""One server of each platform, with every kind of bundle, which all these tests share."""
+"""The fixtures that all conformance tests share: one server per platform, with every bundle."""
 
 import importlib.util
 import json
@@ -39,13 +39,13 @@ WATCHED = {
     "files": {"stats.json": json.dumps(STATISTICS)},
 }
 
-# NaN if it is ever given more than 64 rows.
+# A model that returns NaN if it gets more than 64 rows at once.
 AT_MOST_64 = bundles.graph("""
     g (float[N, 1] x) => (float[N, 1] p) <float limit = {64}, float zero = {0}> {
         rows = Shape<end = 1>(x)  count = Cast<to = 1>(rows)  room = Sub(limit, count)
         root = Sqrt(room)  poison = Mul(root, zero)  y = Add(x, poison)  p = Sigmoid(y) }""")
 
-# Some tenths of a millisecond a row.
+# A model that takes a few tenths of a millisecond per row.
 SLOW = bundles.graph("""
     g (float[N, 1] x) => (float[N, 1] p) <int64[2] wide = {1, 50000}, int64[1] across = {1}> {
         a = Expand(x, wide)  b = Sin(a)  c = Cos(b)  d = Tan(c)
@@ -54,7 +54,7 @@ SLOW = bundles.graph("""
 
 @pytest.fixture(scope="package")
 def text_models(tmp_path_factory):
-    """A transformer and a Python model, with their records: the examples, given the data sets."""
+    """A transformer and a Python model, with records. The examples' models if DATA_SETS is set."""
     root = tmp_path_factory.mktemp("texts")
     if not data.FOLDER:
         records = [{"text": " ".join(texts.WORDS[n % 4 :] * n)} for n in range(40)]
@@ -121,30 +121,37 @@ def folders(tmp_path_factory, table, text_models, converted):
         "slow": {"onnx": SLOW, "cache": {"mode": "off"}},
     }
     parts["faulty"] = faulty.parts(root / "fault")
-    made = {name: bundles.write(root / name, name=name, **part) for name, part in parts.items()}
+    bundle_folders = {
+        name: bundles.write(root / name, name=name, **part) for name, part in parts.items()
+    }
     if importlib.util.find_spec("laya"):
         source, bare = (
             checkpoints.tiny(root / "tiny"),
             {"type": "choice", "criteria": ["low", "soon"]},
         )
         for name, question in (checkpoints.QUESTIONS | {"bare": bare}).items():
-            made[name] = laya.pack(source, question=question, out=root / name)
+            bundle_folders[name] = laya.pack(source, question=question, out=root / name)
         text = (
             (manifest := root / "bare/laya.toml")
             .read_text()
             .replace("actions = [\n", 'actions = ["review",', 1)
         )
         manifest.write_text(text + '[[gate]]\nwhen = "confidence <= 1"\naction = "review"\n')
-    made |= {name: folder for name, (folder, _, _) in converted.items()}
-    return made | {"table": table[0]} | {name: made[0] for name, made in text_models[1].items()}
+    bundle_folders |= {name: folder for name, (folder, _, _) in converted.items()}
+    return (
+        bundle_folders
+        | {"table": table[0]}
+        | {name: entry[0] for name, entry in text_models[1].items()}
+    )
 
 
 @pytest.fixture(scope="package", params=["in-process", "ray", "bento", "triton"])
 def server(request, folders, text_models, tmp_path_factory):
-    on_grpc_alone = request.param not in ("ray", "bento")  # and on Triton, each loads PyTorch
-    left_out = ("urgency", "refund", "bare") if on_grpc_alone else ()
+    # Only the HTTP tests need these question bundles, and on Triton each one would load PyTorch.
+    is_grpc_only = request.param not in ("ray", "bento")
+    excluded = ("urgency", "refund", "bare") if is_grpc_only else ()
     plan = Plan.private(
-        *(folder for name, folder in folders.items() if name not in left_out),
+        *(folder for name, folder in folders.items() if name not in excluded),
         model=["tests.platforms.faulty:load", text_models[0]],
         api_key=KEY,
         batch_rows=64,
@@ -160,9 +167,9 @@ def server(request, folders, text_models, tmp_path_factory):
         stage_budgets_ms={"rules": 1e-9},
         trace_dir=tmp_path_factory.mktemp("trace"),
     )
-    on_ray = {"RAY_AUTH_TOKEN": TOKEN, "RAY_metrics_report_interval_ms": "1000"}
+    ray_environment = {"RAY_AUTH_TOKEN": TOKEN, "RAY_metrics_report_interval_ms": "1000"}
     with (
-        mock.patch.dict(os.environ, **on_ray),
+        mock.patch.dict(os.environ, **ray_environment),
         serve(request.param, plan) as running,
     ):
         running.platform, running.candidate = request.param, Path(plan.settings.candidate)

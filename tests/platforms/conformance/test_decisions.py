@@ -1,4 +1,4 @@
-"""What every platform must do alike, through stock tritonclient and through `Client`."""
+"""Behaviour that every platform must share, tested through stock tritonclient and `Client`."""
 
 import asyncio
 import json
@@ -23,16 +23,16 @@ from tests.waiting import until
 
 def infer(stock, model, records=None, headers=HEADERS, outputs=None, partial=False, **arrays):
     inputs = [
-        tensor(name, given)
-        for name, given in {"records": records, **arrays}.items()
-        if given is not None
+        tensor(name, values)
+        for name, values in {"records": records, **arrays}.items()
+        if values is not None
     ]
-    wanted = outputs and [triton.InferRequestedOutput(name) for name in outputs]
+    requested = outputs and [triton.InferRequestedOutput(name) for name in outputs]
     parameters = {"partial": True} if partial else None
-    return stock.infer(model, inputs, outputs=wanted, headers=headers, parameters=parameters)
+    return stock.infer(model, inputs, outputs=requested, headers=headers, parameters=parameters)
 
 
-def at_once(server, model, requests, **options):
+def send_concurrently(server, model, requests, **options):
     async def send():
         async with AsyncClient(server.address, model, api_key=KEY, timeout=60) as client:
             calls = [client.decide_many(records, **options) for records in requests]
@@ -90,7 +90,7 @@ def test_text_models(server, stock, text_models, model):
     folder, records = text_models[1][model]
     expected = Runtime.load(folder, model=text_models[0]).decide_many(records)
     assert len(set(expected.actions)) > 1
-    answers = at_once(server, model, [[record] for record in records[:100]])
+    answers = send_concurrently(server, model, [[record] for record in records[:100]])
     assert [answer.actions[0] for answer in answers] == expected.actions[:100]
     result = infer(stock, model, records)
     assert [decision["action"] for decision in details(result)] == expected.actions
@@ -101,7 +101,7 @@ def test_text_models(server, stock, text_models, model):
 
 @pytest.mark.parametrize("model", ["labels", "scores"])
 def test_the_other_kinds_of_output(server, folders, model):
-    [answers] = at_once(server, model, [amounts(1, 100)])
+    [answers] = send_concurrently(server, model, [amounts(1, 100)])
     expected = Runtime.load(folders[model]).decide_many(amounts(1, 100))
     assert list(map(essence, answers)) == list(map(essence, expected))
 
@@ -119,8 +119,8 @@ def test_every_input_tensor(server, stock, folders):
     ):
         assert list(map(essence, details(infer(stock, "vectors", **inputs)))) == expected
     with Client(server.address, "vectors", api_key=KEY) as client:
-        for given in (records, features):
-            assert list(map(essence, client.decide_many(given))) == expected
+        for batch in (records, features):
+            assert list(map(essence, client.decide_many(batch))) == expected
         assert essence(client.decide(features[0])) == expected[0]
 
 
@@ -249,10 +249,10 @@ def test_the_client_takes_its_key_from_the_environment(server, monkeypatch):
         assert client.decide({"amount": 1}).action == "allow"
 
 
-def test_http_demands_the_key_too(server):
+def test_http_requires_the_api_key_too(server):
     if server.url is None:
         pytest.skip("there is no HTTP in process")
-    path, body, refusal = "/v1/decide", {"model": "payments", "records": amounts(1)}, 401
+    path, body, rejected_status = "/v1/decide", {"model": "payments", "records": amounts(1)}, 401
     if server.platform == "triton":
         records = {
             "name": "records",
@@ -260,15 +260,15 @@ def test_http_demands_the_key_too(server):
             "shape": [1, 1],
             "data": ['{"amount": 1}'],
         }
-        path, body, refusal = "/v2/models/payments/infer", {"inputs": [records]}, 403
+        path, body, rejected_status = "/v2/models/payments/infer", {"inputs": [records]}, 403
     statuses = [
         httpx.post(server.url + path, json=body, headers=headers, trust_env=False).status_code
         for headers in ({}, {"Authorization": "Bearer wrong"}, BEARER)
     ]
-    assert statuses == [refusal, refusal, 200]
+    assert statuses == [rejected_status, rejected_status, 200]
 
 
-def test_http(post, folders):
+def test_http_decides_records_and_rejects_malformed_bodies(post, folders):
     records = [{"amount": 500}, {"amount": 1, "note": "我要退款"}, {}]
     response = post(json={"model": "payments", "records": records, "partial": True})
     expected = Runtime.load(folders["payments"]).decide_many(records, errors="keep")
@@ -279,7 +279,7 @@ def test_http(post, folders):
         assert post(content=body).status_code == 422
 
 
-def test_partial(stock, client):
+def test_a_partial_request_returns_an_error_for_each_bad_record(stock, client):
     records = amounts(1, "x", 13, 500)
     decisions = client.decide_many(records, errors="keep")
     assert decisions.actions == ["allow", None, None, "block"]
@@ -330,24 +330,24 @@ def test_a_deadline_that_passes_before_the_answer(server):
 def test_case_16_one_malformed_request_among_good_ones(server):
     requests = [amounts(n) for n in range(20, 51)]
     requests.insert(15, amounts("x"))
-    answers = at_once(server, "payments", requests)
+    answers = send_concurrently(server, "payments", requests)
     assert str(answers.pop(15)).startswith("[InvalidInput] row 0:")
     assert [answer.actions for answer in answers] == [["allow"]] * 31
 
 
 def test_case_17_a_burst_and_then_a_lone_request(server, client):
-    answers = at_once(server, "payments", [amounts(n) for n in range(200, 400)])
+    answers = send_concurrently(server, "payments", [amounts(n) for n in range(200, 400)])
     assert [answer.actions for answer in answers] == [["block"]] * 200
     assert client.decide({"amount": 1}).id.endswith("-0")
 
 
 def test_case_18_the_model_sees_at_most_batch_rows(server):
-    answers = at_once(server, "small", [amounts(*range(50))] * 5)
-    answers += at_once(server, "small", [amounts(*range(4096))])
+    answers = send_concurrently(server, "small", [amounts(*range(50))] * 5)
+    answers += send_concurrently(server, "small", [amounts(*range(4096))])
     assert [answer.sources for answer in answers] == [["model"] * n for n in [50] * 5 + [4096]]
 
 
-def test_a_rung_that_hangs_is_left_and_comes_back(server, folders):
+def test_a_rung_that_hangs_fails_over_and_then_recovers(server, folders):
     control = folders["faulty"].parent / "fault"
     with Client(server.address, "faulty", api_key=KEY, retries=0, timeout=60) as client:
         assert client.decide({"amount": 1}).rung == "cuda"
@@ -360,7 +360,7 @@ def test_a_rung_that_hangs_is_left_and_comes_back(server, folders):
         until(lambda: client.decide({"amount": 1}).rung == "cuda")
 
 
-def test_a_folder_is_followed_and_a_canary_is_promoted(server, folders):
+def test_a_watched_folder_is_reloaded_and_a_canary_is_promoted(server, folders):
     def versions():
         return {decision.version for decision in client.decide_many(amounts(*range(64)))}
 

@@ -27,7 +27,10 @@ def test_an_explanation_is_the_one_that_runtime_gives(client, folders):
     record = {"amount": 90, "note": "我要"}
     expected = Runtime.load(folders["payments"]).explain(record)
     assert essence(client.explain(record)) == essence(expected)
-    assert [own.action for own in expected.counterfactuals] == ["block", "人工审核"]
+    assert [counterfactual.action for counterfactual in expected.counterfactuals] == [
+        "block",
+        "人工审核",
+    ]
     assert client.explain({}).error.startswith("[InvalidInput]")
 
 
@@ -40,13 +43,13 @@ def test_an_explanation_over_http(post):
 def test_a_callers_decision_is_in_the_trace(server, client):
     decision = client.decide({"amount": 4321.5, "note": "退款"})
     until(lambda: not run("audit", "find", server.trace, decision.id).exit_code)
-    found = json.loads(run("audit", "find", server.trace, decision.id).stdout)
-    assert (found["inputs"]["amount"], found["action"]) == (4321.5, decision.action)
+    entry = json.loads(run("audit", "find", server.trace, decision.id).stdout)
+    assert (entry["inputs"]["amount"], entry["action"]) == (4321.5, decision.action)
 
 
 @pytest.fixture
 def query(server, tmp_path):
-    """Asks a real Prometheus, which has the example's job for this platform."""
+    """Yield a function that queries a real Prometheus, configured with the example's job."""
     if server.url is None:
         pytest.skip("in process there is no endpoint")
     config = yaml.safe_load((MONITORING / "prometheus.yml").read_text())
@@ -68,15 +71,15 @@ def query(server, tmp_path):
         httpx.Client(base_url=f"http://{address}", trust_env=False) as http,
     ):
 
-        def ask(expression):
+        def run_query(expression):
             with contextlib.suppress(httpx.TransportError):
                 response = http.get("/api/v1/query", params={"query": expression})
                 if response.status_code != 503:
-                    found = response.raise_for_status().json()["data"]["result"]
-                    return [float(own["value"][1]) for own in found]
+                    results = response.raise_for_status().json()["data"]["result"]
+                    return [float(series["value"][1]) for series in results]
             return []
 
-        yield ask
+        yield run_query
 
 
 def test_prometheus_counts_what_was_sent_and_fills_the_dashboard(server, query):
@@ -88,7 +91,7 @@ def test_prometheus_counts_what_was_sent_and_fills_the_dashboard(server, query):
 
     answers, requests = [], 0
     with Client(server.address, "watched", api_key=KEY) as client:
-        for _ in range(2):  # a rate needs a rise
+        for _ in range(2):  # rate() needs the counters to increase between scrapes
             for start in range(0, 200, 10):
                 answers += client.decide_many([{"amount": start + n / 4} for n in range(40)])
             with pytest.raises(InvalidInput):
@@ -98,12 +101,14 @@ def test_prometheus_counts_what_was_sent_and_fills_the_dashboard(server, query):
             wait_for(request_latency_seconds_count=requests, decisions_total=len(answers))
 
     rule = quote("大额") if server.platform == "ray" else "大额"
-    by_rule = sum(own.source == "rule" for own in answers)
+    by_rule = sum(decision.source == "rule" for decision in answers)
     expected = {
-        ("decisions_total", 'action="allow"'): sum(own.action == "allow" for own in answers),
+        ("decisions_total", 'action="allow"'): sum(
+            decision.action == "allow" for decision in answers
+        ),
         ("rule_matches_total", f'rule="{rule}"'): by_rule,
-        ("cache_miss_total",): sum(own.source == "model" for own in answers),
-        ("cache_hit_total",): sum(own.source in ("exact", "similar") for own in answers),
+        ("cache_miss_total",): sum(decision.source == "model" for decision in answers),
+        ("cache_hit_total",): sum(decision.source in ("exact", "similar") for decision in answers),
         ("request_errors_total", 'error="InvalidInput"'): 2,
         ("request_latency_seconds_bucket", 'le="+Inf"'): requests,
         ("batch_size_bucket", 'le=~"1(.0)?"'): 2,

@@ -9,7 +9,7 @@ import typesafe_sdk as sdk
 from laya_plugins import Runtime
 from tests import checkpoints
 from tests.checkpoints import CHOICE, QUESTIONS, STATES, upstream
-from tests.platforms.conformance.test_decisions import at_once, infer
+from tests.platforms.conformance.test_decisions import infer, send_concurrently
 from tests.platforms.servers import KEY, details
 
 checkpoints.need("laya")
@@ -38,29 +38,33 @@ def options(server):
 def test_a_packed_question_is_an_ordinary_bundle(server, stock, folders):
     records = [{"state": state} for state in [*STATES, 7]]
     expected = Runtime.load(folders["team"]).decide_many(records, "keep")
-    answers = at_once(server, "team", [[record] for record in records], errors="keep")
+    answers = send_concurrently(server, "team", [[record] for record in records], errors="keep")
     assert [answer.actions[0] for answer in answers] == expected.actions
     result = infer(stock, "team", records, partial=True)
     np.testing.assert_allclose(result.as_numpy("probabilities"), expected.probabilities, atol=1e-5)
-    assert [own["source"] for own in details(result)] == ["exact"] * len(STATES) + [None]
-    assert [tuple(own["flags"]) for own in details(result)] == [own.flags for own in expected]
+    assert [detail["source"] for detail in details(result)] == ["exact"] * len(STATES) + [None]
+    assert [tuple(detail["flags"]) for detail in details(result)] == [
+        decision.flags for decision in expected
+    ]
 
 
-def check(agent, state, response):
+def assert_matches_upstream(agent, state, response):
     for name, question in QUESTIONS.items():
-        theirs, ours = (
+        expected, actual = (
             upstream(agent, state, question)[1],
             response.answers[name].model_dump(mode="json"),
         )
-        assert ours.pop("legend", None) == theirs.get("legend")
-        for key, value in ours.items():
-            assert value == pytest.approx(theirs[key], abs=1e-4), key
+        assert actual.pop("legend", None) == expected.get("legend")
+        for key, value in actual.items():
+            assert value == pytest.approx(expected[key], abs=1e-4), key
 
 
 def test_the_official_client(options, agent):
     with sdk.TypeSafeClient(**options) as client:
         for state in STATES[-5:]:  # the last two are long enough to be sent compressed
-            check(agent, state, response := client.system_one(state=state, questions=TYPED))
+            assert_matches_upstream(
+                agent, state, response := client.system_one(state=state, questions=TYPED)
+            )
         assert (response.model, bool(response.request_id)) == ("tiny", True)
         assert response.raw_http_response.request.headers["content-encoding"] == "zstd"
         assert {"tiny", "team"} <= {model.name for model in client.models.list().models}
@@ -68,22 +72,24 @@ def test_the_official_client(options, agent):
             state="x", questions={"q": sdk.Choice(criteria={"low": None, "soon": None})}
         )
     assert bare.choices["q"].choice in ("low", "soon")
-    assert bare.raw_http_response.json()["answers"]["q"]["action"] == "review", "by its gate"
+    assert bare.raw_http_response.json()["answers"]["q"]["action"] == "review", (
+        "the bundle's gate set the action"
+    )
 
 
 def test_the_official_async_client_in_mixed_batches(options, agent):
     async def ask():
         async with sdk.AsyncTypeSafeClient(**options) as client:
             return await asyncio.gather(
-                *(client.system_one(state=own, questions=TYPED) for own in states)
+                *(client.system_one(state=state, questions=TYPED) for state in states)
             )
 
     states = [f"{state} today" for state in STATES[:12]]
     for state, response in zip(states, asyncio.run(ask()), strict=True):
-        check(agent, state, response)
+        assert_matches_upstream(agent, state, response)
 
 
-def test_its_typed_errors(options):
+def test_the_official_client_raises_its_typed_errors(options):
     reordered = CHOICE | {"criteria": dict(reversed(CHOICE["criteria"].items()))}
     for error, words, settings, request in [
         (
