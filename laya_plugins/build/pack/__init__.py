@@ -1,1 +1,1 @@
-"""From a trained model and a sample of its data to a bundle that is proved to agree with it."""
+"""Builds a bundle from a trained model and sample data, and checks that the two agree."""

@@ -1,4 +1,4 @@
-"""A checkpoint of the `laya` model and one typed question, as a bundle."""
+"""Packs a checkpoint of the `laya` model and one typed question into a bundle."""
 
 import json
 import os
@@ -23,95 +23,108 @@ from shared_core.toolkit.pipelines import Runtime
 
 QUESTION = "question.json"
 STATE = {"name": "state", "type": "text", "structured": True}
-MOST_STATES = 500
-PROVED_STATES = 32
+MAX_STATES = 500
+PARITY_STATES = 32
 TOLERANCE = 1e-4
-_STATES = [
+_DEFAULT_STATES = [
     "Where is my order?",
     {"subject": "Refund", "open": True},
     ["Hello.", "It is broken."] * 300,
 ]
-_MADE_UP = ["Please refund my card.", "The app is broken again!", "Thanks, all good.", "我要退款"]
-"""For the self-test. They are few, since each costs every load a pass through a large model."""
+_SELF_TEST_STATES = [
+    "Please refund my card.",
+    "The app is broken again!",
+    "Thanks, all good.",
+    "我要退款",
+]
+"""Inputs for the self-test. They are few, because each runs through a large model at every load."""
 
 
-def write(draft: Path, request: PackOptions, name: str, version: str) -> None:
+def write(draft: Path, options: PackOptions, name: str, version: str) -> None:
+    """Write a checkpoint's bundle into `draft`, and check that it answers as `laya` does."""
     import laya
 
-    checkpoint, question = request.model, _question(request.question)
-    states = None if request.data is None else _states(request.data, request.reading)
-    source = _find(os.fspath(checkpoint))
+    checkpoint, question = options.model, _parse_question(options.question)
+    states = None if options.data is None else _read_states(options.data, options.reading)
+    checkpoint_folder = _find_checkpoint(os.fspath(checkpoint))
     path = re.sub(r"[^\w.-]", "_", Path(checkpoint).resolve().name).lstrip(".") or "checkpoint"
     for file in [
         *map(Path, NEEDED),
-        *(f.relative_to(source) for f in source.glob(f"{TOKENIZER}/[!.]*")),
+        *(f.relative_to(checkpoint_folder) for f in checkpoint_folder.glob(f"{TOKENIZER}/[!.]*")),
     ]:
-        if not (source / file).is_file():
+        if not (checkpoint_folder / file).is_file():
             raise UsageError(f"{checkpoint} is not a checkpoint of laya: it has no {file}")
         (draft / path / file).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source / file, draft / path / file)
+        shutil.copyfile(checkpoint_folder / file, draft / path / file)
     (draft / QUESTION).write_text(question.text + "\n", encoding="utf-8")
     model = {"path": path, "question": QUESTION, "kind": "classes", "classes": question.options}
     templates.write(draft, name, version, model, [STATE])
 
     with Runtime(draft, Settings.resolve(rungs=["cpu"]).offline()) as runtime:
         agent = laya.load(str(draft / path), device="cpu")
-        _prove(runtime, agent, question, (states or _STATES)[:PROVED_STATES])
-        known = _prove(runtime, agent, question, _MADE_UP)
-        margins = [10 * TOLERANCE] * len(question.options)
-        rows = [[text] for text in _MADE_UP]
-        KnownAnswers(self_test.FORMAT, ["state"], rows, known, margins).write(draft)
+        _check_parity(runtime, agent, question, (states or _DEFAULT_STATES)[:PARITY_STATES])
+        expected = _check_parity(runtime, agent, question, _SELF_TEST_STATES)
+        tolerances = [10 * TOLERANCE] * len(question.options)
+        rows = [[text] for text in _SELF_TEST_STATES]
+        KnownAnswers(self_test.FORMAT, ["state"], rows, expected, tolerances).write(draft)
         if states:
             records = [{"state": state} for state in states]
             statistics.write(draft, runtime._current(), records, with_rules=False)
 
 
-def _question(given: Any) -> Question:
-    place = "the question" if isinstance(given, Mapping) or hasattr(given, "model_dump") else given
+def _parse_question(spec: Any) -> Question:
+    """Parse a question from a JSON file's path, a mapping, or an object of the official client."""
+    location = "the question" if isinstance(spec, Mapping) or hasattr(spec, "model_dump") else spec
     try:
-        if isinstance(given, str | os.PathLike):
-            given = json.loads(Path(given).read_bytes())  # which tells UTF-8, -16 and -32 apart
-        elif hasattr(given, "model_dump"):  # one of the official client's
-            given = given.model_dump()
+        if isinstance(spec, str | os.PathLike):
+            spec = json.loads(Path(spec).read_bytes())  # json detects UTF-8, -16 and -32
+        elif hasattr(spec, "model_dump"):  # a question object of the official client
+            spec = spec.model_dump()
         if (
-            isinstance(given, Mapping)
-            and given
-            and all(isinstance(v, Mapping) for v in given.values())
+            isinstance(spec, Mapping)
+            and spec
+            and all(isinstance(v, Mapping) for v in spec.values())
         ):
-            if len(given) > 1:
+            if len(spec) > 1:
                 raise ValueError(
-                    f"it holds {len(given)} questions, and each is a bundle of its own"
+                    f"it holds {len(spec)} questions, but a bundle takes one; pack each separately"
                 )
-            [given] = given.values()
-        question = Question.of(msgspec.to_builtins(given))
+            [spec] = spec.values()
+        question = Question.of(msgspec.to_builtins(spec))
     except (OSError, ValueError, TypeError) as error:
         raise UsageError(
-            f"{place}: {getattr(error, 'strerror', None) or error}; expected one question, as in "
+            f"{location}: {getattr(error, 'strerror', None) or error}; "
+            "expected one question, as in "
             '{"type": "choice", "instructions": "Which team?", "criteria": ["billing", "tech"]}'
         ) from None
     if len(question.options) < 2 or "" in question.options:
-        raise UsageError(f"{place}: there is nothing to decide; give two or more named options")
+        raise UsageError(f"{location}: the question needs two or more named options")
     return question
 
 
-def _states(data: Any, reading: Options) -> list[Any]:
-    """Of a file or a DataFrame, the column `state`. A list may also hold the texts themselves."""
+def _read_states(data: Any, read_options: Options) -> list[Any]:
+    """Return the `state` column of a file, a DataFrame or records. A list may hold plain texts."""
     if isinstance(data, str | os.PathLike):
-        data = read_sample(Path(data), reading, MOST_STATES)
+        data = read_sample(Path(data), read_options, MAX_STATES)
     records = data.to_dict("records") if hasattr(data, "to_numpy") else data
     states = []
-    for number, record in zip(range(MOST_STATES), records, strict=False):
+    for number, record in zip(range(MAX_STATES), records, strict=False):
         states.append(record.get("state") if isinstance(record, Mapping) else record)
         if not isinstance(states[-1], str | dict | list):
-            raise UsageError(f"record {number} of the data has no `state`; name its text that")
+            raise UsageError(
+                f"record {number} of the data has no `state`; put its text in a field of that name"
+            )
     return states
 
 
-def _find(name: str) -> Path:
+def _find_checkpoint(name: str) -> Path:
+    """Return the checkpoint's local folder, downloading it if `name` is a name on the hub."""
     if Path(name).is_dir():
         return Path(name)
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or Path(name).parent.exists():
-        raise UsageError(f"{name} is no folder; give a checkpoint's folder, or its name on the hub")
+        raise UsageError(
+            f"{name} is not a folder; give a checkpoint's folder, or its name on the hub"
+        )
     from huggingface_hub import snapshot_download
 
     try:
@@ -119,26 +132,26 @@ def _find(name: str) -> Path:
     except Exception as error:
         reason = str(error).partition("\n")[0]
         raise UsageError(
-            f"{name} is no folder here, and the hub does not give it: {reason}"
+            f"{name} is not a local folder, and downloading it from the hub failed: {reason}"
         ) from None
 
 
-def _prove(
+def _check_parity(
     runtime: Runtime, agent: Any, question: Question, states: Sequence[Any]
 ) -> list[list[float]]:
-    """Returns the original's probabilities."""
-    decisions, known = runtime.decide_many([{"state": state} for state in states]), []
-    for state, ours in zip(states, decisions.probabilities.tolist(), strict=True):
-        said = agent.predict(state, {"asked": question.for_upstream()})["answers"]["asked"]
-        theirs = (
-            [1 - said["noul"], said["noul"]]
-            if "noul" in said
-            else [*said["probabilities"].values()]
+    """Compare the bundle with the original on `states`, and return the original's scores."""
+    decisions, expected = runtime.decide_many([{"state": state} for state in states]), []
+    for state, served in zip(states, decisions.probabilities.tolist(), strict=True):
+        answer = agent.predict(state, {"asked": question.for_upstream()})["answers"]["asked"]
+        original = (
+            [1 - answer["noul"], answer["noul"]]
+            if "noul" in answer
+            else [*answer["probabilities"].values()]
         )
-        if max(abs(a - b) for a, b in zip(ours, theirs, strict=True)) > TOLERANCE:
+        if max(abs(a - b) for a, b in zip(served, original, strict=True)) > TOLERANCE:
             raise UsageError(
-                f"nothing was written: for {str(state)[:60]!r} the bundle gives {ours}, and laya "
-                f"{theirs}; unset LAYA_CPU_AMP, or install a laya that this release supports"
+                f"nothing was written: for {str(state)[:60]!r} the bundle gives {served}, and laya "
+                f"{original}; unset LAYA_CPU_AMP, or install a laya that this release supports"
             )
-        known.append(theirs)
-    return known
+        expected.append(original)
+    return expected

@@ -1,4 +1,4 @@
-"""From a model and a sample to a proven bundle, in a draft folder."""
+"""Writes a model's bundle into a temporary draft folder, and verifies it there."""
 
 import logging
 import os
@@ -23,7 +23,7 @@ from laya_plugins.build.pack.columns import InferredColumn
 from laya_plugins.build.pack.graph import Unconvertible
 from laya_plugins.build.pack.options import PackOptions
 from laya_plugins.build.pack.sample import DataSample
-from laya_plugins.build.pack.source import Predictions, Source
+from laya_plugins.build.pack.source import Predictions, SourceModel
 from laya_plugins.build.pack.verification import Verification
 from laya_plugins.errors import UsageError
 from shared_core.api.errors import BundleError, LayaError
@@ -33,112 +33,144 @@ from shared_core.toolkit.models import categories
 log = logging.getLogger("laya_plugins")
 
 MAX_TEXTS = 1000
-"""Of a sample for a transformer."""
+"""The most sample rows to use with a transformer model."""
 
 
 def write(
-    draft: Path, request: PackOptions, name: str, version: str, old: Manifest | None
+    draft: Path, options: PackOptions, name: str, version: str, previous: Manifest | None
 ) -> tuple[Verification, dict[str, Any]]:
-    """Returns what the proof covered, and the settings that the bundle needs to load."""
+    """Write and verify the bundle. `previous` is the manifest of the bundle given as `--from`.
+
+    Returns a summary of the verification, and the settings that the bundle needs in order to load.
+    Raises `UsageError`, with advice, if the model cannot be converted or its answers differ.
+    """
     try:
-        return _write(draft, request, name, version, old)
-    except (Unconvertible, parity.Difference) as error:
-        if model_loader.is_factory(request.model):
+        return _write(draft, options, name, version, previous)
+    except (Unconvertible, parity.ParityError) as error:
+        if model_loader.is_factory(options.model):
             raise UsageError(
-                f"{error}\nCheck that the model answers a record alike in any call and batch."
+                f"{error}\nCheck that the model gives a record the same answer in every call "
+                "and batch."
             ) from None
         problem = f"cannot convert {error}." if isinstance(error, Unconvertible) else error
-        remedy = model_loader.as_python_model(
-            request.model, request.data, request.out, request.label
+        remedy = model_loader.python_model_advice(
+            options.model, options.data, options.out, options.label
         )
         raise UsageError(f"{problem}\n{remedy}") from None
 
 
 def _write(
-    draft: Path, request: PackOptions, name: str, version: str, old: Manifest | None
+    draft: Path, options: PackOptions, name: str, version: str, previous: Manifest | None
 ) -> tuple[Verification, dict[str, Any]]:
-    source = _open(draft, request)
-    sample = DataSample.open(request.data, source.names, request.reading)
-    inputs, others = schema.match(source, sample, request.label)
+    source = _open_source(draft, options)
+    sample = DataSample.open(options.data, source.names, options.reading)
+    inputs, rule_columns = schema.match(source, sample, options.label)
     if source.text is not None:
-        sample.keep_spellings(next(column.name for column in inputs if column.type == "text"))
+        sample.keep_literal_strings(next(column.name for column in inputs if column.type == "text"))
         if len(sample.frame) > MAX_TEXTS:
             sample = sample.with_rows(sample.frame.sample(MAX_TEXTS, random_state=0).sort_index())
     section = dict(source.write(draft, sample, inputs))
-    answers = _ask(source, sample, inputs)
+    predictions = _predict_sample(source, sample, inputs)
 
-    classes, kind = request.classes, request.kind
-    if old and not classes:
-        classes, kind = repack.classes_after(old.model, source.classes), kind or old.model.kind
-    raw = np.eye(len(source.classes or ())) if answers.scores is None else answers.scores
-    section |= _describe(raw, kind or source.kind, classes, source)
+    classes, kind = options.classes, options.kind
+    if previous and not classes:
+        classes, kind = (
+            repack.inherited_classes(previous.model, source.classes),
+            kind or previous.model.kind,
+        )
+    raw_scores = (
+        np.eye(len(source.classes or ())) if predictions.scores is None else predictions.scores
+    )
+    section |= _describe_outputs(raw_scores, kind or source.kind, classes, source)
     if section["kind"] != "classes":
         section.pop("threshold", None)
-    coded = {c.name: c.listed for c in inputs if c.in_model and c.type == "category"}
-    if coded and "path" in section:
-        categories.stamp(draft / section["path"], coded)
-    templates.write(draft, name, version, section, schema.features(source, inputs, others))
+    category_values = {
+        c.name: c.manifest_values for c in inputs if c.in_model and c.type == "category"
+    }
+    if category_values and "path" in section:
+        categories.stamp(draft / section["path"], category_values)
+    templates.write(draft, name, version, section, schema.features(source, inputs, rule_columns))
 
     try:
-        pipeline, evidence = verification.verify(
-            draft, source, sample, inputs, answers, request.label
+        pipeline, summary = verification.verify(
+            draft, source, sample, inputs, predictions, options.label
         )
     except BundleError as error:
         if not source.is_converted:
             raise
         raise Unconvertible(f"this model, whose graph does not load ({error.message})") from None
     statistics.write(draft, pipeline, sample.frame, with_rules=False)
-    return evidence, dict(source.settings)
+    return summary, dict(source.settings)
 
 
-def _open(draft: Path, request: PackOptions) -> Source:
-    is_factory = model_loader.is_factory(request.model)
-    if request.files and not is_factory:
+def _open_source(draft: Path, options: PackOptions) -> SourceModel:
+    is_factory = model_loader.is_factory(options.model)
+    if options.files and not is_factory:
         raise UsageError('--files is for a Python model, given as "package.module:factory"')
-    if request.encoder and is_factory:
-        raise UsageError("a Python model is given the text itself; have it call its own encoder")
-    files = factories.copy_files(request.files, draft) if request.files else []
-    source = model_loader.open_model(request.model, draft, files, request.kind)
-    return hub.behind_encoder(source, os.fspath(request.encoder)) if request.encoder else source
+    if options.encoder and is_factory:
+        raise UsageError(
+            "--encoder does not apply to a Python model, which receives the raw text; "
+            "call the encoder inside your model"
+        )
+    files = factories.copy_files(options.files, draft) if options.files else []
+    source = model_loader.open_model(options.model, draft, files, options.kind)
+    return hub.with_encoder(source, os.fspath(options.encoder)) if options.encoder else source
 
 
-def _ask(source: Source, sample: DataSample, inputs: Sequence[InferredColumn]) -> Predictions:
+def _predict_sample(
+    source: SourceModel, sample: DataSample, inputs: Sequence[InferredColumn]
+) -> Predictions:
+    """Run the original model on the sample, and report any failure as a `UsageError`."""
     try:
-        return verification.ask(source, sample, inputs)
+        return verification.run_original(source, sample, inputs)
     except LayaError:
         raise
     except Exception as error:
         names = ", ".join(column.name for column in inputs[:30])
         reason = str(error).strip().partition("\n")[0]
         raise UsageError(
-            f"the model itself fails on the data's columns ({names}): {reason}"
+            f"the original model fails on the data's columns ({names}): {reason}"
         ) from error
 
 
-def _describe(
-    raw: Any, kind: Kind | None, classes: Sequence[str] | None, source: Source
+def _describe_outputs(
+    raw_scores: Any, kind: Kind | None, classes: Sequence[str] | None, source: SourceModel
 ) -> dict[str, Any]:
-    """The keys of `[model]` that say what its outputs are."""
-    width, own, is_guess = raw.shape[1], source.classes, kind is None
-    in_range = bool(np.nanmin(raw) >= -1e-6 and np.nanmax(raw) <= 1 + 1e-6)
-    sums_to_one = width == 1 or np.allclose(np.nanmean(raw.sum(axis=1)), 1, atol=1e-3)
+    """Return the keys of `[model]` that describe the outputs, inferring those not specified."""
+    width, model_classes, is_kind_inferred = raw_scores.shape[1], source.classes, kind is None
+    in_range = bool(np.nanmin(raw_scores) >= -1e-6 and np.nanmax(raw_scores) <= 1 + 1e-6)
+    sums_to_one = width == 1 or np.allclose(np.nanmean(raw_scores.sum(axis=1)), 1, atol=1e-3)
     kind = kind or ("labels" if in_range and not sums_to_one else "classes")
     count = 2 if (kind, width) == ("classes", 1) else width
     names = list(
-        map(str, classes or own or (["score"] if (kind, width) == ("scores", 1) else range(count)))
+        map(
+            str,
+            classes
+            or model_classes
+            or (["score"] if (kind, width) == ("scores", 1) else range(count)),
+        )
     )
     if len(names) != count:
         raise UsageError(f"the model gives {count} outputs, but {len(names)} classes are named")
     are_logits = kind != "scores" and not (in_range and (sums_to_one or kind == "labels"))
     are_logits &= not source.is_converted or source.kind == "scores"
-    if is_guess and are_logits and width == 1:
+    if is_kind_inferred and are_logits and width == 1:
         log.warning(
             "the model's one output is taken as the logit of the second of two classes; "
-            "if it is a quantity, give --kind scores"
+            "if it is a regression value, give --kind scores"
         )
     section: dict[str, Any] = {"kind": kind, "classes": names}
-    if own and len(own) == count and (own := list(map(str, own))) != names:
-        if any(name in own and name != own[at] for at, name in enumerate(names)):
-            raise UsageError(f"the model's outputs are {', '.join(own)}; name them in that order")
-        section["trained_as"] = own
+    if (
+        model_classes
+        and len(model_classes) == count
+        and (model_classes := list(map(str, model_classes))) != names
+    ):
+        if any(
+            name in model_classes and name != model_classes[index]
+            for index, name in enumerate(names)
+        ):
+            raise UsageError(
+                f"the model's outputs are {', '.join(model_classes)}; name them in that order"
+            )
+        section["trained_as"] = model_classes
     return section | ({"scores": "logits"} if are_logits else {})

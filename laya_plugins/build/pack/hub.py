@@ -1,4 +1,4 @@
-"""Hugging Face's sequence classifiers and sentence encoders, from a folder or by name."""
+"""Wraps Hugging Face sequence classifiers and sentence encoders, from a folder or the hub."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -7,15 +7,19 @@ from typing import Any
 
 from laya_plugins.build.pack.columns import InferredColumn
 from laya_plugins.build.pack.sample import DataSample
-from laya_plugins.build.pack.source import Predictions, Source
+from laya_plugins.build.pack.source import Predictions, SourceModel
 from laya_plugins.build.pack.text_models import TextModel
 from laya_plugins.errors import UsageError
 
 
-def classifier(name: str | Path) -> Source:
+def classifier(name: str | Path) -> SourceModel:
+    """Load a sequence classifier from a folder or by its name on the hub."""
     model = TextModel(name)
     if not model.classifies:
-        raise UsageError(f"{name} is not a sequence classifier; give it as the encoder of a head")
+        raise UsageError(
+            f"{name} is not a sequence classifier; if it is a sentence encoder, give it as "
+            "--encoder, with a model that was trained on its embeddings"
+        )
 
     def write(
         folder: Path, sample: DataSample, columns: Sequence[InferredColumn]
@@ -25,8 +29,8 @@ def classifier(name: str | Path) -> Source:
 
     labels = model.config.get("id2label") or {"0": "0", "1": "1"}
     kinds: dict[str, Any] = {"multi_label_classification": "labels", "regression": "scores"}
-    return Source(
-        answer=lambda sample, columns: Predictions(model.run(sample.texts(columns[0]))),
+    return SourceModel(
+        predict=lambda sample, columns: Predictions(model.run(sample.texts(columns[0]))),
         write=write,
         kind=kinds.get(
             model.config.get("problem_type"), "classes" if len(labels) > 1 else "scores"
@@ -36,35 +40,40 @@ def classifier(name: str | Path) -> Source:
     )
 
 
-def behind_encoder(head: Source, name: str | Path) -> Source:
-    """`head` takes a text's embedding in that column's place, beside any other features."""
+def with_encoder(head: SourceModel, name: str | Path) -> SourceModel:
+    """Put the sentence encoder `name` in front of `head`.
+
+    The head receives the text's embedding in place of the text column, with any other features.
+    """
     encoder = TextModel(name)
     size = int(encoder.run([""]).shape[1])
-    known: dict[str, Any] = {}
+    embeddings: dict[str, Any] = {}
 
-    def embedded(
+    def with_embeddings(
         sample: DataSample, columns: Sequence[InferredColumn]
     ) -> tuple[DataSample, list[InferredColumn]]:
-        [text] = [column for column in columns if column.type == "text"]
-        texts = sample.texts(text)
-        if new := [one for one in dict.fromkeys(texts) if one not in known]:
-            known.update(zip(new, encoder.run(new), strict=True))
-        vector = InferredColumn(text.name, "vector", optional=False, size=size, in_model=True)
-        frame = sample.frame.assign(**{text.name: [known[one] for one in texts]})
-        with_vector = [vector if column is text else column for column in columns]
+        [text_column] = [column for column in columns if column.type == "text"]
+        texts = sample.texts(text_column)
+        if new_texts := [text for text in dict.fromkeys(texts) if text not in embeddings]:
+            embeddings.update(zip(new_texts, encoder.run(new_texts), strict=True))
+        vector = InferredColumn(
+            text_column.name, "vector", optional=False, size=size, in_model=True
+        )
+        frame = sample.frame.assign(**{text_column.name: [embeddings[text] for text in texts]})
+        with_vector = [vector if column is text_column else column for column in columns]
         return dataclasses.replace(sample, frame=frame, matrix=None), with_vector
 
     def write(folder: Path, sample: DataSample, columns: Sequence[InferredColumn]) -> Any:
         encoder.save(folder, "encoder.onnx")
-        return head.write(folder, *embedded(sample, columns))
+        return head.write(folder, *with_embeddings(sample, columns))
 
     if head.width and head.width < size:
         raise UsageError(
             f"{name} gives {size} numbers for a text, and the model takes {head.width}; "
             "name the encoder that it was trained on"
         )
-    return Source(
-        answer=lambda sample, columns: head.answer(*embedded(sample, columns)),
+    return SourceModel(
+        predict=lambda sample, columns: head.predict(*with_embeddings(sample, columns)),
         write=write,
         kind=head.kind,
         classes=head.classes,

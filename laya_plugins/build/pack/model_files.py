@@ -1,4 +1,4 @@
-"""Reading a saved model, in each library's own format or in MLflow's folder."""
+"""Reads a saved model from a library's native format, a pickle or an MLflow folder."""
 
 import importlib
 import json
@@ -25,10 +25,11 @@ _FLAVOURS = {
     "onnx": "data",
     "pytorch": "model_data",
 }
-"""For each of MLflow's flavours, the key that names its file."""
+"""For each MLflow flavour, the key in `MLmodel` that names the model file."""
 
 
 def read(path: Path) -> Any:
+    """Load the model at `path`. Raises `UsageError`, or `Unconvertible` if it is unsupported."""
     try:
         return _read_mlflow(path) if path.is_dir() else _read_file(path)
     except (UsageError, Unconvertible):
@@ -37,7 +38,7 @@ def read(path: Path) -> Any:
         module = str(error.name).partition(".")[0]
         raise UsageError(
             f"reading {path} needs {module}; run: pip install {_PACKAGES.get(module, module)}, or "
-            "if that is your own code, pack from the folder that has it"
+            "if that is your own code, run pack in the folder that contains it"
         ) from None
     except Exception as error:
         reason = getattr(error, "strerror", None) or str(error).strip().partition("\n")[0][:200]
@@ -47,27 +48,31 @@ def read(path: Path) -> Any:
         ) from None
 
 
-def loader(path: Path | None) -> tuple[Path, str, str]:
-    """For a Python model: the file to put in its bundle, a module, and the code that loads it."""
+def factory_code(path: Path | None) -> tuple[Path, str, str]:
+    """Return what a factory needs: the file to bundle, a module to import, and loading code."""
     if path and (path / MLMODEL).is_file():
         flavour = next((name for name in _flavours(path) if name in _FLAVOURS), "pyfunc")
         return path, f"mlflow.{flavour}", f"mlflow.{flavour}.load_model(str(bundle))"
     file = path if path and path.is_file() else Path("model.joblib")
-    place = f"bundle / {json.dumps(file.name, ensure_ascii=False)}"
+    path_code = f"bundle / {json.dumps(file.name, ensure_ascii=False)}"
     if file.suffix in PICKLES:
-        return file, "joblib", f"joblib.load({place})"
+        return file, "joblib", f"joblib.load({path_code})"
     if file.suffix == ".skops":
         trusted = importlib.import_module("skops.io").get_untrusted_types(file=file)
-        return file, "skops.io", f"skops.io.load({place}, trusted={trusted})"
+        return file, "skops.io", f"skops.io.load({path_code}, trusted={trusted})"
     if file.suffix == ".cbm":
-        return file, "catboost", f"catboost.CatBoostClassifier().load_model({place})"
+        return file, "catboost", f"catboost.CatBoostClassifier().load_model({path_code})"
     if file.suffix in (".json", ".ubj"):
-        return file, "xgboost", f"(model := xgboost.XGBClassifier()).load_model({place}) or model"
+        return (
+            file,
+            "xgboost",
+            f"(model := xgboost.XGBClassifier()).load_model({path_code}) or model",
+        )
     return Path("model.joblib"), "joblib", 'joblib.load(bundle / "model.joblib")'
 
 
 def _read_file(path: Path) -> Any:
-    """A pickle runs code, so a file is taken for one only if its name says so."""
+    """Load one file. Unpickling runs code, so only a file with a pickle suffix is unpickled."""
     with path.open("rb") as file:
         head = file.read(4096)
     start = head.removeprefix(b"\xef\xbb\xbf").lstrip()
@@ -89,8 +94,8 @@ def _read_file(path: Path) -> Any:
         return lightgbm.Booster(model_str=path.read_text(encoding="utf-8-sig"))
     if start.startswith(b"{") and b'"num_tree_per_iteration"' in head:
         raise UsageError(
-            f"{path} is LightGBM's dump_model(), which LightGBM cannot load, so nothing could be "
-            'proved against it; save the model with booster.save_model("model.txt")'
+            f"{path} is LightGBM's dump_model(), which LightGBM cannot load, so the bundle cannot "
+            'be compared with it; save the model with booster.save_model("model.txt")'
         )
     if start.startswith(b"{") and (b'"features_info"' in head or b'"ctr_data"' in head):
         return _read_catboost(path, "json")
@@ -108,7 +113,7 @@ def _read_file(path: Path) -> Any:
 
 
 def _read_xgboost(saved: bytes) -> Any:
-    """As the class that saved it, since an estimator and a `Booster` predict differently."""
+    """Load as the class that saved it, since an estimator and a `Booster` predict differently."""
     import xgboost
 
     booster = xgboost.Booster(model_file=bytearray(saved))
@@ -120,24 +125,28 @@ def _read_xgboost(saved: bytes) -> Any:
     return model
 
 
-def _read_catboost(path: Path, saved_as: str) -> Any:
+def _read_catboost(path: Path, file_format: str) -> Any:
     import catboost
 
     from laya_plugins.build.pack.convert.catboost import kind
 
-    is_regressor = kind(catboost.CatBoost().load_model(str(path), saved_as)) == "scores"
+    is_regressor = kind(catboost.CatBoost().load_model(str(path), file_format)) == "scores"
     model = catboost.CatBoostRegressor() if is_regressor else catboost.CatBoostClassifier()
-    return model.load_model(str(path), saved_as)
+    return model.load_model(str(path), file_format)
 
 
 def _read_skops(path: Path) -> Any:
-    """Its point is to run no stranger's code, so only the libraries that convert are trusted."""
+    """Load a skops file.
+
+    The format exists to avoid running unknown code, so this trusts only types from the libraries
+    that can be converted.
+    """
     import skops.io
 
     types = skops.io.get_untrusted_types(file=path)
     for name in types:
         if not name.startswith(_TRUSTED) and name not in _TRUSTED_TYPES:
-            raise Unconvertible(f"{name!r}, which {path} holds")
+            raise Unconvertible(f"{name!r}, an untrusted type in {path}")
     return skops.io.load(path, trusted=types)
 
 
@@ -148,7 +157,7 @@ def _flavours(folder: Path) -> dict[str, Any]:
 
 
 def _read_mlflow(folder: Path) -> Any:
-    """Its native model, without importing MLflow or running any code that the folder has."""
+    """Load the native model, without importing MLflow or the folder's own code."""
     flavours = _flavours(folder)
     for name, key in _FLAVOURS.items():
         if name in flavours:

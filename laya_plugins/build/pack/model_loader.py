@@ -1,4 +1,4 @@
-"""Opening the model that the user named: an object, a file, a folder, a hub name or a factory."""
+"""Opens the model that the user named: an object, a file, a folder, a hub name or a factory."""
 
 import os
 import re
@@ -12,10 +12,10 @@ import onnx
 from laya_plugins.build.pack import factories, fitted, hub, model_files, networks
 from laya_plugins.build.pack.convert.estimators import library_of
 from laya_plugins.build.pack.graph import Unconvertible
-from laya_plugins.build.pack.source import Source
+from laya_plugins.build.pack.source import SourceModel
 from shared_core.toolkit.bundles import Kind
 
-_AS_PYTHON_MODEL = """\
+_PYTHON_MODEL_ADVICE = """\
 To serve the model as it is, pack a function that returns it, as "package.module:factory".
 Save this as my_model.py:
 
@@ -30,10 +30,12 @@ Then run:
 
 
 def is_factory(model: Any) -> bool:
+    """Whether `model` is a string of the form "package.module:factory"."""
     return isinstance(model, str) and re.fullmatch(r"[\w.]{2,}:\w+", model) is not None
 
 
-def open_model(model: Any, draft: Path, files: Sequence[str], kind: Kind | None) -> Source:
+def open_model(model: Any, draft: Path, files: Sequence[str], kind: Kind | None) -> SourceModel:
+    """Load `model` if it is a name or a path, and wrap it according to its library."""
     if is_factory(model):
         return factories.source(model, draft, files, kind)
     if isinstance(model, str | os.PathLike):
@@ -49,11 +51,11 @@ def open_model(model: Any, draft: Path, files: Sequence[str], kind: Kind | None)
     return networks.from_torch(model) if library == "torch" else fitted.source(model)
 
 
-def as_python_model(model: Any, data: Any, out: Path, label: str | None) -> str:
-    """How to serve a model that cannot be converted, with the user's own paths."""
+def python_model_advice(model: Any, data: Any, out: Path, label: str | None) -> str:
+    """Return instructions, with the user's paths, for serving a model without conversion."""
     path = Path(model) if isinstance(model, str | os.PathLike) else None
-    file, module, loader = model_files.loader(path)
-    text = _AS_PYTHON_MODEL.format(
+    file, module, loader = model_files.factory_code(path)
+    text = _PYTHON_MODEL_ADVICE.format(
         module=module,
         loader=loader,
         file=shlex.quote(str(file)),
@@ -61,12 +63,12 @@ def as_python_model(model: Any, data: Any, out: Path, label: str | None) -> str:
         label=f" --label {shlex.quote(label)}" if label else "",
         out=shlex.quote(str(out)),
     )
-    saving = '\n\nFirst save the model, with joblib.dump(model, "model.joblib").'
-    return text + saving * (file.name == "model.joblib" and not (path and path.exists()))
+    save_hint = '\n\nFirst save the model, with joblib.dump(model, "model.joblib").'
+    return text + save_hint * (file.name == "model.joblib" and not (path and path.exists()))
 
 
 def _is_hub_name(name: str) -> bool:
-    """A mistyped path is not sent to the hub."""
+    """Whether `name` is a hub name. This is strict, so a mistyped path is not sent to the hub."""
     return (
         bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name))
         and Path(name).suffix not in model_files.SUFFIXES

@@ -1,4 +1,4 @@
-"""Models that need no converting of ours: ONNX files and PyTorch modules."""
+"""Wraps models that need none of our converters: ONNX graphs and PyTorch modules."""
 
 import copy
 import itertools
@@ -15,12 +15,13 @@ from laya_plugins.build.pack import schema
 from laya_plugins.build.pack.columns import InferredColumn
 from laya_plugins.build.pack.graph import Unconvertible
 from laya_plugins.build.pack.sample import DataSample
-from laya_plugins.build.pack.source import Predictions, Source
+from laya_plugins.build.pack.source import Predictions, SourceModel
 from laya_plugins.errors import UsageError
 from shared_core.toolkit.models import CPU, RungDownError, open_session
 
 
-def from_onnx(model: onnx.ModelProto) -> Source:
+def from_onnx(model: onnx.ModelProto) -> SourceModel:
+    """Wrap an ONNX model, whose graph goes into the bundle unchanged."""
     try:
         session = open_session(model.SerializeToString(), CPU, 0, 0)
     except RungDownError as error:
@@ -35,39 +36,39 @@ def from_onnx(model: onnx.ModelProto) -> Source:
     ]
     labels = [[s.decode() for s in a.strings] or list(map(str, a.ints)) for a in attributes]
 
-    def answer(sample: DataSample, columns: Sequence[InferredColumn]) -> Predictions:
+    def predict_sample(sample: DataSample, columns: Sequence[InferredColumn]) -> Predictions:
         frame, feeds = sample.frame, {}
-        for tensor, taken in zip(
+        for tensor, input_columns in zip(
             inputs, [columns] if len(inputs) == 1 else [[c] for c in columns], strict=True
         ):
             is_string = dtypes[tensor.name].kind == "O"
             data = (
-                sample.as_frame(taken).astype(object).fillna("").astype(str).to_numpy()
+                sample.as_frame(input_columns).astype(object).fillna("").astype(str).to_numpy()
                 if is_string
-                else sample.as_array(taken).astype(np.float64)
+                else sample.as_array(input_columns).astype(np.float64)
             )
             shape = [size if isinstance(size, int) else -1 for size in tensor.shape[1:]]
             feeds[tensor.name] = data.astype(dtypes[tensor.name]).reshape(len(frame), *shape)
-        step = inputs[0].shape[0] if isinstance(inputs[0].shape[0], int) else len(frame)
-        parts = [
+        batch_size = inputs[0].shape[0] if isinstance(inputs[0].shape[0], int) else len(frame)
+        batches = [
             {
-                name: np.resize(data[at : at + step], (step, *data.shape[1:]))
+                name: np.resize(data[start : start + batch_size], (batch_size, *data.shape[1:]))
                 for name, data in feeds.items()
             }
-            for at in range(0, len(frame), step)
+            for start in range(0, len(frame), batch_size)
         ]
-        scores = np.concatenate([_scores(session.run(None, part), labels) for part in parts])
+        scores = np.concatenate([_scores(session.run(None, batch), labels) for batch in batches])
         return Predictions(scores[: len(frame)])
 
     def write(
         folder: Path, sample: DataSample, columns: Sequence[InferredColumn]
     ) -> dict[str, Any]:
-        schema.take_as_they_are(sample, columns)
-        schema.take_as_numbers(columns)
+        schema.finalise_unconverted(sample, columns)
+        schema.numeric_categories_to_numbers(columns)
         for column, tensor in zip(columns, itertools.cycle(inputs), strict=False):
             if column.type == "category" and dtypes[tensor.name].kind != "O":
                 raise UsageError(
-                    f"the graph takes numbers, and does not say how {column.name!r} becomes one; "
+                    f"the graph takes numbers, and does not say how to encode {column.name!r}; "
                     "pack the original model, or write the manifest yourself (docs/bundles.md)"
                 )
             if column.type == "category":
@@ -79,15 +80,20 @@ def from_onnx(model: onnx.ModelProto) -> Source:
     width = (
         math.prod(sizes) if len(inputs) == 1 and all(isinstance(s, int) for s in sizes) else None
     )
-    regresses = not labels and any("Regressor" in node.op_type for node in model.graph.node)
+    is_regressor = not labels and any("Regressor" in node.op_type for node in model.graph.node)
     names = [tensor.name for tensor in inputs] if len(inputs) > 1 else None
-    return Source(
-        answer, write, "scores" if regresses else None, labels[0] if labels else None, names, width
+    return SourceModel(
+        predict_sample,
+        write,
+        "scores" if is_regressor else None,
+        labels[0] if labels else None,
+        names,
+        width,
     )
 
 
 def _known_strings(model: onnx.ModelProto, tensor: str) -> set[str]:
-    """The categories of the first encoders that a string input reaches."""
+    """Return the categories of the first encoder nodes that a string input reaches."""
     reached, known = {tensor}, set[str]()
     for node in model.graph.node:
         if reached.intersection(node.input):
@@ -111,7 +117,10 @@ def _scores(outputs: list[Any], labels: list[list[str]]) -> Any:
 
 
 def export_torch(module: Any, example: Mapping[str, Any], path: Path) -> None:
-    """Every input's first axis is free, and so is the second of those that hold token ids."""
+    """Export a PyTorch module to ONNX at `path`, tracing it on the named inputs in `example`.
+
+    The first axis of every input is dynamic, and so is the second axis of token id inputs.
+    """
     import torch
 
     axes = {
@@ -131,29 +140,32 @@ def export_torch(module: Any, example: Mapping[str, Any], path: Path) -> None:
         )
 
 
-def from_torch(original: Any) -> Source:
+def from_torch(original: Any) -> SourceModel:
+    """Wrap a copy of a PyTorch module, which PyTorch will export to ONNX."""
     import torch
 
     module = copy.deepcopy(original).cpu().eval()
     dtype = next(module.parameters(), torch.zeros(0)).dtype
 
-    def given(sample: DataSample, columns: Sequence[InferredColumn]) -> Any:
+    def to_tensor(sample: DataSample, columns: Sequence[InferredColumn]) -> Any:
         return torch.tensor(sample.as_array(columns).astype(np.float64), dtype=dtype)
 
-    def answer(sample: DataSample, columns: Sequence[InferredColumn]) -> Predictions:
+    def predict_sample(sample: DataSample, columns: Sequence[InferredColumn]) -> Predictions:
         with torch.no_grad():
-            return Predictions(module(given(sample, columns)).numpy())
+            return Predictions(module(to_tensor(sample, columns)).numpy())
 
     def write(
         folder: Path, sample: DataSample, columns: Sequence[InferredColumn]
     ) -> dict[str, Any]:
-        schema.take_as_they_are(sample, columns)
-        schema.take_as_numbers(columns)
-        if coded := [column.name for column in columns if column.type in ("category", "text")]:
+        schema.finalise_unconverted(sample, columns)
+        schema.numeric_categories_to_numbers(columns)
+        if string_columns := [
+            column.name for column in columns if column.type in ("category", "text")
+        ]:
             raise UsageError(
-                f"the module takes numbers; encode the column {coded[0]!r} as in training"
+                f"the module takes numbers; encode the column {string_columns[0]!r} as in training"
             )
-        example = given(sample.with_rows(sample.frame[:2]), columns)
+        example = to_tensor(sample.with_rows(sample.frame[:2]), columns)
         try:
             export_torch(module, {"features": example}, folder / "model.onnx")
         except Exception as error:
@@ -161,5 +173,7 @@ def from_torch(original: Any) -> Source:
             raise Unconvertible(f"this {type(module).__name__} ({reason})") from None
         return {"path": "model.onnx"}
 
-    first = next((part for part in module.modules() if list(part.parameters(recurse=False))), None)
-    return Source(answer, write, width=getattr(first, "in_features", None))
+    first_layer = next(
+        (layer for layer in module.modules() if list(layer.parameters(recurse=False))), None
+    )
+    return SourceModel(predict_sample, write, width=getattr(first_layer, "in_features", None))

@@ -1,4 +1,4 @@
-"""What `pack` has been asked to pack."""
+"""The arguments of `pack` that describe the model, its data and the output folder."""
 
 import os
 from collections.abc import Sequence
@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from laya_plugins.io.options import Options
 from shared_core.toolkit.bundles import Kind
 
-Place = str | os.PathLike[str]
+FilePath = str | os.PathLike[str]
 
 
 class PackOptions(NamedTuple):
-    """`pack` describes each."""
+    """The fields are documented as the arguments of `laya_plugins.pack`."""
 
     model: Any
     data: Any
@@ -20,8 +20,8 @@ class PackOptions(NamedTuple):
     label: str | None
     classes: Sequence[str] | None
     kind: Kind | None
-    encoder: Place | None
+    encoder: FilePath | None
     question: Any
-    files: Place | None
+    files: FilePath | None
     reading: Options = Options()
     """How to read `data`, if it is a file."""

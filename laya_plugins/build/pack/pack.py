@@ -1,10 +1,10 @@
-"""`pack`."""
+"""The public `pack` function, which turns a trained model into a bundle."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from laya_plugins.build.pack.options import PackOptions, Place
+from laya_plugins.build.pack.options import FilePath, PackOptions
 from laya_plugins.deploy.export.files import new_folder
 from laya_plugins.errors import UsageError
 from shared_core.api.extras import require
@@ -18,61 +18,71 @@ def pack(
     model: Any,
     *,
     data: Any = None,
-    out: Place,
+    out: FilePath,
     name: str | None = None,
     version: str | None = None,
-    from_bundle: Place | None = None,
+    from_bundle: FilePath | None = None,
     label: str | None = None,
     classes: Sequence[str] | None = None,
     kind: Kind | None = None,
-    encoder: Place | None = None,
+    encoder: FilePath | None = None,
     question: Any = None,
     overwrite: bool = False,
-    files: Place | None = None,
+    files: FilePath | None = None,
 ) -> Path:
-    """Write a bundle for a trained model, and prove that the two give the same answers.
+    """Write a bundle for a trained model, and check that the two give the same answers.
 
     Args:
-        model: An object, a file, an MLflow folder, a hub name, or "package.module:factory".
-        data: A sample, in the form that the model takes: a DataFrame, an array, a sparse matrix
-            or texts. Records or a file will do where the model tells the dtypes.
-        out: The bundle's new folder.
-        name: The bundle's name, by default the folder's.
-        version: Its version, by default "v1" or the one after that of `from_bundle`.
-        from_bundle: A bundle to be the next version of, whose rules and manifest it keeps.
-        label: The column of `data` with the right answers. A poor accuracy is logged.
+        model: The trained model: an object, a file, an MLflow folder, a Hugging Face name or
+            folder, or a factory named as "package.module:factory".
+        data: Sample data in the form that the model takes: a DataFrame, an array, a sparse matrix
+            or a list of texts. A file or a list of records also works if the dtypes can be
+            inferred from the values and the model.
+        out: The folder to create for the bundle.
+        name: The bundle's name, by default the name of `out`.
+        version: The bundle's version. The default is "v1", or the version after `from_bundle`'s.
+        from_bundle: An existing bundle to make the next version of. The new bundle keeps its name,
+            its rules, and the parts of its manifest that do not describe the old model.
+        label: The column of `data` that holds the true labels. A warning is logged if the
+            accuracy on them is near chance.
         classes: Names for the model's outputs, in order.
-        kind: What those outputs are, if the model does not tell.
-        encoder: A sentence encoder, whose embedding the model takes in place of the data's text.
-        question: A dict or a JSON file, if `model` is a checkpoint of `laya`. `data` is optional.
+        kind: Whether the outputs are "classes", "labels" or "scores". It is needed only if the
+            model does not show this.
+        encoder: The hub name or folder of a sentence encoder. The model receives its embedding
+            in place of the data's text column.
+        question: The question to answer, as a dict or a JSON file, if `model` is a checkpoint of
+            `laya`. `data` is then optional.
         overwrite: Whether to replace a bundle at `out`.
-        files: For a factory: a file, or a folder whose contents, to copy into the bundle.
+        files: For a factory: a file or a folder. The file, or the folder's contents, are copied
+            into the bundle.
 
     Returns:
         The bundle's folder.
 
     Raises:
-        LayaError: If the model cannot be converted, or an answer differs. Nothing is written.
+        LayaError: If an argument is invalid, the model cannot be converted, or the bundle's
+            answers differ from the model's. Nothing is written in that case.
     """
-    request = PackOptions(model, data, Path(out), label, classes, kind, encoder, question, files)
-    write_bundle(request, name, version, from_bundle, overwrite)
-    return request.out
+    options = PackOptions(model, data, Path(out), label, classes, kind, encoder, question, files)
+    write_bundle(options, name, version, from_bundle, overwrite)
+    return options.out
 
 
 def write_bundle(
-    request: PackOptions,
+    options: PackOptions,
     name: str | None,
     version: str | None,
-    from_bundle: Place | None,
+    from_bundle: FilePath | None,
     overwrite: bool,
 ) -> "Verification | None":
-    """As `pack`. Returns what the proof covered, except for a checkpoint."""
-    out, is_checkpoint = request.out, request.question is not None
-    if is_checkpoint and any((request.label, request.classes, request.kind, request.encoder)):
+    """Do the work of `pack`. Returns the verification summary, or `None` for a checkpoint."""
+    out, is_checkpoint = options.out, options.question is not None
+    if is_checkpoint and any((options.label, options.classes, options.kind, options.encoder)):
         raise UsageError(
-            "a question says what the classes are; give no label, classes, kind or encoder"
+            "a question defines the classes, so it cannot be combined with label, classes, kind "
+            "or encoder"
         )
-    if not is_checkpoint and request.data is None:
+    if not is_checkpoint and options.data is None:
         raise UsageError(
             "give a sample of records as --data or, for a checkpoint of laya, a --question"
         )
@@ -82,23 +92,23 @@ def write_bundle(
         require("pack", "pandas", "sklearn", "skl2onnx", "tomlkit")
     from laya_plugins.build.pack import repack
 
-    old = from_bundle and Folder(from_bundle)
-    was = read_manifest(old) if old else None
-    name = name or (was.name if was else out.resolve().name)
-    version = version or (repack.next_version(was.version) if was else "v1")
-    if overwrite and not old:
+    old_folder = from_bundle and Folder(from_bundle)
+    old_manifest = read_manifest(old_folder) if old_folder else None
+    name = name or (old_manifest.name if old_manifest else out.resolve().name)
+    version = version or (repack.next_version(old_manifest.version) if old_manifest else "v1")
+    if overwrite and not old_folder:
         repack.check_no_rule_is_lost(out, f"to keep them, add --from {out}")
     with new_folder(out, replace_bundle=overwrite) as draft:
-        evidence, settings = None, dict[str, Any]()
+        summary, settings = None, dict[str, Any]()
         if is_checkpoint:
             from laya_plugins.build.pack import checkpoints
 
-            checkpoints.write(draft, request, name, version)
+            checkpoints.write(draft, options, name, version)
         else:
             from laya_plugins.build.pack import drafts
 
-            evidence, settings = drafts.write(draft, request, name, version, was)
-        if old:
-            repack.inherit(draft, old.root)
-            repack.check_it_loads(draft, old.root, **settings)
-    return evidence
+            summary, settings = drafts.write(draft, options, name, version, old_manifest)
+        if old_folder:
+            repack.inherit(draft, old_folder.root)
+            repack.check_loads(draft, old_folder.root, **settings)
+    return summary

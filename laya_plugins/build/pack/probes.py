@@ -1,6 +1,6 @@
-"""Records that a sample may lack, on which a conversion is likeliest to go wrong.
+"""Generates edge-case records that the sample may lack, where a conversion is most likely wrong.
 
-Each is a row of the sample with one value changed, and keeps the sample's dtypes.
+Each probe is a row of the sample with one value changed, and keeps the sample's dtypes.
 """
 
 import contextlib
@@ -14,72 +14,78 @@ import pandas as pd
 from laya_plugins.build.pack.columns import InferredColumn
 from laya_plugins.build.pack.source import Frame, Predictions
 
-Ask = Callable[[Frame], Predictions]
-"""Calls the original."""
+Predict = Callable[[Frame], Predictions]
+"""Runs the original model on some records."""
 Change = tuple[InferredColumn, list[Any]]
-"""Values to try in a column, each in a row of its own."""
+"""A column and the values to try in it, each in a separate row."""
 
-ROWS_A_VALUE = 16
-MOST_ROWS_A_COLUMN = 4096
+ROWS_PER_VALUE = 16
+MAX_ROWS_PER_COLUMN = 4096
 UNKNOWN = "a value that was never seen"
 
 SEARCHES = 256
 POINTS = 8
 ROUNDS = 10
-"""A search narrows to `POINTS ** -ROUNDS` of the gap between two values. That is finer than FP32,
-and coarse enough that FP64's own rounding, as in a matrix product, does not matter."""
+"""A search narrows to `POINTS ** -ROUNDS` of the distance between two values. That is finer than
+FP32, but coarse enough that FP64 rounding, as in a matrix product, does not matter.
+"""
 
-_TEXTS = ["", " \t\n", "Ünï-Cödé ＦＵＬＬ İstanbul 退款 😀 it's 1,5  x_y", "a"]
+_UNUSUAL_TEXTS = ["", " \t\n", "Ünï-Cödé ＦＵＬＬ İstanbul 退款 😀 it's 1,5  x_y", "a"]
 
 
 def unusual_values(
-    frame: Frame, columns: Sequence[InferredColumn], ask: Ask
+    frame: Frame, columns: Sequence[InferredColumn], predict: Predict
 ) -> Iterator[tuple[Frame, Predictions]]:
-    """Every category, an unknown one, gaps and zeros; less those that the original refuses."""
+    """Yield probes with every category, an unknown one, missing values and zeros.
+
+    Each batch comes with the original's predictions. Probes that the original rejects are left out.
+    """
     random = np.random.default_rng(0)
     inputs = [column for column in columns if column.in_model]
-    for values_for in (_known, _unknown, _gaps, _zeros):
+    for values_for in (_known_values, _unknown_values, _missing_values, _zero_values):
         changes = [(column, values_for(column, frame)) for column in inputs]
-        yield from _answered(frame, [change for change in changes if change[1]], ask, random)
+        yield from _predict_changes(
+            frame, [change for change in changes if change[1]], predict, random
+        )
 
 
-def _known(column: InferredColumn, frame: Frame) -> list[Any]:
+def _known_values(column: InferredColumn, frame: Frame) -> list[Any]:
     if column.type == "text":
         texts = [text for text in frame[column.name][:4] if isinstance(text, str)]
         varied = [text.upper() + "  " + text[: len(text) // 2] for text in texts]
-        return [*_TEXTS, *varied, " ".join(texts * 300)[:20_000]]
+        return [*_UNUSUAL_TEXTS, *varied, " ".join(texts * 300)[:20_000]]
     return [False, True] if column.type == "bool" else list(column.values)
 
 
-def _unknown(column: InferredColumn, frame: Frame) -> list[Any]:
+def _unknown_values(column: InferredColumn, frame: Frame) -> list[Any]:
     if column.type != "category":
         return []
-    if all(isinstance(value, int) for value in column.listed):
+    if all(isinstance(value, int) for value in column.manifest_values):
         return [max(column.values) + 1]
     return [UNKNOWN if isinstance(column.values[0], str) else max(column.values) + 1.5]
 
 
-def _gaps(column: InferredColumn, frame: Frame) -> list[Any]:
+def _missing_values(column: InferredColumn, frame: Frame) -> list[Any]:
     if not column.optional or column.type == "text":
         return []
-    return [np.full(column.size, np.nan) if column.type == "vector" else column.gap]
+    return [np.full(column.size, np.nan) if column.type == "vector" else column.missing_value]
 
 
-def _zeros(column: InferredColumn, frame: Frame) -> list[Any]:
+def _zero_values(column: InferredColumn, frame: Frame) -> list[Any]:
     if column.type == "vector":
         return [np.zeros(column.size, np.float32)]
     return [0] if column.type == "number" else []
 
 
-def _answered(
-    frame: Frame, changes: Sequence[Change], ask: Ask, random: np.random.Generator
+def _predict_changes(
+    frame: Frame, changes: Sequence[Change], predict: Predict, random: np.random.Generator
 ) -> Iterator[tuple[Frame, Predictions]]:
-    """All in one call or, if the original refuses that, each half in turn."""
+    """Predict all `changes` in one call. If the original rejects that, try each half in turn."""
     if not changes:
         return
-    most = max(1, min(ROWS_A_VALUE, MOST_ROWS_A_COLUMN // len(changes)))
+    max_repeats = max(1, min(ROWS_PER_VALUE, MAX_ROWS_PER_COLUMN // len(changes)))
     repeats = [
-        1 if column.type == "text" else max(1, min(most, MOST_ROWS_A_COLUMN // len(values)))
+        1 if column.type == "text" else max(1, min(max_repeats, MAX_ROWS_PER_COLUMN // len(values)))
         for column, values in changes
     ]
     sizes = [len(values) * times for (_, values), times in zip(changes, repeats, strict=True)]
@@ -88,75 +94,85 @@ def _answered(
     for (column, values), times, start in zip(changes, repeats, starts, strict=False):
         cells = rows[column.name].tolist()
         cells[start : start + len(values) * times] = values * times
-        rows[column.name] = like(frame[column.name], cells)
+        rows[column.name] = with_dtype_of(frame[column.name], cells)
     try:
-        answers = ask(rows)
+        predictions = predict(rows)
     except Exception:
         if len(changes) > 1:
-            yield from _answered(frame, changes[: len(changes) // 2], ask, random)
-            yield from _answered(frame, changes[len(changes) // 2 :], ask, random)
+            yield from _predict_changes(frame, changes[: len(changes) // 2], predict, random)
+            yield from _predict_changes(frame, changes[len(changes) // 2 :], predict, random)
         return
-    yield finite(rows, answers)
+    yield drop_non_finite(rows, predictions)
 
 
-def finite(rows: Frame, answers: Predictions) -> tuple[Frame, Predictions]:
-    """Without the rows that the original has no scores for."""
-    kept = slice(None) if answers.scores is None else np.isfinite(answers.scores).all(axis=1)
-    return rows[kept].reset_index(drop=True), answers.rows(kept)
+def drop_non_finite(rows: Frame, predictions: Predictions) -> tuple[Frame, Predictions]:
+    """Drop the rows for which the original's scores are NaN or infinite."""
+    is_finite = (
+        slice(None) if predictions.scores is None else np.isfinite(predictions.scores).all(axis=1)
+    )
+    return rows[is_finite].reset_index(drop=True), predictions.rows(is_finite)
 
 
-def like(column: pd.Series, cells: Sequence[Any]) -> pd.Series:
-    """`cells` in the dtype of `column`, if that holds them as they are."""
-    dtype, given = column.dtype, pd.Series(list(cells), dtype=object)
+def with_dtype_of(column: pd.Series, cells: Sequence[Any]) -> pd.Series:
+    """Return `cells` in the dtype of `column` if they fit it, and else in an inferred dtype."""
+    dtype, untyped = column.dtype, pd.Series(list(cells), dtype=object)
     if isinstance(dtype, pd.CategoricalDtype):
-        categories = dict.fromkeys([*dtype.categories, *given.dropna()])
+        categories = dict.fromkeys([*dtype.categories, *untyped.dropna()])
         dtype = pd.CategoricalDtype(list(categories), dtype.ordered)
     with contextlib.suppress(ValueError, TypeError, OverflowError), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        typed = given.astype(dtype)
-        if dtype.kind not in "iub" or typed.astype(object).equals(given):
+        typed = untyped.astype(dtype)
+        if dtype.kind not in "iub" or typed.astype(object).equals(untyped):
             return typed
-    return given.infer_objects()
+    return untyped.infer_objects()
 
 
 def across_splits(
-    frame: Frame, columns: Sequence[InferredColumn], ask: Ask, margin: float
+    frame: Frame, columns: Sequence[InferredColumn], predict: Predict, margin: float
 ) -> Iterator[tuple[Frame, Predictions]]:
-    """Pairs of records that are all but equal, and on either side of a split.
+    """Yield pairs of nearly equal records that lie on opposite sides of a tree split.
 
-    The splits are found by searching the original's own answers, and so owe nothing to our reading
-    of it. Each search moves one number of a row towards another row's, to where the answer jumps.
-    The pair is then moved apart by `margin`, as a share of that way.
+    The splits are found by searching the original's predictions, so they do not depend on how we
+    parsed the model. Each search moves one number of a row towards its value in another row, until
+    the prediction jumps. The pair is then moved apart by `margin`, which is a share of the distance
+    between the two values.
     """
     random = np.random.default_rng(0)
     numeric = [c for c in columns if c.in_model and c.type in ("number", "vector")]
     if not numeric:
         return
     count = max(8, min(SEARCHES, 200_000 // max(column.size for column in numeric)))
-    lines = _Lines(frame, numeric, 4 * count, random)
-    ends = _signature(ask(lines.at(np.arange(len(lines)), np.tile([0.0, 1.0], (len(lines), 1)))))
+    segments = _SearchSegments(frame, numeric, 4 * count, random)
+    ends = _output_matrix(
+        predict(
+            segments.records_at(np.arange(len(segments)), np.tile([0.0, 1.0], (len(segments), 1)))
+        )
+    )
     jumps = np.abs(ends[::2] - ends[1::2]).max(axis=1)
     if not len(chosen := np.flatnonzero(jumps > 0)[:count]):
         return
-    each = np.arange(len(chosen))
+    searches = np.arange(len(chosen))
     low, high = np.zeros(len(chosen)), np.ones(len(chosen))
     for _ in range(ROUNDS):
         steps = np.sort(np.arange(1, POINTS) + random.uniform(-0.1, 0.1, POINTS - 1)) / POINTS
         points = np.column_stack([low, low[:, None] + (high - low)[:, None] * steps, high])
-        found = _signature(ask(lines.at(chosen, points))).reshape(len(chosen), POINTS + 1, -1)
-        widest = np.abs(np.diff(found, axis=1)).max(axis=2).argmax(axis=1)
-        low, high = points[each, widest], points[each, widest + 1]
-    rows = lines.at(chosen, np.column_stack([low - margin, high + margin]).clip(0, 1))
-    yield finite(rows, ask(rows))
+        outputs = _output_matrix(predict(segments.records_at(chosen, points))).reshape(
+            len(chosen), POINTS + 1, -1
+        )
+        largest_jump = np.abs(np.diff(outputs, axis=1)).max(axis=2).argmax(axis=1)
+        low, high = points[searches, largest_jump], points[searches, largest_jump + 1]
+    rows = segments.records_at(chosen, np.column_stack([low - margin, high + margin]).clip(0, 1))
+    yield drop_non_finite(rows, predict(rows))
 
 
-def _signature(answers: Predictions) -> Any:
-    given: Any = answers.picks if answers.scores is None else answers.scores
-    return np.nan_to_num(given.astype(np.float64).reshape(len(given), -1))
+def _output_matrix(predictions: Predictions) -> Any:
+    """Return the predictions as a finite matrix, so that two rows can be subtracted."""
+    outputs: Any = predictions.predicted if predictions.scores is None else predictions.scores
+    return np.nan_to_num(outputs.astype(np.float64).reshape(len(outputs), -1))
 
 
-class _Lines:
-    """Each runs from a row of the sample to the same row with another's value in one column."""
+class _SearchSegments:
+    """Segments to search along. Each moves one column of a sample row to another row's value."""
 
     def __init__(
         self,
@@ -166,31 +182,34 @@ class _Lines:
         random: np.random.Generator,
     ) -> None:
         self._frame, self._columns = frame, columns
-        self._rows, self._others = random.integers(len(frame), size=(2, count))
-        self._moved = random.integers(len(columns), size=count)
+        self._start_rows, self._end_rows = random.integers(len(frame), size=(2, count))
+        self._varied_columns = random.integers(len(columns), size=count)
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._start_rows)
 
-    def at(self, lines: Any, points: Any) -> Frame:
-        """A record for each of `points`, `[lines, n]`, which go from 0 at the start to 1."""
-        lines, points = np.repeat(lines, points.shape[1]), points.ravel()
-        rows = self._frame.iloc[self._rows[lines]].reset_index(drop=True)
-        for at in np.unique(self._moved[lines]):
-            column, moved = self._columns[at], np.flatnonzero(self._moved[lines] == at)
+    def records_at(self, segments: Any, points: Any) -> Frame:
+        """Return a record for each of `points`, `[segments, n]`, which run from 0 to 1."""
+        segments, points = np.repeat(segments, points.shape[1]), points.ravel()
+        rows = self._frame.iloc[self._start_rows[segments]].reset_index(drop=True)
+        for column_index in np.unique(self._varied_columns[segments]):
+            column, moved = (
+                self._columns[column_index],
+                np.flatnonzero(self._varied_columns[segments] == column_index),
+            )
             cells = self._frame[[column.name]]
-            start = column.numbers(cells.iloc[self._rows[lines[moved]]])
-            end = column.numbers(cells.iloc[self._others[lines[moved]]])
+            start = column.numbers(cells.iloc[self._start_rows[segments[moved]]])
+            end = column.numbers(cells.iloc[self._end_rows[segments[moved]]])
             values = np.where(np.isnan(end), start, start + (end - start) * points[moved, None])
             changed = rows[column.name].tolist()
             for row, value in zip(moved, representable(values, column, cells), strict=True):
                 changed[row] = value
-            rows[column.name] = like(cells[column.name], changed)
+            rows[column.name] = with_dtype_of(cells[column.name], changed)
         return rows
 
 
 def representable(values: Any, column: InferredColumn, frame: Frame) -> list[Any]:
-    """`[rows, size]`, as cells that both the sample's dtype and a bundle can hold."""
+    """Convert `[rows, size]` values to cells that both the sample's dtype and a bundle can hold."""
     if column.type == "vector":
         return list(values.astype(np.float32))
     dtype = frame[column.name].dtype

@@ -1,4 +1,4 @@
-"""A new model in an old bundle's place, with all that the user wrote there kept."""
+"""Puts a new model into a copy of an existing bundle, keeping everything that the user wrote."""
 
 import logging
 import re
@@ -27,73 +27,93 @@ log = logging.getLogger("laya_plugins")
 
 _FILE_KEYS = ("path", "question", "tokenizer", "encoder", "vectorizer", "table")
 
-# These keys describe the old model itself, and go with it. Every other key is kept.
-_OF_THE_MODEL = {"scores", "input", "output", "factory", "files", "dtypes", *_FILE_KEYS}
-_OF_AN_INPUT = {"model", "mean", "std", "buckets", "period", "encoding", "values", "size"}
-_OF_AN_INPUT |= {"max_tokens", "truncation", "pooling", "normalize", "structured", *_FILE_KEYS}
-_OF_ANY_TYPE = {"optional", "sensitive", "match"}
+# These keys describe the old model, so they are removed with it. Every other key is kept.
+_MODEL_KEYS = {"scores", "input", "output", "factory", "files", "dtypes", *_FILE_KEYS}
+_MODEL_INPUT_KEYS = {"model", "mean", "std", "buckets", "period", "encoding", "values", "size"}
+_MODEL_INPUT_KEYS |= {"max_tokens", "truncation", "pooling", "normalize", "structured", *_FILE_KEYS}
+_TYPE_INDEPENDENT_KEYS = {"optional", "sensitive", "match"}
 
 
 def next_version(version: str) -> str:
-    """After v1, v2."""
+    """Increment the trailing number, so "v1" becomes "v2". Append ".2" if there is none."""
     found = re.fullmatch(r"(.*?)(\d{1,18})", version)
     return f"{found[1]}{int(found[2]) + 1}" if found else f"{version}.2"
 
 
-def check_no_rule_is_lost(bundle: Path, remedy: str, own_gates: int = 0) -> None:
-    """Before overwriting it. `own_gates` is how many the command itself may have written."""
+def check_no_rule_is_lost(bundle: Path, remedy: str, generated_gates: int = 0) -> None:
+    """Raise `UsageError`, ending with `remedy`, if overwriting would lose rules or gates.
+
+    `generated_gates` is the number of gates that the calling command may itself have written.
+    """
     if not (bundle / MANIFEST).is_file():
         return
     manifest = read_manifest(folder := Folder(bundle))
     text = folder.text(manifest.rules.path) if manifest.rules else ""
-    if re.search(r"(?m)^[ \t]*[^#\s]", text) or len(manifest.gate) > own_gates:
+    if re.search(r"(?m)^[ \t]*[^#\s]", text) or len(manifest.gate) > generated_gates:
         raise UsageError(f"{bundle} has rules or gates, which would be lost; {remedy}")
 
 
-def classes_after(old: ModelSection, given: Sequence[str] | None) -> Sequence[str] | None:
-    """The old names, if the new model's own for its outputs say that they are the same outputs."""
-    if given is None or tuple(given) == (old.trained_as or old.classes):
+def inherited_classes(
+    old: ModelSection, model_classes: Sequence[str] | None
+) -> Sequence[str] | None:
+    """Return the old bundle's class names if the new model has the same outputs, else `None`."""
+    if model_classes is None or tuple(model_classes) == (old.trained_as or old.classes):
         return old.classes
-    are_numbers = all(re.fullmatch(r"[-\d.]+|True|False", name) for name in given)
+    are_numbers = all(re.fullmatch(r"[-\d.]+|True|False", name) for name in model_classes)
     return old.classes if are_numbers and not old.trained_as else None
 
 
 def inherit(draft: Path, old: Path) -> None:
-    """`draft` is a bundle as `pack` writes one. Its model and the model's features stay."""
-    folder = Folder(old)
-    merged: Any = tomlkit.parse(folder.text(MANIFEST))  # which keeps the comments
-    was, new = merged.unwrap(), tomllib.loads(Folder(draft).text(MANIFEST))
-    read = {own.name for own in read_manifest(folder).record_features if own.in_model}
-    replaced = [was["model"], *(own for own in was["features"] if own["name"] in read)]
-    (draft / new["rules"]["path"]).unlink()
-    _copy_the_rest(folder.root, draft, replaced)
+    """Merge the manifest and files of the bundle at `old` into the newly packed `draft`.
 
-    merged["name"], merged["version"] = new["name"], new["version"]
-    _replace_model(merged["model"], new["model"], folder)
-    tables = {own["name"]: own for own in merged["features"]}
-    inputs = {own.name for own in read_manifest(Folder(draft)).record_features if own.in_model}
+    The draft keeps its name, its version, its model and the features that the model reads.
+    """
+    folder = Folder(old)
+    merged: Any = tomlkit.parse(folder.text(MANIFEST))  # tomlkit preserves comments
+    old_manifest, new_manifest = merged.unwrap(), tomllib.loads(Folder(draft).text(MANIFEST))
+    old_inputs = {
+        feature.name for feature in read_manifest(folder).record_features if feature.in_model
+    }
+    replaced = [
+        old_manifest["model"],
+        *(feature for feature in old_manifest["features"] if feature["name"] in old_inputs),
+    ]
+    (draft / new_manifest["rules"]["path"]).unlink()
+    _copy_user_files(folder.root, draft, replaced)
+
+    merged["name"], merged["version"] = new_manifest["name"], new_manifest["version"]
+    _replace_model(merged["model"], new_manifest["model"], folder)
+    tables = {table["name"]: table for table in merged["features"]}
+    new_inputs = {
+        feature.name for feature in read_manifest(Folder(draft)).record_features if feature.in_model
+    }
     features = tomlkit.aot()
-    for own in (own for own in new["features"] if own["name"] in inputs):
-        table = tables.pop(own["name"], tomlkit.table())
-        if table.get("type") == own["type"]:
-            users = {"default": table["default"]} if "default" in table else {}
-            features.append(_replace(table, own | users, _OF_AN_INPUT))
+    for feature in (
+        feature for feature in new_manifest["features"] if feature["name"] in new_inputs
+    ):
+        table = tables.pop(feature["name"], tomlkit.table())
+        if table.get("type") == feature["type"]:
+            user_keys = {"default": table["default"]} if "default" in table else {}
+            features.append(_update_table(table, feature | user_keys, _MODEL_INPUT_KEYS))
         else:
-            if lost := set(table) - {*own, *_OF_AN_INPUT, *_OF_ANY_TYPE}:
+            if lost := set(table) - {*feature, *_MODEL_INPUT_KEYS, *_TYPE_INDEPENDENT_KEYS}:
                 keys = ", ".join(sorted(lost))
-                log.warning("%r is now a %s, and so loses its %s", own["name"], own["type"], keys)
-            features.append(_replace(table, own, set(table) - _OF_ANY_TYPE))
+                log.warning(
+                    "%r is now a %s, and so loses its %s", feature["name"], feature["type"], keys
+                )
+            features.append(_update_table(table, feature, set(table) - _TYPE_INDEPENDENT_KEYS))
     for name, table in tables.items():
-        if name in read:  # rules may still need it
+        if name in old_inputs:  # rules may still need it
             needed = {"size"} if table["type"] == "vector" else {"values", "structured"}
-            _replace(table, {"model": False}, _OF_AN_INPUT - needed)
+            _update_table(table, {"model": False}, _MODEL_INPUT_KEYS - needed)
         features.append(table)
     merged["features"] = features
     text = tomlkit.dumps(merged).replace("\n\n\n[[features]]", "\n\n[[features]]")
     (draft / MANIFEST).write_text(text, encoding="utf-8")
 
 
-def check_it_loads(draft: Path, old: Path, **settings: Any) -> None:
+def check_loads(draft: Path, old: Path, **settings: Any) -> None:
+    """Raise `UsageError` if the merged bundle in `draft` fails to load."""
     try:
         offline.load(draft, rungs=["cpu"], **settings)
     except BundleError as error:
@@ -101,40 +121,43 @@ def check_it_loads(draft: Path, old: Path, **settings: Any) -> None:
 
 
 def _replace_model(table: Any, new: dict[str, Any], old: Folder) -> None:
-    stale = _OF_THE_MODEL | {"threshold"}
+    stale = _MODEL_KEYS | {"threshold"}
     if list(table.get("classes", ())) != new["classes"]:
         stale.add("trained_as")
-    packed, threshold = self_test.read_known_answers(old), table.get("threshold")
-    if threshold is not None and threshold != (packed and packed.threshold):  # the user set it
+    known_answers, threshold = self_test.read_known_answers(old), table.get("threshold")
+    if threshold is not None and threshold != (
+        known_answers and known_answers.threshold
+    ):  # the user set it
         if threshold != new.get("threshold"):
             log.warning(
-                "your threshold of %s is kept, where the new model's own is %.4g",
+                "your threshold of %s is kept, although the new model's threshold is %.4g",
                 threshold,
                 new.get("threshold", 0.5),
             )
         new = new | {"threshold": threshold}
-    _replace(table, new, stale)
+    _update_table(table, new, stale)
 
 
-def _replace(table: Any, new: dict[str, Any], stale: Collection[str]) -> Any:
+def _update_table(table: Any, new: dict[str, Any], stale: Collection[str]) -> Any:
+    """Update `table` in place with `new`, and delete the `stale` keys that `new` lacks."""
     for key in [key for key in table if key not in new and key in stale]:
         del table[key]
-    table.update({key: own for key, own in new.items() if table.get(key) != own})
+    table.update({key: value for key, value in new.items() if table.get(key) != value})
     return table
 
 
-def _copy_the_rest(old: Path, draft: Path, replaced: Sequence[dict[str, Any]]) -> None:
-    """Rules, lists and the like, and none of the old model's files."""
-    copy_bundle(old, spare := draft / ".old")
-    stale = {own[key] for own in replaced for key in _FILE_KEYS if key in own}
-    stale |= {name for own in replaced for name in own.get("files", ())}
+def _copy_user_files(old: Path, draft: Path, replaced: Sequence[dict[str, Any]]) -> None:
+    """Copy rules, lists and other files from `old`, leaving out the old model's files."""
+    copy_bundle(old, old_copy := draft / ".old")
+    stale = {table[key] for table in replaced for key in _FILE_KEYS if key in table}
+    stale |= {name for table in replaced for name in table.get("files", ())}
     stale |= {MANIFEST, statistics.FILE, self_test.FILE, "profiles", "training.npz"}
-    for name in _files(spare):
-        if not any(name.is_relative_to(own) for own in stale) and not (draft / name).exists():
+    for name in _files(old_copy):
+        if not any(name.is_relative_to(path) for path in stale) and not (draft / name).exists():
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
-            (spare / name).rename(draft / name)
-    shutil.rmtree(spare)
+            (old_copy / name).rename(draft / name)
+    shutil.rmtree(old_copy)
 
 
 def _files(folder: Path) -> Iterator[Path]:
-    return (own.relative_to(folder) for own in sorted(folder.rglob("*")) if own.is_file())
+    return (path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file())

@@ -1,4 +1,4 @@
-"""Matching a sample's columns to what a model takes."""
+"""Matches the sample's columns to the model's inputs, and builds the manifest's features."""
 
 import logging
 import re
@@ -9,98 +9,110 @@ import numpy as np
 
 from laya_plugins.build.pack.columns import InferredColumn, infer, is_named_as_id
 from laya_plugins.build.pack.sample import DataSample
-from laya_plugins.build.pack.source import Source
+from laya_plugins.build.pack.source import SourceModel
 from laya_plugins.errors import UsageError
 from laya_plugins.io.options import plain
 from shared_core.api.errors import suggest
 
 log = logging.getLogger("laya_plugins")
 
-_LABELS = ("label", "labels", "target", "class", "y")
+_LABEL_NAMES = ("label", "labels", "target", "class", "y")
 
 
 def match(
-    source: Source, sample: DataSample, label: str | None
+    source: SourceModel, sample: DataSample, label: str | None
 ) -> tuple[list[InferredColumn], list[InferredColumn]]:
-    """The columns that the model is given, in its own order; and the others, for rules."""
+    """Return the model's input columns in its order, and the remaining columns for rules."""
     frame = sample.frame
     if label is not None and label not in frame:
         raise UsageError(f"the data has no label column {label!r}; {suggest(label, frame.columns)}")
     columns = {name: infer(name, frame[name]) for name in frame if name != label}
-    inputs = [_named(name, columns) for name in source.names or ()]
-    if label is None:  # one that the model does not name is not for rules either
-        columns = {n: c for n, c in columns.items() if plain(n) not in _LABELS or c in inputs}
-    inputs = inputs or _in_order(source, list(columns.values()))
-    if sample.spelt is not None and any(re.fullmatch(r"-?\d+\.\d+", name) for name in frame):
-        log.warning("the data's first line has numbers for names; does the file lack a header?")
+    inputs = [_find_column(name, columns) for name in source.names or ()]
+    if label is None:  # drop columns named like a label, unless the model reads them
+        columns = {n: c for n, c in columns.items() if plain(n) not in _LABEL_NAMES or c in inputs}
+    inputs = inputs or _positional_inputs(source, list(columns.values()))
+    if sample.raw_cells is not None and any(re.fullmatch(r"-?\d+\.\d+", name) for name in frame):
+        log.warning("some of the data's column names are numbers; does the file lack a header?")
     for column in inputs:
         column.in_model = True
-        if sample.keeps_none and not column.absence and frame[column.name].dtype == object:
-            column.gap = None if any(cell is None for cell in frame[column.name]) else np.nan
+        if sample.preserves_none and not column.absent_error and frame[column.name].dtype == object:
+            column.missing_value = (
+                None if any(cell is None for cell in frame[column.name]) else np.nan
+            )
     return inputs, [column for column in columns.values() if not column.in_model]
 
 
-def take_as_they_are(sample: DataSample, inputs: Sequence[InferredColumn]) -> None:
-    """For a model that is not converted, and so does not show how it reads each column."""
+def finalise_unconverted(sample: DataSample, inputs: Sequence[InferredColumn]) -> None:
+    """Finalise the column types for a model that is not converted.
+
+    Such a model does not show how it reads each column, so the types come from the sample.
+    """
     for column in inputs:
-        if column.absence:
-            raise UsageError(column.absence)
-        if column.type == "id":  # whatever it looks like, the model reads it
+        if column.absent_error:
+            raise UsageError(column.absent_error)
+        if column.type == "id":  # it looked like an id, but the model reads it
             column.type = "number" if sample.dtype(column).kind in "fiu" else "text"
         elif column.type in ("time", "other"):
             raise UsageError(
                 f"the model reads {column.name!r}; give it as finite numbers or strings"
             )
         if column.type == "text":
-            sample.keep_spellings(column.name)
+            sample.keep_literal_strings(column.name)
 
 
-def take_as_numbers(inputs: Sequence[InferredColumn]) -> None:
-    """A category whose values are numbers is those numbers. No codes are made up for it."""
+def numeric_categories_to_numbers(inputs: Sequence[InferredColumn]) -> None:
+    """Turn categories with numeric values into numbers, so that no codes are invented."""
     for column in inputs:
         if column.type == "category" and not any(isinstance(v, str) for v in column.values):
             column.type, column.values = "number", ()
 
 
 def features(
-    source: Source, inputs: list[InferredColumn], others: list[InferredColumn]
+    source: SourceModel, inputs: list[InferredColumn], rule_columns: list[InferredColumn]
 ) -> list[dict[str, Any]]:
-    """The manifest's, once the model has been written."""
-    if source.names:  # those that it drops go last
-        others = [column for column in inputs if not column.in_model] + others
+    """Return the manifest's feature tables. Call this after the model has been written."""
+    if source.names:  # columns that the model names but then drops go last
+        rule_columns = [column for column in inputs if not column.in_model] + rule_columns
         inputs = [column for column in inputs if column.in_model]
-    for column in (*inputs, *others):
+    for column in (*inputs, *rule_columns):
         if column.in_model and column.type == "text":
             column.keys |= {**(source.text or {}), **({"default": ""} if column.optional else {})}
             column.optional = False
-        # A customer's id repeats, and as a number would lose its last digits.
+        # An id that repeats, such as a customer's, is not inferred as one. As a number it would
+        # lose its last digits.
         is_id = is_named_as_id(column.name) and column.type in ("number", "category")
         if is_id and not column.in_model:
             column.type, column.values = "id", ()
-    return [c.feature() for c in (*inputs, *others) if c.type != "other" and not c.absence]
+    return [
+        c.feature() for c in (*inputs, *rule_columns) if c.type != "other" and not c.absent_error
+    ]
 
 
-def _named(name: str, columns: dict[str, InferredColumn]) -> InferredColumn:
-    """Libraries put `_` in place of spaces and signs, and files vary case."""
+def _find_column(name: str, columns: dict[str, InferredColumn]) -> InferredColumn:
+    """Find the column for an input name, or return a placeholder that is marked as absent.
 
-    def loose(text: str) -> str:
+    The match ignores case and punctuation, because libraries replace spaces and symbols with `_`,
+    and files vary in case.
+    """
+
+    def normalise(text: str) -> str:
         return re.sub(r"\W", "_", plain(text))
 
     found = columns.get(name) or next(
-        (c for n, c in columns.items() if loose(n) == loose(name)), None
+        (c for n, c in columns.items() if normalise(n) == normalise(name)), None
     )
     return found or InferredColumn(
         name,
         "number",
         optional=False,
-        absence=f"the model takes {name!r}, which the data lacks; {suggest(name, columns)}",
+        absent_error=f"the model takes {name!r}, which the data lacks; {suggest(name, columns)}",
     )
 
 
-def _in_order(source: Source, columns: list[InferredColumn]) -> list[InferredColumn]:
-    """For a model without names: the columns as they come, less those that it cannot take."""
+def _positional_inputs(source: SourceModel, columns: list[InferredColumn]) -> list[InferredColumn]:
+    """Choose inputs for a model without input names: the usable columns, in the data's order."""
     if source.width is None and [c.type for c in columns] in (["category"], ["id"]):
-        columns[0].type, columns[0].values = "text", ()  # short texts, or few of them
+        columns[0].type, columns[0].values = "text", ()  # short or few texts look like these types
     if source.text is not None:
         strings = [c for c in columns if c.type == "text"] or [
             c

@@ -1,4 +1,4 @@
-"""What packing needs to know of a trained model, whichever library it is from."""
+"""The interface that packing uses for a trained model, whichever library it comes from."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,35 +16,38 @@ Frame = Any
 
 
 class Predictions(NamedTuple):
-    """What the original gives for some records."""
+    """The original model's output for some records."""
 
     scores: NDArray[Any] | None
-    """`[rows, outputs]`, unless it has no more than a `predict`."""
-    picks: NDArray[Any] | None = None
-    """Its `predict`, if it has one: each row's class by its position, or its labels as 0 or 1."""
+    """`[rows, outputs]`, or `None` if the model offers only `predict`."""
+    predicted: NDArray[Any] | None = None
+    """The result of `predict`, if any: each row's class index, or 0 or 1 for each label."""
 
     def rows(self, chosen: Any) -> "Predictions":
         return Predictions(*(None if part is None else part[chosen] for part in self))
 
 
 @dataclass
-class Source:
-    answer: Callable[[DataSample, Sequence[InferredColumn]], Predictions]
-    """Calls the untouched original, as its user does."""
+class SourceModel:
+    """An adapter around the user's trained model, which this package calls "the original"."""
+
+    predict: Callable[[DataSample, Sequence[InferredColumn]], Predictions]
+    """Runs the unmodified original in the way that its user does."""
     write: Callable[[Path, DataSample, Sequence[InferredColumn]], Mapping[str, Any]]
-    """Writes its files into a bundle, settles the columns' types, and returns keys of `[model]`."""
+    """Writes the model's files to a bundle, finalises column types, and returns `[model]` keys."""
     kind: Kind | None = None
     classes: Sequence[str] | None = None
     names: Sequence[str] | None = None
-    """Its inputs in order, if it knows their names."""
+    """The model's input names in order, if it has them."""
     width: int | None = None
+    """The number of input values, if it is known."""
     text: Mapping[str, Any] | None = None
-    """If it takes one text through a transformer: keys for that feature."""
+    """If the model reads one text through a transformer: manifest keys for that feature."""
     settings: Mapping[str, Any] = field(default_factory=dict)
-    """Those that its bundle needs to load."""
+    """The settings that the bundle needs in order to load."""
     is_converted: bool = False
-    """Whether we write its graph. Its classes' scores are then probabilities, and never logits."""
+    """Whether our converters write the graph. If so, class scores are never logits."""
     has_probabilities: bool = True
-    """If not, its scores are made from its margins, and its `predict` alone is the truth."""
+    """If false, scores are derived from margins, and only `predict` is authoritative."""
     split_margin: float | None = None
-    """Once it is written, if trees were converted: how near to their splits it is exact."""
+    """Set by `write` if it converted trees: how close to a split the graph is still exact."""

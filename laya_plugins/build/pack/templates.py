@@ -1,4 +1,4 @@
-"""The text of a new bundle's manifest and rules file."""
+"""Templates for a new bundle's manifest and rules file."""
 
 import json
 import re
@@ -34,6 +34,7 @@ def write(
     features: Features,
     gate: Gate = None,
 ) -> None:
+    """Write the manifest and an example rules file into `folder`."""
     manifest = _manifest(name, version, model, features, gate)
     (folder / MANIFEST).write_text(manifest, encoding="utf-8")
     rules = _rules(features, model["classes"], model["kind"])
@@ -43,11 +44,13 @@ def write(
 def _manifest(
     name: str, version: str, model: Mapping[str, Any], features: Features, gate: Gate
 ) -> str:
-    scores = model["kind"] == "scores"
-    actions = [] if scores else list(model["classes"])
+    is_regressor = model["kind"] == "scores"
+    actions = [] if is_regressor else list(model["classes"])
     actions += [gate["action"]] if gate and gate["action"] not in actions else []
-    example = f"{_name('score.' + model['classes'][0])} > 1" if scores else "confidence < 0.7"
-    unused = _NO_GATE.format(when=json.dumps(example))
+    example = (
+        f"{_quote_name('score.' + model['classes'][0])} > 1" if is_regressor else "confidence < 0.7"
+    )
+    example_gate = _NO_GATE.format(when=json.dumps(example))
     parts = [
         "# Written by laya-plugins, and yours to edit. See docs/bundles.md.\n",
         tomli_w.dumps({"format": 1, "name": name, "version": version}),
@@ -60,20 +63,26 @@ def _manifest(
         if "path" in model
         else "# A Python model. It loads only where the setting `model` names it.\n",
         tomli_w.dumps({"model": model}),
-        '# bands = [{ below = 0.5, action = "allow" }, { action = "review" }]\n' if scores else "",
+        '# bands = [{ below = 0.5, action = "allow" }, { action = "review" }]\n'
+        if is_regressor
+        else "",
         "\n# The model takes its features in this order. A missing value is invalid, unless the\n"
         "# feature has a `default` or is `optional`. `min` and `max` refuse numbers outside.\n",
         *(f"[[features]]\n{tomli_w.dumps(feature)}\n" for feature in features),
         '[rules]\npath = "rules.laya"\n',
-        _GATE.format(gate=f"[[gate]]\n{tomli_w.dumps(gate)}" if gate else unused),
+        _GATE.format(gate=f"[[gate]]\n{tomli_w.dumps(gate)}" if gate else example_gate),
     ]
     return "".join(parts)
 
 
 def _rules(features: Features, classes: Sequence[str], kind: str) -> str:
-    """Examples with this bundle's own names, all commented out."""
-    number = next((own["name"] for own in features if own["type"] == "number"), None)
-    when = f"{_name(number)} > 1000" if number else f"missing({_name(features[0]['name'])})"
+    """Return a rules file with a commented-out example that uses this bundle's names."""
+    number = next((feature["name"] for feature in features if feature["type"] == "number"), None)
+    when = (
+        f"{_quote_name(number)} > 1000"
+        if number
+        else f"missing({_quote_name(features[0]['name'])})"
+    )
     effect = (
         "add flag watch"
         if kind == "scores"
@@ -87,5 +96,5 @@ def _rules(features: Features, classes: Sequence[str], kind: str) -> str:
     )
 
 
-def _name(name: str) -> str:
+def _quote_name(name: str) -> str:
     return name if re.fullmatch(r"[^\W\d][\w.]*", name) else f"`{name}`"

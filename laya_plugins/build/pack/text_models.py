@@ -1,4 +1,4 @@
-"""A Hugging Face checkpoint, as a graph and a tokenizer for the bundle, and as the original."""
+"""Loads a Hugging Face checkpoint, to save it into a bundle and to run it as the original."""
 
 import importlib.util
 import json
@@ -17,25 +17,25 @@ from laya_plugins.errors import UsageError
 from shared_core.api.extras import MissingExtraError, require
 from shared_core.toolkit.models import CPU, open_session, tokens
 
-LARGEST_GRAPH = 2**31 - 2**20
-USUAL_MAX_TOKENS = 512
+MAX_GRAPH_BYTES = 2**31 - 2**20
+DEFAULT_MAX_TOKENS = 512
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model"]
-_GRAPHS = ["onnx/model.onnx", "model.onnx"]
-_WEIGHTS = ("_data*", ".data")
-"""What exporters add to a graph's name, for the files with its weights."""
+_GRAPH_FILES = ["onnx/model.onnx", "model.onnx"]
+_WEIGHT_SUFFIXES = ("_data*", ".data")
+"""The suffixes that exporters add to a graph's file name for its external weights."""
 _POOLINGS = {"mean": "mean", "cls": "first", "max": "max", "lasttoken": "last"}
 
 
 class TextModel:
-    """Without an ONNX file of its own, it is exported."""
+    """A sequence classifier or sentence encoder. It is exported to ONNX if it has no such file."""
 
     def __init__(self, name: str | Path) -> None:
         require("text", "tokenizers")
         self._name = name
         self._folder = folder = Path(name) if Path(name).is_dir() else _download(str(name))
-        self.config = self._json("config.json")
-        if not self.config and not any((folder / file).is_file() for file in _GRAPHS):
+        self.config = self._read_json("config.json")
+        if not self.config and not any((folder / file).is_file() for file in _GRAPH_FILES):
             raise UsageError(
                 f"{name} has no config.json or MLmodel, so it is not the folder of a Hugging Face "
                 "or an MLflow model; name the model's own file"
@@ -46,7 +46,7 @@ class TextModel:
 
         self._scratch = tempfile.TemporaryDirectory()
         self._tokenizer = folder / "tokenizer.json"
-        graph = next((folder / file for file in _GRAPHS if (folder / file).is_file()), None)
+        graph = next((folder / file for file in _GRAPH_FILES if (folder / file).is_file()), None)
         if not (graph and self._tokenizer.is_file()):
             self._export_tokenizer()
         self._module = None if graph else self._export_graph()
@@ -54,14 +54,15 @@ class TextModel:
         self._check_case()
 
     def save(self, folder: Path, file: str) -> None:
+        """Write the graph, as `file`, and the tokenizer into `folder`."""
         onnx.save(self._graph, folder / file)
         shutil.copyfile(self._tokenizer, folder / "tokenizer.json")
 
     def run(self, texts: Sequence[str]) -> Any:
-        """Logits or embeddings, by as much of the checkpoint's own libraries as is installed."""
+        """Return logits or embeddings, using the checkpoint's own libraries where installed."""
         if self._sentence_transformer:
             return self._sentence_transformer.encode(list(texts), show_progress_bar=False)
-        outputs = [self._forward(np.array([self._ids(text)], np.int64))[0] for text in texts]
+        outputs = [self._forward(np.array([self._tokenize(text)], np.int64))[0] for text in texts]
         if self.classifies:
             return np.array(outputs)
         pools: dict[str, Callable[[Any], Any]] = {
@@ -75,24 +76,24 @@ class TextModel:
         return pooled / lengths if self.keys["normalize"] else pooled
 
     def _token_keys(self) -> dict[str, Any]:
-        tokenizer = self._json("tokenizer_config.json")
-        stated = self._json("sentence_bert_config.json").get("max_seq_length")
+        tokenizer = self._read_json("tokenizer_config.json")
+        stated = self._read_json("sentence_bert_config.json").get("max_seq_length")
         stated = stated or tokenizer.get("model_max_length")
-        limits = [stated if stated and stated <= 1_000_000 else USUAL_MAX_TOKENS]
+        limits = [stated if stated and stated <= 1_000_000 else DEFAULT_MAX_TOKENS]
         limits += filter(None, [self.config.get("max_position_embeddings")])
-        saved = self._json("tokenizer.json").get("truncation") or {}
+        saved = self._read_json("tokenizer.json").get("truncation") or {}
         side = tokenizer.get("truncation_side") or saved.get("direction", "right").lower()
         return {"max_tokens": int(min(limits))} | ({"truncation": side} if side == "left" else {})
 
     def _pooling_keys(self) -> dict[str, Any]:
-        """From the files of sentence-transformers, whose version 6 spells the pooling anew."""
-        modules = {m["type"].rpartition(".")[2]: m["path"] for m in self._json("modules.json")}
-        if others := modules.keys() - {"Transformer", "Pooling", "Normalize"}:
-            raise self._unsupported(f"has a {min(others)} module")
-        settings = self._json("config_sentence_transformers.json")
+        """Read the pooling from sentence-transformers' files, whose keys changed in version 6."""
+        modules = {m["type"].rpartition(".")[2]: m["path"] for m in self._read_json("modules.json")}
+        if unsupported := modules.keys() - {"Transformer", "Pooling", "Normalize"}:
+            raise self._unsupported(f"has a {min(unsupported)} module")
+        settings = self._read_json("config_sentence_transformers.json")
         if (settings.get("prompts") or {}).get(settings.get("default_prompt_name")):
             raise self._unsupported("puts a prompt before each text")
-        pooling = self._json(f"{modules.get('Pooling', '1_Pooling')}/config.json")
+        pooling = self._read_json(f"{modules.get('Pooling', '1_Pooling')}/config.json")
         modes = pooling.get("pooling_mode") or [
             key.removeprefix("pooling_mode_").removesuffix("_tokens").removesuffix("_token")
             for key, is_on in pooling.items()
@@ -104,20 +105,20 @@ class TextModel:
         return {"pooling": _POOLINGS[mode], "normalize": not modules or "Normalize" in modules}
 
     def _check_case(self) -> None:
-        if self._json("sentence_bert_config.json").get("do_lower_case"):
+        if self._read_json("sentence_bert_config.json").get("do_lower_case"):
             encode = tokens.load(self._tokenizer, self.keys["max_tokens"], "right")
             if encode("Word").ids != encode("word").ids:
-                raise self._unsupported("lowers each text's case before its tokenizer")
+                raise self._unsupported("lower-cases each text before tokenising it")
 
-    def _unsupported(self, what: str) -> UsageError:
+    def _unsupported(self, reason: str) -> UsageError:
         return UsageError(
-            f"{self._name} {what}, which a bundle does not do; serve it with its head as a Python "
-            'model, "package.module:factory" (docs/pack.md)'
+            f"{self._name} {reason}, which a bundle does not support; serve it with its head as a "
+            'Python model, "package.module:factory" (docs/pack.md)'
         )
 
     @cached_property
     def _sentence_transformer(self) -> Any:
-        has_files = self._json("modules.json") and any(self._folder.glob("*.safetensors"))
+        has_files = self._read_json("modules.json") and any(self._folder.glob("*.safetensors"))
         if (
             self.classifies
             or not has_files
@@ -129,14 +130,14 @@ class TextModel:
         return SentenceTransformer(str(self._folder), device="cpu", local_files_only=True)
 
     @cached_property
-    def _ids(self) -> Callable[[str], list[int]]:
-        most = self.keys["max_tokens"]
-        if importlib.util.find_spec("transformers") and self._json("tokenizer_config.json"):
+    def _tokenize(self) -> Callable[[str], list[int]]:
+        max_tokens = self.keys["max_tokens"]
+        if importlib.util.find_spec("transformers") and self._read_json("tokenizer_config.json"):
             from transformers import AutoTokenizer
 
             tokenizer = AutoTokenizer.from_pretrained(self._folder)
-            return lambda text: tokenizer(text, truncation=True, max_length=most)["input_ids"]
-        encode = tokens.load(self._tokenizer, most, self.keys.get("truncation", "right"))
+            return lambda text: tokenizer(text, truncation=True, max_length=max_tokens)["input_ids"]
+        encode = tokens.load(self._tokenizer, max_tokens, self.keys.get("truncation", "right"))
         return lambda text: encode(text).ids
 
     @cached_property
@@ -156,12 +157,15 @@ class TextModel:
         return lambda ids: session.run(None, {name: makers[name](ids) for name in names})[0]
 
     def _load_graph(self, graph: Path | None) -> onnx.ModelProto:
-        """From copies, since the hub's cache holds links, which ONNX will not follow to weights."""
+        """Load the graph from copies of its files.
+
+        The hub's cache holds symbolic links, and ONNX does not follow links to external weights.
+        """
         scratch = Path(self._scratch.name)
-        for pattern in ("", *_WEIGHTS) if graph else ():
+        for pattern in ("", *_WEIGHT_SUFFIXES) if graph else ():
             for file in graph.parent.glob(graph.name + pattern):  # type: ignore[union-attr]
                 shutil.copyfile(file, scratch / file.name)
-        if sum(file.stat().st_size for file in scratch.iterdir()) > LARGEST_GRAPH:
+        if sum(file.stat().st_size for file in scratch.iterdir()) > MAX_GRAPH_BYTES:
             raise self._unsupported("needs a graph of over 2 GB")
         try:
             return onnx.load(scratch / "model.onnx")
@@ -185,10 +189,12 @@ class TextModel:
         import torch
         from transformers import AutoModel, AutoModelForSequenceClassification
 
-        kind = AutoModelForSequenceClassification if self.classifies else AutoModel
-        model = kind.from_pretrained(self._folder, attn_implementation="eager").float().eval()
+        model_class = AutoModelForSequenceClassification if self.classifies else AutoModel
+        model = (
+            model_class.from_pretrained(self._folder, attn_implementation="eager").float().eval()
+        )
 
-        class Plain(torch.nn.Module):  # type: ignore[misc]
+        class FirstOutput(torch.nn.Module):  # type: ignore[misc]
             def __init__(self) -> None:
                 super().__init__()
                 self.model = model
@@ -196,28 +202,29 @@ class TextModel:
             def forward(self, input_ids: Any, attention_mask: Any) -> Any:
                 return self.model(input_ids=input_ids, attention_mask=attention_mask)[0]
 
-        plain, mask = Plain().eval(), torch.tensor([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0]])
+        module, mask = FirstOutput().eval(), torch.tensor([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0]])
         example = {"input_ids": mask * 5, "attention_mask": mask}
-        export_torch(plain, example, Path(self._scratch.name, "model.onnx"))
-        return plain
+        export_torch(module, example, Path(self._scratch.name, "model.onnx"))
+        return module
 
-    def _json(self, file: str) -> Any:
+    def _read_json(self, file: str) -> Any:
         path = self._folder / file
         return json.loads(path.read_bytes()) if path.is_file() else {}
 
 
 def _download(name: str) -> Path:
-    """Only the weights that are needed, and never a pickle."""
+    """Download a model from the hub, with only the weights that are needed and never a pickle."""
     from huggingface_hub import snapshot_download
 
-    graphs = [graph + weights for graph in _GRAPHS for weights in ("", *_WEIGHTS)]
+    graphs = [graph + weights for graph in _GRAPH_FILES for weights in ("", *_WEIGHT_SUFFIXES)]
     try:
         folder = Path(snapshot_download(name, allow_patterns=[*_SMALL_FILES, *graphs]))
-        if not any((folder / file).is_file() for file in _GRAPHS):
+        if not any((folder / file).is_file() for file in _GRAPH_FILES):
             snapshot_download(name, allow_patterns=["*.safetensors"])
     except Exception as error:
         reason = str(error).partition("\n")[0]
         raise UsageError(
-            f"{name} is no file or folder here, and the hub does not give it: {reason}"
+            f"{name} is not a local file or folder, and downloading it from the hub failed: "
+            f"{reason}"
         ) from None
     return folder

@@ -1,7 +1,7 @@
-"""Tree ensembles, written to ONNX with every split exactly where its library has it.
+"""Writes tree ensembles to ONNX, with every split exactly where the original library has it.
 
-The stock converters round thresholds, lose the way that missing values go, or refuse categorical
-splits. Here each split is `x <= threshold` in FP64, or `x in categories`.
+The standard converters round thresholds, lose the direction of missing values, or refuse
+categorical splits. Here each split is `x <= threshold` in FP64, or `x in categories`.
 """
 
 from collections import defaultdict
@@ -16,6 +16,11 @@ from laya_plugins.build.pack.graph import DOUBLE, Tensor
 
 
 class Split(NamedTuple):
+    """An inner node. `test` is a threshold or a list of category codes.
+
+    `yes` and `no` are the indices of the children for when the test passes and fails.
+    """
+
     feature: int
     test: float | Sequence[int]
     yes: int
@@ -24,26 +29,32 @@ class Split(NamedTuple):
 
 
 Leaf = dict[int, float]
-"""What it adds to each output."""
+"""Maps an output's index to the value that the leaf adds to that output."""
 
 Tree = Sequence[Split | Leaf]
-"""Its nodes, the root first. A split names its children by their places here."""
+"""A tree's nodes, root first. A split refers to its children by their indices in this list."""
 
 
 @dataclass
 class TreeEnsemble:
+    """Trees whose leaf values are summed, in a form that is independent of the library."""
+
     trees: Sequence[Tree]
     base: Sequence[float]
-    """Each output's value before any tree."""
+    """Each output's starting value, to which the trees add."""
 
     def used_features(self) -> list[int]:
-        """Those that it splits on, in order. There is always one, since ONNX needs an input."""
+        """Return the sorted features used in splits, or `[0]`, since ONNX needs an input."""
         splits = (node for tree in self.trees for node in tree if isinstance(node, Split))
         return sorted({split.feature for split in splits}) or [0]
 
 
 def seen_as_fp32(threshold: float, inclusive: bool) -> float:
-    """The `t` for which `x <= t` is `float32(x) <= threshold`, or `<` unless `inclusive`."""
+    """Return the FP64 threshold for a library that rounds its input to FP32 before comparing.
+
+    For the result `t`, `x <= t` holds exactly when `float32(x) <= threshold` does, or when
+    `float32(x) < threshold` does if `inclusive` is false.
+    """
     with np.errstate(over="ignore"):
         last = np.float32(threshold)
         if float(last) > threshold or (float(last) == threshold and not inclusive):
@@ -53,15 +64,18 @@ def seen_as_fp32(threshold: float, inclusive: bool) -> float:
 
 
 def write(ensemble: TreeEnsemble, columns: Callable[[list[int]], Tensor]) -> Tensor:
-    """The sums of its leaves, which ONNX rounds to FP32. `columns` gives the features it uses."""
-    keys: dict[str, list[Any]] = defaultdict(list)
-    for number, tree in enumerate(ensemble.trees or [[{0: 0.0}]]):
-        _write_tree(keys, number, tree)
+    """Add the ensemble to the graph and return its leaf sums, which ONNX rounds to FP32.
+
+    `columns` maps a list of feature indices to a tensor of those features.
+    """
+    attributes: dict[str, list[Any]] = defaultdict(list)
+    for tree_id, tree in enumerate(ensemble.trees or [[{0: 0.0}]]):
+        _write_tree(attributes, tree_id, tree)
     tensor = columns(used := ensemble.used_features())
-    keys["nodes_featureids"] = np.searchsorted(used, keys["nodes_featureids"]).tolist()
+    attributes["nodes_featureids"] = np.searchsorted(used, attributes["nodes_featureids"]).tolist()
     builder = tensor.builder
     doubles = {
-        f"{name}_as_tensor": numpy_helper.from_array(np.array(keys.pop(name), np.float64))
+        f"{name}_as_tensor": numpy_helper.from_array(np.array(attributes.pop(name), np.float64))
         for name in ("nodes_values", "target_weights")
     }
     raw = builder.add(
@@ -71,15 +85,16 @@ def write(ensemble: TreeEnsemble, columns: Callable[[list[int]], Tensor]) -> Ten
         n_targets=len(ensemble.base),
         base_values_as_tensor=numpy_helper.from_array(np.array(ensemble.base, np.float64)),
         **doubles,
-        **keys,
+        **attributes,
     )
     return Tensor(builder, builder.add("Cast", raw, to=DOUBLE), len(ensemble.base))
 
 
 def write_precisely(ensemble: TreeEnsemble, columns: Callable[[list[int]], Tensor]) -> Tensor:
-    """As `write`, for sums that later cancel each other, and so need more than FP32.
+    """Like `write`, but more precise than FP32, for sums that later cancel each other.
 
-    Each leaf is split in two: a part on a grid so coarse that FP32 holds any sum, and the rest.
+    Each leaf value is divided into two outputs: a part on a grid so coarse that FP32 holds any sum
+    of such parts exactly, and the remainder.
     """
     outputs, bounds = len(ensemble.base), np.full(len(ensemble.base), 1e-30)
     for tree in ensemble.trees:
@@ -89,57 +104,63 @@ def write_precisely(ensemble: TreeEnsemble, columns: Callable[[list[int]], Tenso
         bounds += largest
     steps = (2.0 ** (np.ceil(np.log2(bounds)) - 22)).tolist()
 
-    def in_two(leaf: Leaf) -> Leaf:
-        coarse = {at: round(weight / steps[at]) * steps[at] for at, weight in leaf.items()}
-        return coarse | {outputs + at: weight - coarse[at] for at, weight in leaf.items()}
+    def divide_leaf(leaf: Leaf) -> Leaf:
+        coarse = {
+            index: round(weight / steps[index]) * steps[index] for index, weight in leaf.items()
+        }
+        return coarse | {outputs + index: weight - coarse[index] for index, weight in leaf.items()}
 
-    made = [[in_two(n) if isinstance(n, dict) else n for n in tree] for tree in ensemble.trees]
-    sums = write(TreeEnsemble(made, [0.0] * 2 * outputs), columns)
+    divided_trees = [
+        [divide_leaf(n) if isinstance(n, dict) else n for n in tree] for tree in ensemble.trees
+    ]
+    sums = write(TreeEnsemble(divided_trees, [0.0] * 2 * outputs), columns)
     return sums[:outputs] + sums[outputs:] + ensemble.base
 
 
-def _write_tree(keys: dict[str, list[Any]], number: int, tree: Tree) -> None:
-    def node(at: int, mode: str, feature: int, value: float, yes: int, no: int, nan: bool) -> None:
-        row = {"treeids": number, "nodeids": at, "modes": mode, "featureids": feature}
+def _write_tree(attributes: dict[str, list[Any]], tree_id: int, tree: Tree) -> None:
+    def node(
+        node_id: int, mode: str, feature: int, value: float, yes: int, no: int, missing_is_yes: bool
+    ) -> None:
+        row = {"treeids": tree_id, "nodeids": node_id, "modes": mode, "featureids": feature}
         row |= {"values": value, "truenodeids": yes, "falsenodeids": no}
-        for key, item in (row | {"missing_value_tracks_true": int(nan)}).items():
-            keys[f"nodes_{key}"].append(item)
+        for key, item in (row | {"missing_value_tracks_true": int(missing_is_yes)}).items():
+            attributes[f"nodes_{key}"].append(item)
 
-    # A categorical split is a chain of tests for equality, so it takes a number for each category.
+    # A categorical split is a chain of tests for equality, so it needs a node id per category.
     sizes = [
         len(n.test) if isinstance(n, Split) and not isinstance(n.test, float) else 1 for n in tree
     ]
     ids = np.cumsum([0, *sizes]).tolist()
-    for at, part in zip(ids, tree, strict=False):
-        if isinstance(part, dict):
-            node(at, "LEAF", 0, 0.0, 0, 0, False)
-            for output, weight in part.items():
+    for node_id, tree_node in zip(ids, tree, strict=False):
+        if isinstance(tree_node, dict):
+            node(node_id, "LEAF", 0, 0.0, 0, 0, False)
+            for output, weight in tree_node.items():
                 for key, item in {
-                    "treeids": number,
-                    "nodeids": at,
+                    "treeids": tree_id,
+                    "nodeids": node_id,
                     "ids": output,
                     "weights": weight,
                 }.items():
-                    keys[f"target_{key}"].append(item)
-        elif isinstance(part.test, float):
+                    attributes[f"target_{key}"].append(item)
+        elif isinstance(tree_node.test, float):
             node(
-                at,
+                node_id,
                 "BRANCH_LEQ",
-                part.feature,
-                part.test,
-                ids[part.yes],
-                ids[part.no],
-                part.missing_is_yes,
+                tree_node.feature,
+                tree_node.test,
+                ids[tree_node.yes],
+                ids[tree_node.no],
+                tree_node.missing_is_yes,
             )
         else:
-            for step, category in enumerate(part.test, start=1):
-                no = ids[part.no] if step == len(part.test) else at + step
+            for step, category in enumerate(tree_node.test, start=1):
+                no = ids[tree_node.no] if step == len(tree_node.test) else node_id + step
                 node(
-                    at + step - 1,
+                    node_id + step - 1,
                     "BRANCH_EQ",
-                    part.feature,
+                    tree_node.feature,
                     category,
-                    ids[part.yes],
+                    ids[tree_node.yes],
                     no,
-                    part.missing_is_yes,
+                    tree_node.missing_is_yes,
                 )

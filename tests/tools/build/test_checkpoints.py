@@ -1,4 +1,4 @@
-"""Checkpoints of the `laya` model, in process. The conformance tests serve them."""
+"""In-process tests of `laya` checkpoints. The conformance tests cover them on servers."""
 
 import asyncio
 import contextlib
@@ -37,17 +37,20 @@ def packed(tmp_path_factory):
     return root, laya.load(str(source))
 
 
-def edited(packed, tmp_path, name, rules="", more=""):
+def edited_copy(packed, tmp_path, name, rules="", extra_toml=""):
     folder = shutil.copytree(packed[0] / name, tmp_path / name)
     text = (folder / "laya.toml").read_text().replace("actions = [\n", 'actions = ["review",', 1)
-    (folder / "laya.toml").write_text(text + more)
+    (folder / "laya.toml").write_text(text + extra_toml)
     (folder / "rules.laya").write_text(rules)
     return folder
 
 
 @contextlib.contextmanager
-def without_collection():
-    """A server may go for hours without a full one, and a checkpoint takes gigabytes."""
+def gc_disabled():
+    """Disable garbage collection.
+
+    A server may run for hours without a full collection, and a checkpoint takes gigabytes.
+    """
     gc.disable()
     try:
         yield
@@ -65,19 +68,22 @@ def post(service, body, **headers):
 
 
 @pytest.mark.parametrize("name", QUESTIONS)
-def test_it_agrees_with_predict_alone_and_in_batches(packed, name):
+def test_a_bundle_matches_laya_for_single_records_and_batches(packed, name):
     expected = np.array([upstream(packed[1], state, QUESTIONS[name])[0] for state in STATES])
-    assert np.ptp(expected, axis=0).max() > 0.1, "or agreeing would prove nothing"
-    assert abs(expected[-1] - expected[-2]).max() > 0.01, "a list is cut at its start"
-    alone = list(map(Runtime.load(packed[0] / name).decide, RECORDS))
-    together = Runtime.load(packed[0] / name).decide_many(RECORDS)
-    for own in ([list(d.probabilities.values()) for d in alone], together.probabilities):
-        np.testing.assert_allclose(own, expected, rtol=0, atol=1e-4)
-    assert [d.flags for d in together] == [()] * (len(STATES) - 2) + [("truncated",)] * 2
-    assert {(d.rung, d.source) for d in together} == {("cpu", "model")}
+    assert np.ptp(expected, axis=0).max() > 0.1, "the states must get different answers"
+    assert abs(expected[-1] - expected[-2]).max() > 0.01, "a list is truncated from its start"
+    single_decisions = list(map(Runtime.load(packed[0] / name).decide, RECORDS))
+    batch_decisions = Runtime.load(packed[0] / name).decide_many(RECORDS)
+    for probabilities in (
+        [list(d.probabilities.values()) for d in single_decisions],
+        batch_decisions.probabilities,
+    ):
+        np.testing.assert_allclose(probabilities, expected, rtol=0, atol=1e-4)
+    assert [d.flags for d in batch_decisions] == [()] * (len(STATES) - 2) + [("truncated",)] * 2
+    assert {(d.rung, d.source) for d in batch_decisions} == {("cpu", "model")}
 
 
-def test_upstreams_other_forms(tmp_path):
+def test_parallel_layout_option_order_and_custom_labels(tmp_path):
     import laya
 
     source = checkpoints.tiny(tmp_path / "parallel", option_layout="parallel")
@@ -91,26 +97,28 @@ def test_upstreams_other_forms(tmp_path):
 
 
 def test_bundles_share_one_copy_of_a_checkpoint_until_they_close(packed, tmp_path, monkeypatch):
-    other = pack(checkpoints.tiny(tmp_path / "other", seed=1), question=NOUL, out=tmp_path / "b")
+    second_bundle = pack(
+        checkpoints.tiny(tmp_path / "other", seed=1), question=NOUL, out=tmp_path / "b"
+    )
     monkeypatch.setattr(checkpoint_model, "_agents", loaded := weakref.WeakValueDictionary())
-    folders = [*(packed[0] / name for name in QUESTIONS), other]
-    with without_collection():
+    folders = [*(packed[0] / name for name in QUESTIONS), second_bundle]
+    with gc_disabled():
         runtimes = [Runtime.load(folder, rungs=["cpu"]) for folder in folders]
         assert len(loaded) == 2
-        assert len({own._current().bundle.model_digest for own in runtimes}) == 4
+        assert len({runtime._current().bundle.model_digest for runtime in runtimes}) == 4
         for runtime in runtimes:
             runtime.decide(RECORDS[0])
             runtime.close()
         until(lambda: not loaded, 20)
 
 
-def test_it_runs_on_cuda_where_there_is_any(packed):
+def test_a_checkpoint_runs_on_cuda_if_available(packed):
     runtime = Runtime.load(packed[0] / "team")
     assert runtime.rungs["cuda"].startswith("down") or runtime.decide(RECORDS[0]).rung == "cuda"
 
 
 def test_the_cache_the_trace_and_explanations(packed, tmp_path):
-    folder = edited(
+    folder = edited_copy(
         packed, tmp_path, "team", 'rule r { when: contains(state, "today") then: forbid tech }'
     )
     with Runtime.load(folder, trace_dir=tmp_path / "trace") as runtime:
@@ -122,7 +130,7 @@ def test_the_cache_the_trace_and_explanations(packed, tmp_path):
     assert (found["passed"], found["decided_again"]["same"]) == (True, 2 * len(STATES))
 
 
-def test_the_command(packed, tmp_path):
+def test_the_pack_command_packs_a_checkpoint(packed, tmp_path):
     (file := tmp_path / "q.json").write_text(json.dumps({"team": CHOICE}), encoding="utf-16")
     data = lines(tmp_path / "states", RECORDS)
     assert (
@@ -145,7 +153,7 @@ def test_the_command(packed, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("question", "words"),
+    ("question", "message"),
     [
         (QUESTIONS, "3 questions"),
         ({"type": "box"}, "'box'"),
@@ -155,14 +163,14 @@ def test_the_command(packed, tmp_path):
         ("absent.json", "No such file"),
     ],
 )
-def test_a_question_that_is_none(packed, tmp_path, question, words):
-    with pytest.raises(LayaError, match=words):
+def test_an_invalid_question_is_rejected(packed, tmp_path, question, message):
+    with pytest.raises(LayaError, match=message):
         pack(packed[0] / "tiny", question=question, out=tmp_path / "out")
     assert not list(tmp_path.iterdir())
 
 
 def test_a_bundle_fetches_nothing_and_runs_no_code(packed, tmp_path):
-    folder = edited(packed, tmp_path, "team")
+    folder = edited_copy(packed, tmp_path, "team")
     (config := folder / "tiny/encoder/config.json").write_text('{"auto_map": {}}')
     with pytest.raises(BundleError, match="auto_map"):
         Runtime.load(folder)
@@ -190,7 +198,7 @@ def test_a_bundle_fetches_nothing_and_runs_no_code(packed, tmp_path):
 )
 def test_no_answer_breaks_a_rule(packed, tmp_path, name, effect, expected):
     tier = '[[features]]\nname = "tier"\ntype = "category"\nmodel = false\n'
-    folder = edited(
+    folder = edited_copy(
         packed, tmp_path, name, f'rule r {{ when: tier == "gold" then: {effect} }}', tier
     )
     body = {"state": STATES[0], "tier": "gold", "questions": {"q": QUESTIONS[name]}}
@@ -199,43 +207,58 @@ def test_no_answer_breaks_a_rule(packed, tmp_path, name, effect, expected):
     assert reply["answers"]["q"]["decision"]["rules"] == ["r"]
 
 
-def test_which_bundle_answers(packed, tmp_path):
-    other = pack(checkpoints.tiny(tmp_path / "big", seed=1), question=NOUL, out=tmp_path / "second")
+def test_requests_are_routed_by_model_name_and_question(packed, tmp_path):
+    second_bundle = pack(
+        checkpoints.tiny(tmp_path / "big", seed=1), question=NOUL, out=tmp_path / "second"
+    )
     service = Service(
-        [Runtime.load(own) for own in (packed[0] / "refund", packed[0] / "team", other)]
+        [
+            Runtime.load(folder)
+            for folder in (packed[0] / "refund", packed[0] / "team", second_bundle)
+        ]
     )
 
-    def asked(model, **questions):
+    def answering_model(model, **questions):
         status, reply = post(service, {"state": "x", "model": model, "questions": questions})
         return reply.get("model") or f"{status} {reply['error']}"
 
-    spelled = NOUL | {"criteria": {"true": None}}
-    assert [asked(own, q=spelled) for own in ("tiny", "big", "second")] == ["tiny", "big", "big"]
-    assert (asked("jev-latest", q=CHOICE), asked("team", a=CHOICE, b=NOUL)) == ("tiny", "tiny")
-    assert "set model to one of: refund, second" in asked("jev-latest", q=NOUL)
-    assert "422 [InvalidInput] question 'q' is packed with tiny, and not" in asked("big", q=CHOICE)
-    assert asked("tinny", q=CHOICE) == "404 [UnknownModel] no model 'tinny'; did you mean 'tiny'?"
+    with_default_criteria = NOUL | {"criteria": {"true": None}}
+    assert [
+        answering_model(name, q=with_default_criteria) for name in ("tiny", "big", "second")
+    ] == ["tiny", "big", "big"]
+    assert (answering_model("jev-latest", q=CHOICE), answering_model("team", a=CHOICE, b=NOUL)) == (
+        "tiny",
+        "tiny",
+    )
+    assert "set model to one of: refund, second" in answering_model("jev-latest", q=NOUL)
+    assert "422 [InvalidInput] question 'q' is packed with tiny, and not" in answering_model(
+        "big", q=CHOICE
+    )
+    assert (
+        answering_model("tinny", q=CHOICE)
+        == "404 [UnknownModel] no model 'tinny'; did you mean 'tiny'?"
+    )
 
 
-def test_bodies(packed):
+def test_compressed_oversized_and_malformed_request_bodies(packed):
     service = Service([Runtime.load(packed[0] / "refund", max_request_bytes=10_000)])
     body = json.dumps({"state": "x\ud800", "questions": {"q": NOUL}}).encode()
     for encoding, compress in (("zstd", zstd.compress), ("gzip", gzip.compress)):
-        sent = [
+        payloads = [
             compress(body),
             compress(body + b" " * 10**7 * (encoding == "zstd") + b" " * 10**6),
             compress(body)[:-4],
             body,
         ]
-        assert [post(service, own, content_encoding=encoding)[0] for own in sent] == [
+        assert [post(service, payload, content_encoding=encoding)[0] for payload in payloads] == [
             200,
             413,
             422,
             422,
         ]
     assert post(service, body, content_encoding="br")[0] == 422
-    for bad in (b"", [], {"state": "x"}, {"state": "x", "questions": {"q": 7}}):
-        assert post(service, bad)[0] == 422
+    for invalid_body in (b"", [], {"state": "x"}, {"state": "x", "questions": {"q": 7}}):
+        assert post(service, invalid_body)[0] == 422
     assert (
         "question 'q': field 'state' is missing"
         in post(service, {"questions": {"q": NOUL}})[1]["error"]

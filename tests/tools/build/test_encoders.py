@@ -1,4 +1,4 @@
-"""Sentence encoders as their own libraries save and run them."""
+"""Tests of packing sentence encoders, compared with their own libraries' results."""
 
 import shutil
 
@@ -11,7 +11,7 @@ from laya_plugins import LayaError, Runtime, pack
 from tests import checkpoints
 
 checkpoints.need("torch", "transformers", "sentence_transformers")
-torch, transformers, library = map(
+torch, transformers, sentence_transformers = map(
     pytest.importorskip, ("torch", "transformers", "sentence_transformers")
 )
 
@@ -21,23 +21,23 @@ LABELS = [WORDS.index(text.split()[-1]) % 3 for text in TEXTS]
 
 
 def save_encoder(folder, pooling="mean", side="right", seed=0):
-    """A small random BERT, which reads 12 tokens."""
+    """Save a small random BERT encoder that reads at most 12 tokens."""
     torch.manual_seed(seed)
     vocabulary = {
-        w: at for at, w in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS])
+        w: index for index, w in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS])
     }
     tokenizer = transformers.BertTokenizer(vocabulary, truncation_side=side, model_max_length=12)
     sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.BertConfig(vocab_size=len(vocabulary), **sizes, initializer_range=0.3)
     for part in (tokenizer, transformers.BertModel(config)):
         part.save_pretrained(folder / "bert")
-    encoder = library.SentenceTransformer(str(folder / "bert"), device="cpu")
+    encoder = sentence_transformers.SentenceTransformer(str(folder / "bert"), device="cpu")
     encoder[1] = type(encoder[1])(32, pooling)
     encoder.save(str(folder / "encoder"))
     return encoder, folder / "encoder"
 
 
-def head_on(encoder):
+def train_head(encoder):
     return LogisticRegression(max_iter=500).fit(encoder.encode(TEXTS[:300]), LABELS[:300])
 
 
@@ -51,9 +51,9 @@ def assert_same(out, head, encoder):
     ("pooling", "side"),
     [("cls", "right"), ("max", "right"), ("lasttoken", "right"), ("mean", "left")],
 )
-def test_its_pooling_and_the_side_that_it_cuts(tmp_path, pooling, side):
+def test_pooling_and_truncation_side_match_the_encoder(tmp_path, pooling, side):
     encoder, folder = save_encoder(tmp_path, pooling, side)
-    head = head_on(encoder)
+    head = train_head(encoder)
     assert_same(pack(head, encoder=folder, data=TEXTS[:5], out=tmp_path / "m"), head, encoder)
 
 
@@ -61,33 +61,33 @@ def test_a_pooling_that_is_misread_fails_the_proof(tmp_path, monkeypatch):
     encoder, folder = save_encoder(tmp_path, "max")
     monkeypatch.setattr("laya_plugins.build.pack.text_models._POOLINGS", {"max": "mean"})
     with pytest.raises(LayaError, match="the bundle differs"):
-        pack(head_on(encoder), encoder=folder, data=TEXTS[:5], out=tmp_path / "m")
+        pack(train_head(encoder), encoder=folder, data=TEXTS[:5], out=tmp_path / "m")
 
 
-def test_a_pooling_that_a_bundle_lacks_is_refused(tmp_path):
+def test_an_unsupported_pooling_is_refused(tmp_path):
     encoder, folder = save_encoder(tmp_path, "weightedmean")
     with pytest.raises(LayaError, match="pools by weightedmean"):
-        pack(head_on(encoder), encoder=folder, data=TEXTS[:5], out=tmp_path / "m")
+        pack(train_head(encoder), encoder=folder, data=TEXTS[:5], out=tmp_path / "m")
 
 
 def test_a_hub_model_whose_weights_are_in_a_second_file(tmp_path, monkeypatch):
     encoder, folder = save_encoder(tmp_path)
-    head = head_on(encoder)
+    head = train_head(encoder)
     graph = onnx.load(
         pack(head, encoder=folder, data=TEXTS[:5], out=tmp_path / "a") / "encoder.onnx"
     )
     (folder / "onnx").mkdir()
-    keys = {"save_as_external_data": True, "location": "model.onnx_data"}
-    onnx.save(graph, folder / "onnx/model.onnx", **keys)
+    options = {"save_as_external_data": True, "location": "model.onnx_data"}
+    onnx.save(graph, folder / "onnx/model.onnx", **options)
 
     def download(name, allow_patterns):
-        """As the hub's client: only the files asked for, each as a link to a blob."""
+        """Imitate the hub's client: fetch only the requested files, as links to blobs."""
         from huggingface_hub.utils import filter_repo_objects
 
         files = [str(f.relative_to(folder)) for f in folder.rglob("*") if f.is_file()]
-        for at, file in enumerate(filter_repo_objects(files, allow_patterns=allow_patterns)):
+        for index, file in enumerate(filter_repo_objects(files, allow_patterns=allow_patterns)):
             (link := tmp_path / "snapshot" / file).parent.mkdir(parents=True, exist_ok=True)
-            link.symlink_to(shutil.copy(folder / file, tmp_path / f"blob{at}"))
+            link.symlink_to(shutil.copy(folder / file, tmp_path / f"blob{index}"))
         return tmp_path / "snapshot"
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
@@ -96,7 +96,7 @@ def test_a_hub_model_whose_weights_are_in_a_second_file(tmp_path, monkeypatch):
     )
 
 
-def test_a_head_behind_another_encoder_is_near_chance(tmp_path, logged):
+def test_packing_with_the_wrong_encoder_warns_of_near_chance_accuracy(tmp_path, logged):
     (encoder, right), (_, wrong) = (
         save_encoder(tmp_path / n, "lasttoken", "left", s) for s, n in enumerate("ab")
     )

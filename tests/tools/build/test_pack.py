@@ -35,39 +35,39 @@ NUMBERS = list(FRAME.select_dtypes("number"))
 STRINGS = [name for name in FRAME if name not in NUMBERS]
 TYPED = FRAME.astype(dict.fromkeys(STRINGS, "category"))
 HALF = len(FRAME) // 2
-THREE = Y + (np.arange(len(Y)) % 3 == 0)
+THREE_CLASSES = Y + (np.arange(len(Y)) % 3 == 0)
 
 
 @pytest.fixture
 def packed(tmp_path):
-    return lambda model, sample, **keys: Runtime.load(
-        pack(model, data=sample, out=tmp_path / "m", **keys)
+    return lambda model, sample, **options: Runtime.load(
+        pack(model, data=sample, out=tmp_path / "m", **options)
     )
 
 
 def assert_agrees(runtime, model, held_out):
     decisions, expected = runtime.decide_many(held_out), model.predict_proba(held_out)
     best = np.array(list(map(str, model.predict(held_out))))
-    # A forest's tied votes differ by 1e-16, in the order of its sums. A bundle takes the first.
+    # Summation order makes a forest's tied votes differ by 1e-16. A bundle picks the first class.
     top = np.sort(expected, axis=1)
-    noise = (top[:, -1] != top[:, -2]) & (top[:, -1] - top[:, -2] < 1e-12)
-    assert (np.array(decisions.actions) == best)[~noise].all()
+    is_rounding_tie = (top[:, -1] != top[:, -2]) & (top[:, -1] - top[:, -2] < 1e-12)
+    assert (np.array(decisions.actions) == best)[~is_rounding_tie].all()
     np.testing.assert_allclose(decisions.probabilities, expected, atol=1e-5)
 
 
-def columns(encoder, scaler=None):
+def preprocessor(encoder, scaler=None):
     numbers = make_pipeline(
         SimpleImputer(add_indicator=True), scaler or preprocessing.StandardScaler()
     )
     return make_column_transformer((numbers, NUMBERS), (encoder, STRINGS))
 
 
-def one_hot(**keys):
-    return preprocessing.OneHotEncoder(handle_unknown="ignore", **keys)
+def one_hot(**options):
+    return preprocessing.OneHotEncoder(handle_unknown="ignore", **options)
 
 
 MODELS = {
-    "forest": (ensemble.RandomForestClassifier(20, random_state=0), FRAME[NUMBERS]),  # case 13
+    "forest": (ensemble.RandomForestClassifier(20, random_state=0), FRAME[NUMBERS]),
     "histograms": (ensemble.HistGradientBoostingClassifier(max_iter=20), FRAME[NUMBERS]),
     "xgboost": (xgboost.XGBClassifier(n_estimators=30), FRAME[NUMBERS]),
     "xgboost-dart": (
@@ -80,12 +80,12 @@ MODELS = {
         TYPED,
     ),
     "logistic": (
-        make_pipeline(columns(one_hot(drop="first")), linear_model.LogisticRegression()),
+        make_pipeline(preprocessor(one_hot(drop="first")), linear_model.LogisticRegression()),
         FRAME,
     ),
     "imputed-mlp": (
         make_pipeline(
-            columns(
+            preprocessor(
                 make_pipeline(SimpleImputer(strategy="most_frequent"), one_hot(sparse_output=False))
             ),
             PCA(5),
@@ -95,14 +95,15 @@ MODELS = {
     ),
     "target-boosting": (
         make_pipeline(
-            columns(preprocessing.TargetEncoder(), preprocessing.MinMaxScaler()),
+            preprocessor(preprocessing.TargetEncoder(), preprocessing.MinMaxScaler()),
             ensemble.GradientBoostingClassifier(n_estimators=10, random_state=0),
         ),
         FRAME,
     ),
     "sparse-xgboost": (
         make_pipeline(
-            columns(one_hot()).set_params(sparse_threshold=1), xgboost.XGBClassifier(n_estimators=9)
+            preprocessor(one_hot()).set_params(sparse_threshold=1),
+            xgboost.XGBClassifier(n_estimators=9),
         ),
         FRAME,
     ),
@@ -130,7 +131,7 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("labels", [Y, THREE], ids=["two", "three"])
+@pytest.mark.parametrize("labels", [Y, THREE_CLASSES], ids=["two", "three"])
 @pytest.mark.parametrize("name", MODELS)
 def test_each_family_agrees_on_held_out_rows(packed, name, labels):
     model, frame = MODELS[name]
@@ -161,7 +162,7 @@ def test_native_files_with_a_csv_whose_columns_are_in_another_order(tmp_path, fi
     assert_agrees(runtime, model, TYPED[HALF:])
 
 
-def awkward():
+def xor_categories():
     random = np.random.default_rng(0)
     frame = pd.DataFrame(
         {"size": random.choice(list("zxy"), 600), "k": random.choice([10, 20, 30], 600)}
@@ -170,7 +171,7 @@ def awkward():
 
 
 def test_lightgbms_ordered_categories_from_plain_strings(packed):
-    frame, y = awkward()
+    frame, y = xor_categories()
     typed = frame.astype({"size": pd.CategoricalDtype(list("zxy"), ordered=True)})
     model = lightgbm.LGBMClassifier(verbose=-1).fit(typed, y)
     assert packed(model, frame).decide_many(frame).actions == list(map(str, model.predict(typed)))
@@ -179,8 +180,8 @@ def test_lightgbms_ordered_categories_from_plain_strings(packed):
 @pytest.mark.parametrize(
     "model", [xgboost.XGBClassifier(), DecisionTreeClassifier()], ids=["booster", "tree"]
 )
-def test_no_codes_are_made_up(packed, model):
-    frame, _ = awkward()
+def test_pack_does_not_invent_category_codes(packed, model):
+    frame, _ = xor_categories()
     model.fit(frame[["k"]], frame["k"] == 20)
     with pytest.raises(LayaError):
         packed(model, frame.assign(k=frame["size"]))
@@ -189,8 +190,8 @@ def test_no_codes_are_made_up(packed, model):
 
 
 @pytest.mark.parametrize("missing", [None, ""])
-def test_missing_as_it_was_spelt_in_training_and_columns_that_are_dropped(packed, missing):
-    frame, y = awkward()
+def test_none_or_blank_categories_and_dropped_columns(packed, missing):
+    frame, y = xor_categories()
     frame["size"] = pd.Series([missing if s == "x" else s for s in frame["size"]], dtype=object)
     frame = frame.assign(at=pd.Timestamp(0), tags=[["a"]] * len(frame), ratio=np.inf)
     model = make_pipeline(
@@ -199,7 +200,7 @@ def test_missing_as_it_was_spelt_in_training_and_columns_that_are_dropped(packed
     assert_agrees(packed(model.fit(frame, y), frame), model, frame)
 
 
-def test_case_13_a_scaler_and_a_tree_tell_16777216_from_16777217(packed):
+def test_a_scaler_and_a_tree_distinguish_16777216_from_16777217(packed):
     frame = pd.DataFrame({"x": [16777216, 16777217] * 5})
     model = make_pipeline(preprocessing.StandardScaler(), DecisionTreeClassifier()).fit(
         frame, [0, 1] * 5
@@ -210,18 +211,18 @@ def test_case_13_a_scaler_and_a_tree_tell_16777216_from_16777217(packed):
 @given(st.floats(-1e30, 1e30), st.booleans())
 def test_a_threshold_is_exact_for_a_library_that_rounds_to_fp32(threshold, inclusive):
     edge = seen_as_fp32(threshold, inclusive)
-    holds = [
+    passes = [
         (x <= threshold if inclusive else x < threshold)
         for x in map(float, np.float32([edge, np.nextafter(edge, np.inf)]))
     ]
-    assert holds == [True, False]
+    assert passes == [True, False]
 
 
-def test_a_difference_is_refused_with_its_rows(tmp_path):
+def test_a_parity_failure_reports_the_differing_rows(tmp_path):
     model = ensemble.RandomForestClassifier(3).fit(FRAME[NUMBERS], Y)
-    honest = model.predict_proba
+    predict_proba = model.predict_proba
     model.predict_proba = lambda x: np.where(
-        np.arange(len(x))[:, None] == 7, 1 - honest(x), honest(x)
+        np.arange(len(x))[:, None] == 7, 1 - predict_proba(x), predict_proba(x)
     )
     with pytest.raises(
         LayaError, match=r"differs on 1 of 100 records:\n  row 7: .*\n    original: "
@@ -251,7 +252,7 @@ def test_an_onnx_file(packed, tmp_path):
     ],
     ids=lambda model: type(model).__name__,
 )
-def test_scores(packed, model):
+def test_regressor_scores_match(packed, model):
     x, y = datasets.load_diabetes(return_X_y=True, as_frame=True)
     decision = packed(model.fit(x[:300], y[:300]), x[:300]).decide(x.iloc[400])
     assert decision.scores == {"score": pytest.approx(model.predict(x[400:401])[0], rel=1e-5)}
@@ -303,7 +304,7 @@ def test_the_schema_and_the_statistics(tmp_path):
     assert Runtime.load(out).decide({"noise": 2000, "amount": -9}).rules == ("example",)
 
 
-def test_nothing_is_overwritten_unasked(tmp_path):
+def test_only_a_bundle_is_replaced_and_only_with_overwrite(tmp_path):
     model = DecisionTreeClassifier().fit(FRAME[NUMBERS], Y)
     out = pack(model, data=FRAME[:50], out=tmp_path / "m")
     with pytest.raises(LayaError, match="exists already"):
@@ -319,7 +320,7 @@ def test_nothing_is_overwritten_unasked(tmp_path):
     )
 
 
-def test_what_cannot_be_converted_says_what_to_do(tmp_path):
+def test_an_unconvertible_model_gets_advice_to_use_a_factory(tmp_path):
     texts = ["turn on the alerts now", "turn off the alerts now"] * 5
     for model, sample in [
         (
@@ -335,7 +336,7 @@ def test_what_cannot_be_converted_says_what_to_do(tmp_path):
             pack(model, data=sample, out=tmp_path / "m")
 
 
-def test_a_pickle_is_read_only_under_a_pickles_name(tmp_path):
+def test_a_pickle_is_not_loaded_without_a_pickle_suffix(tmp_path):
     (tmp_path / "model.bin").write_bytes(
         pickle.dumps(DecisionTreeClassifier().fit([[0], [1]], [0, 1]))
     )
@@ -354,7 +355,7 @@ def test_a_python_model_that_takes_a_frame(tmp_path):
 
 
 def test_retraining_keeps_what_the_user_wrote(tmp_path):
-    def trained(frame):
+    def fit_model(frame):
         steps = make_column_transformer(
             (preprocessing.OrdinalEncoder(), ["city"]), remainder="passthrough"
         )
@@ -363,7 +364,10 @@ def test_retraining_keeps_what_the_user_wrote(tmp_path):
     first = pd.DataFrame({"city": ["Kiel", "Ulm"] * 20, "age": range(40), "old": 1.0})
     ids = {"customer_id": [2**60 + n % 3 for n in range(40)]}
     old = pack(
-        trained(first), data=first.assign(**ids), out=tmp_path / "shop", classes=["allow", "block"]
+        fit_model(first),
+        data=first.assign(**ids),
+        out=tmp_path / "shop",
+        classes=["allow", "block"],
     )
     text = (
         (old / "laya.toml")
@@ -375,7 +379,7 @@ def test_retraining_keeps_what_the_user_wrote(tmp_path):
     (old / "rules.laya").write_text(rule)
     (old / "bad.txt").write_text(f"{2**60 + 1}\n")
     second = pd.DataFrame({"more": 0.5, "age": range(60), "city": ["Bonn", "Kiel", "Ulm"] * 20})
-    model = trained(second)
+    model = fit_model(second)
     with pytest.raises(LayaError, match="would be lost; to keep them, add --from"):
         pack(model, data=second, out=old, overwrite=True)
 

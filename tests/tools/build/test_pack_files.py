@@ -1,4 +1,4 @@
-"""Models as they are saved: in each library's format, by skops, and by MLflow."""
+"""Tests of packing saved models: native library formats, skops files and MLflow folders."""
 
 import json
 import os
@@ -39,7 +39,7 @@ FRAME, Y, FRESH = table()
 
 
 @pytest.mark.parametrize(
-    ("flavour", "model", "keys"),
+    ("flavour", "model", "options"),
     [
         ("sklearn", forest(), {"serialization_format": "cloudpickle"}),
         ("sklearn", forest(), {"serialization_format": "skops"}),
@@ -48,15 +48,15 @@ FRAME, Y, FRESH = table()
         ("catboost", catboost.CatBoostClassifier(**CATBOOST), {}),
     ],
 )
-def test_an_mlflow_folder(tmp_path, monkeypatch, flavour, model, keys):
+def test_an_mlflow_folder(tmp_path, monkeypatch, flavour, model, options):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.chdir(tmp_path)
     import mlflow
 
     model.fit(FRAME[NUMBERS], Y)
-    if keys.get("serialization_format") == "skops":
-        keys = keys | {"skops_trusted_types": ["sklearn.tree._tree.Tree"]}
-    getattr(mlflow, flavour).save_model(model, tmp_path / "saved", pip_requirements=[], **keys)
+    if options.get("serialization_format") == "skops":
+        options = options | {"skops_trusted_types": ["sklearn.tree._tree.Tree"]}
+    getattr(mlflow, flavour).save_model(model, tmp_path / "saved", pip_requirements=[], **options)
     runtime = Runtime.load(pack(tmp_path / "saved", data=FRAME, out=tmp_path / "m"))
     assert_same(runtime, model, FRESH[NUMBERS])
 
@@ -82,7 +82,7 @@ def test_a_skops_file_with_other_code_is_not_loaded(tmp_path):
 
 
 def old_binary():
-    """The start of one: its parameters, and then the names of its objective and its booster."""
+    """Return the header of XGBoost's old binary format: parameters, objective and booster."""
     names = (struct.pack("<Q", len(name)) + name for name in (b"binary:logistic", b"gbtree"))
     return struct.pack("<fI", 0.5, 4).ljust(136, b"\0") + b"".join(names)
 
@@ -94,7 +94,7 @@ def dump():
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "words"),
+    ("name", "content", "message"),
     [
         ("model.bin", old_binary, "XGBoost's old binary format"),
         ("model.json", lambda: dump().encode(), r"dump_model\(\).*save_model"),
@@ -105,14 +105,14 @@ def dump():
         ("saved/model.pkl", bytes, "no config.json or MLmodel"),
     ],
 )
-def test_a_file_that_cannot_be_packed_says_why(tmp_path, name, content, words):
+def test_a_file_that_cannot_be_packed_says_why(tmp_path, name, content, message):
     (tmp_path / name).parent.mkdir(exist_ok=True)
     (tmp_path / name).write_bytes(content())
-    with pytest.raises(LayaError, match=words):
+    with pytest.raises(LayaError, match=message):
         pack(tmp_path / name.partition("/")[0], data=FRAME, out=tmp_path / "m")
 
 
-def test_without_tomlkit_it_names_the_extra(tmp_path, monkeypatch):
+def test_the_error_without_tomlkit_names_the_extra_to_install(tmp_path, monkeypatch):
     find = extras.importlib.util.find_spec
     monkeypatch.setattr(
         extras.importlib.util, "find_spec", lambda name: None if name == "tomlkit" else find(name)
@@ -128,13 +128,17 @@ def test_the_commands_in_a_refusal_work(tmp_path):
     FRESH.to_csv(tmp_path / "fresh.csv", index=False)
 
     def run(*arguments, **variables):
-        keys = {"cwd": tmp_path, "env": os.environ | variables, "text": True}
-        return subprocess.run([PROGRAM, *arguments], capture_output=True, **keys)
+        options = {"cwd": tmp_path, "env": os.environ | variables, "text": True}
+        return subprocess.run([PROGRAM, *arguments], capture_output=True, **options)
 
-    said = run("pack", "my model.joblib", "--data", "sample.csv", "--label", "truth", "--out", "m")
-    code = re.search(r"my_model.py:\n\n(.*?)\n\n", said.stderr, re.S)[1]
+    refusal = run(
+        "pack", "my model.joblib", "--data", "sample.csv", "--label", "truth", "--out", "m"
+    )
+    code = re.search(r"my_model.py:\n\n(.*?)\n\n", refusal.stderr, re.S)[1]
     (tmp_path / "my_model.py").write_text(textwrap.dedent(code))
-    assert run(*shlex.split(re.search(r"laya-plugins (pack .*)", said.stderr)[1])).returncode == 0
-    variable, value = re.search(r"(\w+)=(\S+) laya-plugins serve", said.stderr).groups()
+    assert (
+        run(*shlex.split(re.search(r"laya-plugins (pack .*)", refusal.stderr)[1])).returncode == 0
+    )
+    variable, value = re.search(r"(\w+)=(\S+) laya-plugins serve", refusal.stderr).groups()
     decisions = run("decide", "m", "fresh.csv", **{variable: value}).stdout.splitlines()
     assert [int(json.loads(line)["action"]) for line in decisions] == model.predict(FRESH).tolist()

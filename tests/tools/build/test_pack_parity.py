@@ -1,4 +1,4 @@
-"""Ordinary models, each packed and then compared with its own predictions on fresh rows."""
+"""Packs common models, and compares each bundle with its model on rows outside the sample."""
 
 import itertools
 import re
@@ -41,7 +41,7 @@ CATBOOST = {"iterations": 250, "depth": 4, "verbose": 0, "allow_writing_files": 
 
 
 def table(cities=CITIES, gaps=0.0, classes=2):
-    """1,500 rows to train on, their labels, and 500 fresh rows."""
+    """Return 1,500 training rows, their labels, and 500 fresh rows. `gaps` is the missing share."""
     random = np.random.default_rng(0)
     frame = pd.DataFrame(random.normal(size=(2000, 4)), columns=NUMBERS)
     frame["city"] = random.choice(np.array(cities, object), 2000)
@@ -55,11 +55,13 @@ def table(cities=CITIES, gaps=0.0, classes=2):
 
 
 def typed(frame, categories, ordered=False):
+    """Return `frame` with `city` in pandas' `category` dtype."""
     city = frame["city"].astype("category").cat.set_categories(categories, ordered=ordered)
     return frame.assign(city=city)
 
 
 def encoded(*steps):
+    """Return a pipeline that one-hot encodes `city` and then runs `steps`."""
     one_hot = preprocessing.OneHotEncoder(handle_unknown="ignore", sparse_output=False)
     columns = make_column_transformer((one_hot, ["city"]), remainder="passthrough")
     return make_sampling_pipeline(columns, *steps)
@@ -68,13 +70,13 @@ def encoded(*steps):
 @pytest.fixture
 def packed(tmp_path):
     numbers = itertools.count()
-    return lambda model, sample, **keys: Runtime.load(
-        pack(model, data=sample, out=tmp_path / f"m{next(numbers)}", **keys)
+    return lambda model, sample, **options: Runtime.load(
+        pack(model, data=sample, out=tmp_path / f"m{next(numbers)}", **options)
     )
 
 
-def assert_same(runtime, model, given, records=None, rung=None):
-    assert differing(runtime, model, given, records).sum() == 0
+def assert_same(runtime, model, model_input, records=None, rung=None):
+    assert differing(runtime, model, model_input, records).sum() == 0
     assert rung is None or runtime.rungs[rung] == "up"
 
 
@@ -130,7 +132,7 @@ def test_a_models_own_threshold(packed, model):
     assert (best != model.predict(fresh)).any()
 
 
-def test_lightgbm_with_an_ordered_category_gaps_and_a_value_it_never_saw(packed):
+def test_lightgbm_with_an_ordered_category_and_missing_or_unknown_values(packed):
     frame, y, fresh = table()
     frame = frame.assign(city=frame["city"].mask((y == 1) & (np.arange(1500) % 3 == 0)))
     model = lightgbm.LGBMClassifier(**LIGHTGBM).fit(typed(frame, CITIES[::-1], True), y)
@@ -169,15 +171,15 @@ def test_after_early_stopping_a_booster_uses_every_tree_and_an_estimator_the_bes
     model = xgboost.XGBClassifier(n_estimators=99, learning_rate=0.9, early_stopping_rounds=20)
     model.fit(frame[:1000], y[:1000], eval_set=[(frame[1000:], y[1000:])], verbose=False)
     booster = model.get_booster()
-    of_booster = booster.predict(xgboost.DMatrix(fresh))
-    assert np.abs(of_booster - model.predict_proba(fresh)[:, 1]).max() > 0.1
+    booster_scores = booster.predict(xgboost.DMatrix(fresh))
+    assert np.abs(booster_scores - model.predict_proba(fresh)[:, 1]).max() > 0.1
     model.save_model(tmp_path / "estimator.json")
     booster.save_model(tmp_path / "booster.json")
-    for given in (model, tmp_path / "estimator.json"):
-        assert_same(packed(given, frame), model, fresh)
-    for given in (booster, tmp_path / "booster.json"):
-        served = packed(given, frame).decide_many(fresh).probabilities[:, 1]
-        np.testing.assert_allclose(served, of_booster, atol=1e-5)
+    for source in (model, tmp_path / "estimator.json"):
+        assert_same(packed(source, frame), model, fresh)
+    for source in (booster, tmp_path / "booster.json"):
+        served = packed(source, frame).decide_many(fresh).probabilities[:, 1]
+        np.testing.assert_allclose(served, booster_scores, atol=1e-5)
 
 
 @pytest.mark.parametrize("class_weight", ["balanced", None])
@@ -191,7 +193,7 @@ def test_an_svc_whose_predict_disagrees_with_its_probabilities(packed, logged, c
     assert "the bundle follows predict" in logged()[0]
 
 
-def test_with_three_classes_it_follows_the_probabilities_and_says_so(packed, logged):
+def test_a_three_class_svc_bundle_follows_the_probabilities_and_warns(packed, logged):
     frame, y, fresh = table(classes=3)
     model = encoded(svm.SVC(probability=True, class_weight="balanced", random_state=0))
     decisions = packed(model.fit(frame, y), frame).decide_many(fresh)
@@ -202,7 +204,7 @@ def test_with_three_classes_it_follows_the_probabilities_and_says_so(packed, log
 
 @pytest.mark.parametrize("method", ["sigmoid", "isotonic", "temperature"])
 @pytest.mark.parametrize("classes", [2, 3])
-def test_a_calibrated_forest_with_gaps(packed, method, classes):
+def test_a_calibrated_forest_with_missing_values(packed, method, classes):
     frame, y, fresh = table(gaps=0.2, classes=classes)
     model = CalibratedClassifierCV(encoded(ensemble.RandomForestClassifier(**TREES)), method=method)
     assert_same(packed(model.fit(frame, y), frame), model, fresh, rung="compiled")
@@ -254,7 +256,7 @@ WITH_TREES = {
     "elimination": encoded(RFE(forest(), n_features_to_select=6, step=2)),
     "one-vs-one": encoded(OneVsOneClassifier(forest())),
 }
-OTHERS = {
+WITHOUT_TREES = {
     "linear-svc": encoded(svm.LinearSVC()),
     "ridge": encoded(linear_model.RidgeClassifierCV()),
     "perceptron": encoded(linear_model.Perceptron()),
@@ -267,10 +269,10 @@ OTHERS = {
 
 
 @pytest.mark.parametrize("classes", [2, 3])
-@pytest.mark.parametrize("name", WITH_TREES | OTHERS)
-def test_it_answers_as_the_original_and_its_trees_are_compiled(packed, name, classes):
+@pytest.mark.parametrize("name", WITH_TREES | WITHOUT_TREES)
+def test_the_bundle_matches_the_original_and_trees_are_compiled(packed, name, classes):
     frame, y, fresh = table(classes=classes)
-    model = (WITH_TREES | OTHERS)[name]
+    model = (WITH_TREES | WITHOUT_TREES)[name]
     model = model.copy() if name == "catboost" else model
     fresh.loc[::9, "city"], fresh.loc[::7, "a"] = "Atlantis", 0.0
     runtime = packed(model.fit(frame, y), frame[:300])
@@ -285,7 +287,7 @@ def test_a_frozen_model_under_calibration(packed):
 
 
 @pytest.mark.parametrize(
-    "keys",
+    "options",
     [
         {},
         {"grow_policy": "Lossguide"},
@@ -295,14 +297,16 @@ def test_a_frozen_model_under_calibration(packed):
             "ctr_leaf_count_limit": 9,
         },
     ],
-    ids=lambda keys: next(iter(keys), "default"),
+    ids=lambda options: next(iter(options), "default"),
 )
-def test_catboost_knows_the_categories_that_its_sample_lacks(packed, tmp_path, keys):
+def test_catboost_knows_the_categories_that_its_sample_lacks(packed, tmp_path, options):
     frame, y, fresh = table(["北京", "", "NA", "x" * 70, "Köln", "a b"], gaps=0.1)
     for rows in (frame := frame.copy(), fresh):
         rows["shop"] = (rows["a"].fillna(0) * 20).astype(int)
         rows["seller"] = [f"s{number:.0f}" for number in rows["d"].fillna(0) * 30]
-    model = catboost.CatBoostClassifier(**CATBOOST, **keys, cat_features=["city", "shop", "seller"])
+    model = catboost.CatBoostClassifier(
+        **CATBOOST, **options, cat_features=["city", "shop", "seller"]
+    )
     model.fit(frame, np.where(y, "block", "allow")).save_model(tmp_path / "model.cbm")
     frame[:40].to_csv(tmp_path / "sample.csv", index=False)
     runtime = packed(tmp_path / "model.cbm", tmp_path / "sample.csv")
@@ -332,7 +336,7 @@ def test_catboost_after_an_imputer_and_with_its_own_threshold(packed):
     ],
     ids=lambda model: type(model).__name__,
 )
-def test_scores(packed, model):
+def test_regressor_scores_match(packed, model):
     frame, y, fresh = table()
     model.fit(frame[NUMBERS], y + np.abs(frame["a"]))
     served = packed(model, frame).decide_many(fresh).probabilities[:, 0]
@@ -348,8 +352,8 @@ def test_xgboost_with_a_hinge_objective(packed):
 def texts(count, seed):
     random = np.random.default_rng(seed)
     words = [*combinations.WORDS, "it's", "x_y", "İSTANBUL", "ﬁn", "é", "１２", "\t\n", "😀"]
-    made = [" ".join(random.choice(words, n)) for n in random.integers(0, 14, count)]
-    return made, [("refund" in text) + ("late" in text) for text in made]
+    sentences = [" ".join(random.choice(words, n)) for n in random.integers(0, 14, count)]
+    return sentences, [("refund" in text) + ("late" in text) for text in sentences]
 
 
 @pytest.mark.parametrize(
@@ -404,22 +408,22 @@ def test_a_model_that_takes_only_positive_numbers(packed):
     assert_same(packed(model, x[:250]), model, x[250:])
 
 
-class Cautious(linear_model.LogisticRegression):
+class LowThreshold(linear_model.LogisticRegression):
     def predict(self, x):
         return 1 * (self.predict_proba(x)[:, 1] >= 0.3)
 
 
-class CautiousWithoutProbabilities(svm.LinearSVC):
+class LowThresholdWithoutProbabilities(svm.LinearSVC):
     def predict(self, x):
         return 1 * (self.decision_function(x) >= -0.3)
 
 
 def test_a_threshold_in_the_users_own_predict(packed, logged):
     frame, y, _ = table()
-    packed(Cautious().fit(frame[NUMBERS], y), frame)
+    packed(LowThreshold().fit(frame[NUMBERS], y), frame)
     assert re.search(r"a threshold between 0\.29\d+ and 0\.30\d*: set model.threshold", logged()[0])
     with pytest.raises(LayaError, match="the bundle differs"):
-        packed(CautiousWithoutProbabilities().fit(frame[NUMBERS], y), frame)
+        packed(LowThresholdWithoutProbabilities().fit(frame[NUMBERS], y), frame)
 
 
 @pytest.mark.parametrize(
@@ -436,7 +440,7 @@ def test_probabilities_that_do_not_add_up_to_one(packed, model):
 
 
 @pytest.mark.parametrize("dtype", ["bool", "boolean", "category"])
-def test_truth_values_as_categories(packed, dtype):
+def test_booleans_as_categories(packed, dtype):
     frame, y, fresh = table()
     frame, fresh = (rows.assign(city=(rows["a"] > 0).astype(dtype)) for rows in (frame, fresh))
     models = [encoded(linear_model.LogisticRegression())]
@@ -448,7 +452,7 @@ def test_truth_values_as_categories(packed, dtype):
 
 
 @pytest.mark.parametrize("file", ["sample.csv", "sample.parquet"])
-def test_none_that_an_imputer_passed_over_in_training(packed, tmp_path, file):
+def test_none_stays_a_category_if_the_imputer_ignored_it_in_training(packed, tmp_path, file):
     frame, y, fresh = table([*CITIES, None])
     for rows in (frame := frame.copy(), fresh):
         rows["city"] = rows["city"].astype(object).where(rows["city"].notna(), None)
@@ -460,11 +464,11 @@ def test_none_that_an_imputer_passed_over_in_training(packed, tmp_path, file):
 
 
 @pytest.mark.parametrize(
-    ("model", "words"),
+    ("model", "message"),
     [(forest(), "is not fitted"), (forest().fit([[0], [1]], [1, 1]), "only the class 1")],
 )
-def test_a_model_that_is_not_ready(packed, model, words):
-    with pytest.raises(LayaError, match=words):
+def test_an_unfitted_or_single_class_model_is_refused(packed, model, message):
+    with pytest.raises(LayaError, match=message):
         packed(model, [[0], [1]])
 
 
@@ -477,7 +481,7 @@ def test_a_model_that_is_not_ready(packed, model, words):
         ("f4", lightgbm.LGBMClassifier(**LIGHTGBM)),
         ("f8", ensemble.HistGradientBoostingClassifier(max_iter=25)),
     ],
-    ids=lambda given: given if isinstance(given, str) else type(given).__name__,
+    ids=lambda param: param if isinstance(param, str) else type(param).__name__,
 )
 @pytest.mark.parametrize(
     "steps",
@@ -489,8 +493,8 @@ def test_a_model_that_is_not_ready(packed, model, words):
     ],
     ids=["yeo-johnson", "box-cox", "log1p", "quantile"],
 )
-def test_values_that_fall_on_the_splits_after_a_curve(packed, steps, dtype, last):
-    """Few values, as prices have, so that the thresholds are values too."""
+def test_values_exactly_on_a_split_after_a_monotonic_transform(packed, steps, dtype, last):
+    """The data has few distinct values, as prices do, so the thresholds equal real values."""
     random = np.random.default_rng(0)
     x = (random.integers(1, 600, (4000, 3)) / 10).astype(dtype)
     y = (x[:, 0] * 3 % 2 + x[:, 1] / 30 + random.normal(size=4000) > 2).astype(int)

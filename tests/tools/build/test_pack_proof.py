@@ -1,4 +1,4 @@
-"""That the proof can fail, and that a bundle goes on checking itself."""
+"""Tests that the parity test catches injected bugs, and the self-test catches later changes."""
 
 import json
 import re
@@ -27,28 +27,30 @@ FRAME, Y, FRESH = table(gaps=0.05)
 BOOSTER = xgboost.XGBClassifier(**TREES, enable_categorical=True).fit(typed(FRAME, CITIES), Y)
 
 
-def assert_refused(model, sample, tmp_path, what="records"):
-    with pytest.raises(LayaError, match=rf"nothing was written: the bundle differs on .* {what}:"):
+def assert_refused(model, sample, tmp_path, description="records"):
+    with pytest.raises(
+        LayaError, match=rf"nothing was written: the bundle differs on .* {description}:"
+    ):
         pack(model, data=sample, out=tmp_path / "m")
     assert list(tmp_path.iterdir()) == []
 
 
-def test_an_error_in_the_runtimes_encoder(tmp_path, monkeypatch):
+def test_a_bug_in_the_runtimes_encoder_is_caught(tmp_path, monkeypatch):
     encode = NumberEncoder.__call__
-    monkeypatch.setattr(NumberEncoder, "__call__", lambda *given: encode(*given).round(1))
+    monkeypatch.setattr(NumberEncoder, "__call__", lambda *args: encode(*args).round(1))
     assert_refused(BOOSTER, FRAME, tmp_path)
 
 
-def test_an_error_in_a_scaler(tmp_path, monkeypatch):
+def test_a_bug_in_a_scaler_is_caught(tmp_path, monkeypatch):
     model = encoded(StandardScaler(), forest()).fit(FRAME, Y)
-    monkeypatch.setattr(scalers, "_divided", lambda _, scale: ("Div", scale * 1.01))
+    monkeypatch.setattr(scalers, "_division_step", lambda _, scale: ("Div", scale * 1.01))
     assert_refused(model, FRAME, tmp_path)
 
 
 @pytest.mark.parametrize("sample", [FRAME, typed(FRAME, CITIES)], ids=["strings", "typed"])
-def test_an_error_in_the_category_codes(tmp_path, monkeypatch, sample):
+def test_wrong_category_codes_are_caught(tmp_path, monkeypatch, sample):
     read = xgboost_reader._categories
-    monkeypatch.setattr(xgboost_reader, "_categories", lambda *given: read(*given)[::-1])
+    monkeypatch.setattr(xgboost_reader, "_categories", lambda *args: read(*args)[::-1])
     assert_refused(BOOSTER, sample, tmp_path)
 
 
@@ -60,23 +62,23 @@ def test_an_error_in_the_category_codes(tmp_path, monkeypatch, sample):
     ],
     ids=["known", "unknown"],
 )
-def test_an_error_in_the_code_of_a_category_that_the_sample_lacks(
+def test_a_wrong_code_for_a_category_outside_the_sample_is_caught(
     tmp_path, monkeypatch, table, sample
 ):
     monkeypatch.setattr(
-        features.Features, "codes", lambda f, at, known: f.look_up(at, known, table)
+        features.Features, "codes", lambda self, index, known: self.look_up(index, known, table)
     )
     assert_refused(BOOSTER, sample, tmp_path, "varied to test it")
 
 
-def test_an_error_in_the_decision_threshold(tmp_path, monkeypatch):
+def test_a_wrong_decision_threshold_is_caught(tmp_path, monkeypatch):
     model = model_selection.FixedThresholdClassifier(encoded(forest()), threshold=0.3).fit(FRAME, Y)
     write = templates.write
 
-    def with_another(folder, name, version, section, schema):
+    def write_wrong_threshold(folder, name, version, section, schema):
         write(folder, name, version, section | {"threshold": 0.35}, schema)
 
-    monkeypatch.setattr(templates, "write", with_another)
+    monkeypatch.setattr(templates, "write", write_wrong_threshold)
     assert_refused(model, FRAME, tmp_path)
 
 
@@ -85,15 +87,15 @@ def test_an_error_in_the_decision_threshold(tmp_path, monkeypatch):
     [forest(), xgboost.XGBClassifier(**TREES), lightgbm.LGBMClassifier(**TREES, verbose=-1)],
     ids=lambda model: type(model).__name__,
 )
-def test_splits_that_are_moved_by_less_than_any_record_shows(tmp_path, monkeypatch, model):
+def test_a_split_shift_too_small_for_the_sample_to_show_is_caught(tmp_path, monkeypatch, model):
     model.fit(FRAME[NUMBERS], Y)
     write_tree = trees._write_tree
 
-    def moved(keys, number, tree):
+    def write_shifted_tree(attributes, tree_id, tree):
         nodes = [n if isinstance(n, dict) else n._replace(test=n.test + 1e-7) for n in tree]
-        write_tree(keys, number, nodes)
+        write_tree(attributes, tree_id, nodes)
 
-    monkeypatch.setattr(trees, "_write_tree", moved)
+    monkeypatch.setattr(trees, "_write_tree", write_shifted_tree)
     assert_refused(model, FRESH[NUMBERS], tmp_path, "varied to test it")
 
 
@@ -107,7 +109,7 @@ def edit(file, old, new):
     file.write_text(file.read_text().replace(old, new))
 
 
-def test_the_self_test_has_the_originals_scores_for_records_that_are_not_the_users(folder):
+def test_the_self_test_holds_synthetic_records_with_the_originals_scores(folder):
     stored = json.loads((folder / "self_test.json").read_text())
     records = (
         FRAME[:0]
@@ -122,13 +124,15 @@ def test_the_self_test_has_the_originals_scores_for_records_that_are_not_the_use
 
 
 def test_a_bundle_with_another_model_or_order_of_features_does_not_load(folder, tmp_path):
-    other = xgboost.XGBClassifier(**TREES, enable_categorical=True).fit(typed(FRAME, CITIES), 1 - Y)
-    honest = (folder / "model.onnx").read_bytes()
-    swapped = pack(other, data=FRAME, out=tmp_path / "other") / "model.onnx"
+    inverted_model = xgboost.XGBClassifier(**TREES, enable_categorical=True).fit(
+        typed(FRAME, CITIES), 1 - Y
+    )
+    original_bytes = (folder / "model.onnx").read_bytes()
+    swapped = pack(inverted_model, data=FRAME, out=tmp_path / "other") / "model.onnx"
     (folder / "model.onnx").write_bytes(swapped.read_bytes())
     with pytest.raises(BundleError, match=r"cpu is down: its scores differ .* self_test.json"):
         Runtime.load(folder)
-    (folder / "model.onnx").write_bytes(honest)
+    (folder / "model.onnx").write_bytes(original_bytes)
     for old, new in ('"a"', '"x"'), ('"b"', '"a"'), ('"x"', '"b"'):
         edit(folder / "laya.toml", f"name = {old}", f"name = {new}")
     with pytest.raises(BundleError, match="its scores differ"):
@@ -140,12 +144,12 @@ def test_a_bundle_with_another_model_or_order_of_features_does_not_load(folder, 
 def test_a_rung_that_fails_the_self_test_is_down_and_the_next_answers(folder, monkeypatch, logged):
     monkeypatch.setattr("shared_core.models.compiled.rung.TOLERANCE", 1)
     call = TreeProgram.__call__
-    monkeypatch.setattr(TreeProgram, "__call__", lambda *given: call(*given) * np.float32(0.9))
+    monkeypatch.setattr(TreeProgram, "__call__", lambda *args: call(*args) * np.float32(0.9))
     assert Runtime.load(folder).decide(FRESH.iloc[0]).rung == "cpu"
     assert "rung compiled is down: its scores differ" in logged()[0]
 
 
-def test_the_manifest_is_still_the_users_to_edit(folder):
+def test_manifest_edits_do_not_fail_the_self_test(folder):
     manifest = folder / "laya.toml"
     edit(manifest, 'name = "a"', 'name = "amount"\nmin = -1')
     edit(manifest, 'name = "b"', 'name = "b"\ndefault = 3')
@@ -156,7 +160,7 @@ def test_the_manifest_is_still_the_users_to_edit(folder):
     assert Runtime.load(folder).decide(record).source == "model"
 
 
-def test_a_manifest_that_rules_out_every_record_is_warned_of(folder, logged):
+def test_a_manifest_that_rejects_every_self_test_record_logs_a_warning(folder, logged):
     edit(
         folder / "laya.toml",
         'name = "a"\ntype = "number"\noptional = true',
@@ -167,12 +171,12 @@ def test_a_manifest_that_rules_out_every_record_is_warned_of(folder, logged):
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "words"),
+    ("old", "new", "message"),
     [('"format":1', '"format":2', "upgrade"), ('"tolerance":[', '"tolerance":[1,', "in length")],
 )
-def test_a_self_test_that_cannot_be_read(folder, old, new, words):
+def test_an_unreadable_self_test_fails_the_load(folder, old, new, message):
     edit(folder / "self_test.json", old, new)
-    with pytest.raises(BundleError, match=words):
+    with pytest.raises(BundleError, match=message):
         Runtime.load(folder)
 
 
@@ -202,7 +206,7 @@ def test_the_next_version_keeps_all_that_the_old_manifest_had(tmp_path):
     assert after["model"]["trained_as"] == ["0", "1"]
 
 
-def test_the_old_models_own_threshold_goes_with_it_and_the_users_stays(tmp_path):
+def test_repacking_drops_the_old_models_threshold_but_keeps_the_users(tmp_path):
     model = model_selection.FixedThresholdClassifier(encoded(forest()), threshold=0.3).fit(FRAME, Y)
     old = pack(model, data=FRAME, out=tmp_path / "old")
     new = pack(BOOSTER, data=FRAME, from_bundle=old, out=tmp_path / "new")

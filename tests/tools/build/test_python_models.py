@@ -1,4 +1,4 @@
-"""A Python model belongs to its bundle, with its files."""
+"""Tests of Python models, which are served without conversion from files in their bundle."""
 
 import json
 
@@ -32,7 +32,7 @@ from tests.tools.build.test_pack_parity import (
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 FRAME, Y, FRESH = table()
-LOAD, OTHER = f"{__name__}:load", f"{__name__}:load_too"
+LOAD, SECOND_LOAD = f"{__name__}:load", f"{__name__}:load_too"
 
 
 def load(bundle):
@@ -45,22 +45,24 @@ def load_too(bundle):
 
 @pytest.fixture
 def packed(tmp_path):
-    def packed(model, sample=FRAME, version="v1", factory=LOAD, **keys):
+    def packed(model, sample=FRAME, version="v1", factory=LOAD, **options):
         (weights := tmp_path / f"weights-{version}").mkdir()
         joblib.dump(model, weights / "model.joblib")
-        keys |= {"name": "m", "version": version, "out": tmp_path / version}
-        return pack(factory, files=weights, data=sample, **keys)
+        options |= {"name": "m", "version": version, "out": tmp_path / version}
+        return pack(factory, files=weights, data=sample, **options)
 
     return packed
 
 
 @pytest.fixture
 def versions(packed, monkeypatch):
-    """Two, of which the second answers at random."""
+    """Return two models and their bundles. The second model is trained on random labels."""
     monkeypatch.setenv("LAYA_PLUGINS_MODEL", LOAD)
     noise = np.random.default_rng(0).integers(2, size=len(Y))
     models = [encoded(forest()).fit(FRAME, labels) for labels in (Y, noise)]
-    return models, [packed(model, version=f"v{at}") for at, model in enumerate(models, start=1)]
+    return models, [
+        packed(model, version=f"v{number}") for number, model in enumerate(models, start=1)
+    ]
 
 
 def with_integers(frame):
@@ -68,7 +70,7 @@ def with_integers(frame):
 
 
 @pytest.mark.parametrize(
-    ("model", "shape"),
+    ("model", "prepare"),
     [
         (encoded(forest()), lambda frame: frame),
         (lightgbm.LGBMClassifier(**LIGHTGBM), lambda frame: typed(frame, CITIES)),
@@ -76,48 +78,50 @@ def with_integers(frame):
     ],
     ids=["strings", "category", "integers"],
 )
-def test_it_is_given_the_categories_that_the_sample_lacked(packed, model, shape):
-    model.fit(shape(FRAME), Y)
-    sample = shape(FRAME)[FRAME["city"].isin(["Oslo", "Ulm"])]
+def test_the_model_receives_categories_that_the_sample_lacked(packed, model, prepare):
+    model.fit(prepare(FRAME), Y)
+    sample = prepare(FRAME)[FRAME["city"].isin(["Oslo", "Ulm"])]
     if sample["city"].dtype == "category":
         sample = sample.assign(city=sample["city"].cat.remove_unused_categories())
     runtime = Runtime.load(packed(model, sample), model=LOAD)
     # Records that differ only in an unlisted value must not share an entry of the cache.
     for city in CITIES:
-        assert_same(runtime, model, shape(FRESH.assign(city=city)))
-    assert runtime.decide(shape(FRESH.assign(city="Zug")).iloc[0]).flags == ("unlisted:city",)
+        assert_same(runtime, model, prepare(FRESH.assign(city=city)))
+    assert runtime.decide(prepare(FRESH.assign(city="Zug")).iloc[0]).flags == ("unlisted:city",)
 
 
-class Whole:
-    """Tells whether it is given integers."""
+class IntegerDetector:
+    """A model whose answer shows whether it received integers."""
 
     def predict_proba(self, frame):
         return np.full(len(frame), 0.9 if frame["shop"].dtype.kind == "i" else 0.1)
 
 
-def test_a_fraction_does_not_change_the_dtype_of_its_batch_mates(packed):
-    runtime = Runtime.load(packed(Whole(), with_integers(FRAME)[["shop"]]), model=LOAD)
+def test_a_fraction_does_not_change_the_dtype_of_other_rows_in_its_batch(packed):
+    runtime = Runtime.load(packed(IntegerDetector(), with_integers(FRAME)[["shop"]]), model=LOAD)
     assert runtime.decide_many([{"shop": 1}, {"shop": 1.5}]).actions == ["1", "0"]
 
 
-class Codes:
+class CategoryCodeModel:
     def predict_proba(self, frame):
         return frame["city"].cat.codes.to_numpy() / 10
 
 
-def test_a_new_category_does_not_change_the_codes_of_its_batch_mates(packed):
-    runtime = Runtime.load(packed(Codes(), typed(FRAME, CITIES)[["a", "city"]]), model=LOAD)
+def test_a_new_category_does_not_change_the_codes_of_other_rows_in_its_batch(packed):
+    runtime = Runtime.load(
+        packed(CategoryCodeModel(), typed(FRAME, CITIES)[["a", "city"]]), model=LOAD
+    )
     decisions = runtime.decide_many([{"a": 0, "city": city} for city in ("Bern", "Kiel", "Paris")])
     assert decisions.probabilities[:, 1] == pytest.approx([0.6, 0.1, 0.6])
 
 
-def test_its_code_is_imported_only_if_the_deployment_names_it(packed):
+def test_a_factory_is_imported_only_if_the_deployment_names_it(packed):
     folder = packed(encoded(forest()).fit(FRAME, Y))
-    for settings in ({}, {"model": OTHER}):
+    for settings in ({}, {"model": SECOND_LOAD}):
         with pytest.raises(BundleError, match="which the setting `model` does not name"):
             Runtime.load(folder, **settings)
-    for named in ([OTHER, LOAD], f"{OTHER},{LOAD}"):
-        assert Runtime.load(folder, model=named).decide(FRESH.iloc[0]).source == "model"
+    for factories in ([SECOND_LOAD, LOAD], f"{SECOND_LOAD},{LOAD}"):
+        assert Runtime.load(folder, model=factories).decide(FRESH.iloc[0]).source == "model"
 
 
 def test_check_compares_the_two_versions(versions, tmp_path):
@@ -150,7 +154,7 @@ def test_a_trace_verifies_with_each_versions_own_files(versions, tmp_path):
     assert report("audit", "verify", tmp_path / "trace")["passed"]
 
 
-def test_other_weights_in_its_place_fail_the_self_test(versions):
+def test_swapped_weights_fail_the_self_test(versions):
     _, (old, new) = versions
     (old / "model.joblib").write_bytes((new / "model.joblib").read_bytes())
     with pytest.raises(BundleError, match="differ from the packed model's"):
@@ -170,8 +174,8 @@ def test_each_export_has_its_files_and_names_its_factory(versions, packed, tmp_p
     assert ray["applications"][0]["args"]["model"] == LOAD
     assert {"name": "LAYA_PLUGINS_MODEL", "value": LOAD} in bento["envs"]
     assert json.dumps(LOAD) in (tmp_path / "triton/m/config.pbtxt").read_text()
-    monkeypatch.setenv("LAYA_PLUGINS_MODEL", OTHER)
-    refused = run("export", "triton", packed(model, FRAME, "v3", OTHER), tmp_path / "triton")
+    monkeypatch.setenv("LAYA_PLUGINS_MODEL", SECOND_LOAD)
+    refused = run("export", "triton", packed(model, FRAME, "v3", SECOND_LOAD), tmp_path / "triton")
     assert "does not name the factory" in str(refused.exception)
 
 
@@ -184,11 +188,13 @@ def test_the_next_version_has_none_of_the_old_models_files(versions, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("model", "name", "words"),
+    ("model", "name", "message"),
     [(LOAD, "stats.json", "has its own stats.json"), ("m.onnx", "a", "is for a Python model")],
 )
-def test_files_that_cannot_go_in(tmp_path, model, name, words):
-    with pytest.raises(LayaError, match=words):
+def test_files_are_refused_with_a_reserved_name_or_without_a_factory(
+    tmp_path, model, name, message
+):
+    with pytest.raises(LayaError, match=message):
         pack(model, files=lines(tmp_path / name, []), data=FRAME, out=tmp_path / "m")
 
 

@@ -1,4 +1,4 @@
-"""Packing that needs PyTorch, and models from the hub."""
+"""Tests of packing PyTorch modules and models from the Hugging Face hub."""
 
 import numpy as np
 import pytest
@@ -15,7 +15,7 @@ SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
 
-def test_a_module(tmp_path):
+def test_a_packed_module_matches_pytorch(tmp_path):
     torch.manual_seed(0)
     x, y = (torch.tensor(part) for part in load_digits(return_X_y=True))
     layers = [
@@ -52,7 +52,7 @@ def test_chinese_through_a_multilingual_encoder(tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(MULTILINGUAL)
     encoder = transformers.AutoModel.from_pretrained(MULTILINGUAL)
     ids, embeddings = tokenizer(list(frame["text"]))["input_ids"], np.empty((400, 384), np.float32)
-    for rows in frame.groupby(np.array(list(map(len, ids)))).indices.values():  # so no padding
+    for rows in frame.groupby(np.array(list(map(len, ids)))).indices.values():  # no padding
         with torch.no_grad():
             embeddings[rows] = encoder(torch.tensor([ids[row] for row in rows]))[0].mean(axis=1)
     head = LogisticRegression(max_iter=500).fit(embeddings[:300], frame["label"][:300])
@@ -62,7 +62,7 @@ def test_chinese_through_a_multilingual_encoder(tmp_path):
     assert np.mean(actions == frame["label"][300:]) > 0.6
 
 
-def test_a_module_behind_the_cache():
+def test_laya_classifier_caches_a_module():
     torch.manual_seed(0)
     module, x = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.Dropout()), torch.randn(30, 4)
     cached = LayaClassifier(module, model_version="v1")

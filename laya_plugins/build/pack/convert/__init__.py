@@ -1,5 +1,6 @@
-"""From a trained model to one ONNX graph, by composition: any step works inside any wrapper.
+"""Converts a trained model to one ONNX graph. Any step can be nested inside any wrapper.
 
-`inputs` is what the graph reads of a record, and `features` is what passes between steps. A
-transformer maps `Features` to `Features`, and an estimator maps them to `Outputs`.
+`inputs` defines what the graph reads from a record, and `features` defines the data that passes
+between steps. A transformer's converter maps `Features` to `Features`, and an estimator's converter
+maps `Features` to `GraphOutputs`.
 """

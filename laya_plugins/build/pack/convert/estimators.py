@@ -1,4 +1,4 @@
-"""Any estimator, by the converter for its class."""
+"""Dispatches an estimator to the converter for its class."""
 
 from collections.abc import Callable
 from typing import Any
@@ -26,7 +26,7 @@ from laya_plugins.build.pack.convert import (
     forests,
     lightgbm,
     linear,
-    stock,
+    skl2onnx_fallback,
     svm,
     transformers,
     wrappers,
@@ -36,14 +36,14 @@ from laya_plugins.build.pack.convert.features import Features
 from laya_plugins.build.pack.convert.outputs import GraphOutputs
 
 BOOSTERS = {"xgboost": xgboost, "lightgbm": lightgbm, "catboost": catboost}
-THRESHOLDS = (
+THRESHOLD_CLASSIFIERS = (
     model_selection.FixedThresholdClassifier,
     model_selection.TunedThresholdClassifierCV,
 )
 
 _WRAPPERS: dict[Any, Callable[[Any, Features, wrappers.Convert], GraphOutputs]] = {
     calibration.CalibratedClassifierCV: wrappers.calibrated,
-    THRESHOLDS: wrappers.thresholded,
+    THRESHOLD_CLASSIFIERS: wrappers.thresholded,
     (ensemble.VotingClassifier, ensemble.VotingRegressor): wrappers.voting,
     (ensemble.BaggingClassifier, ensemble.BaggingRegressor): wrappers.bagging,
     (ensemble.StackingClassifier, ensemble.StackingRegressor): wrappers.stacking,
@@ -83,36 +83,37 @@ _MODELS: dict[Any, Callable[[Any, Features], GraphOutputs]] = {
 
 
 def convert(model: Any, features: Features) -> GraphOutputs:
+    """Add an estimator or a pipeline to the graph. Raises `Unconvertible` if it is unsupported."""
     model = unwrapped(model)
     if isinstance(model, Pipeline):
         for _, step in model.steps[:-1]:
             features = transformers.transform(step, features)
         return convert(model.steps[-1][1], features)
     if isinstance(model, feature_selection.RFE):
-        return convert(model.estimator_, features.used().as_array()[model.support_])
-    for kinds, convert_wrapper in _WRAPPERS.items():
-        if isinstance(model, kinds):
+        return convert(model.estimator_, features.mark_used().as_array()[model.support_])
+    for classes, convert_wrapper in _WRAPPERS.items():
+        if isinstance(model, classes):
             return convert_wrapper(model, features, convert)
-    features.used()
+    features.mark_used()
     if booster := BOOSTERS.get(library_of(model)):
         return booster.convert(model, features)  # type: ignore[no-any-return]
-    for kinds, convert_model in _MODELS.items():
-        if isinstance(model, kinds):
+    for classes, convert_model in _MODELS.items():
+        if isinstance(model, classes):
             return convert_model(model, features)
     if hasattr(model, "support_vectors_"):
-        return svm.machine(model, features)
+        return svm.convert(model, features)
     if linear.is_linear(model):
         return linear.linear(model, features)
     if isinstance(model, dummy.DummyClassifier) and model.strategy in ("prior", "most_frequent"):
-        p = model.predict_proba(np.zeros((1, len(features))))[0]
-        return GraphOutputs(features.inputs.any_column().constant(p))
+        probabilities = model.predict_proba(np.zeros((1, len(features))))[0]
+        return GraphOutputs(features.inputs.any_column().constant(probabilities))
     if base.is_regressor(model):
-        return GraphOutputs(margins=stock.convert(model, features))
-    return GraphOutputs(stock.convert(model, features, zipmap=False))
+        return GraphOutputs(margins=skl2onnx_fallback.convert(model, features))
+    return GraphOutputs(skl2onnx_fallback.convert(model, features, zipmap=False))
 
 
 def unwrapped(model: Any) -> Any:
-    """The estimator that answers for a search, or for another that only passes records on."""
+    """Return the estimator inside a hyperparameter search or another pass-through wrapper."""
     inner = transformers.unfrozen(getattr(model, "best_estimator_", model))
     if type(model).__name__ in ("SelfTrainingClassifier", "RANSACRegressor"):
         inner = getattr(model, "estimator_", None) or model.base_estimator_
@@ -120,6 +121,6 @@ def unwrapped(model: Any) -> Any:
 
 
 def library_of(model: Any) -> str:
-    """The package that a model's class, or the nearest that it derives from, is in."""
-    packages = (kind.__module__.partition(".")[0] for kind in type(model).__mro__)
+    """Return the supported library that the model's class or a base class is from, or ""."""
+    packages = (cls.__module__.partition(".")[0] for cls in type(model).__mro__)
     return next((name for name in packages if name in (*BOOSTERS, "sklearn", "torch")), "")

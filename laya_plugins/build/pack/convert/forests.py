@@ -1,4 +1,4 @@
-"""scikit-learn's trees, forests and boosting."""
+"""Converters for scikit-learn's trees, forests and boosting."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 from sklearn import base, dummy
 
 from laya_plugins.build.pack import trees
-from laya_plugins.build.pack.convert import curves, encoders
+from laya_plugins.build.pack.convert import encoders, monotonic
 from laya_plugins.build.pack.convert.features import Features
 from laya_plugins.build.pack.convert.outputs import GraphOutputs
 from laya_plugins.build.pack.graph import Tensor, Unconvertible
@@ -16,12 +16,15 @@ from laya_plugins.build.pack.graph import Tensor, Unconvertible
 def read_tree(
     model: Any, leaves: Callable[[Any], Any] | None = None, columns: Sequence[int] | None = None
 ) -> trees.Tree:
-    """A decision tree. `leaves` maps its `[nodes, outputs]`, and `columns` its features."""
+    """Read a decision tree.
+
+    `leaves` transforms its `[nodes, outputs]` values, and `columns` maps its feature indices.
+    """
     tree = model.tree_
     values = tree.value  # [nodes, outputs, classes]
     if base.is_classifier(model):
         if model.n_outputs_ > 1 and set(np.ravel(model.n_classes_)) != {2}:
-            raise Unconvertible("a tree with several outputs that are not all yes or no")
+            raise Unconvertible("a tree with several outputs that are not all binary")
         values = values / np.maximum(values.sum(axis=2, keepdims=True), 1e-300)
     values = values[:, 0] if values.shape[1] == 1 else values[:, :, -1]
     nodes = zip(
@@ -34,65 +37,74 @@ def read_tree(
         strict=True,
     )
     return [
-        trees.Split(feature, trees.seen_as_fp32(threshold, inclusive=True), left, right, bool(nan))
+        trees.Split(
+            feature, trees.seen_as_fp32(threshold, inclusive=True), left, right, bool(nan_is_left)
+        )
         if left >= 0
         else {output: weight for output, weight in enumerate(value) if weight or not output}
-        for feature, threshold, left, right, nan, value in nodes
+        for feature, threshold, left, right, nan_is_left, value in nodes
     ]
 
 
-def sums(
-    made: Sequence[trees.Tree], start: Any, features: Features, is_histograms: bool = False
+def sum_trees(
+    parsed_trees: Sequence[trees.Tree], start: Any, features: Features, is_histograms: bool = False
 ) -> Tensor:
-    ensemble = trees.TreeEnsemble(made, np.ravel(start).tolist())
-    features = curves.aligned(features, ensemble, not is_histograms, at_values=is_histograms)
+    """Add trees to the graph, and return `start` plus the sum of their leaves."""
+    ensemble = trees.TreeEnsemble(parsed_trees, np.ravel(start).tolist())
+    features = monotonic.align_with_splits(
+        features, ensemble, not is_histograms, splits_at_values=is_histograms
+    )
     return trees.write(ensemble, lambda used: features[used].numbers())
 
 
 def forest(model: Any, features: Features) -> GraphOutputs:
-    """Votes are added up and then divided, as the original does, so that its ties stay ties."""
-    parts = getattr(model, "estimators_", [model])
-    _, outputs, classes = parts[0].tree_.value.shape
-    made = [read_tree(part) for part in parts]
-    mean = sums(made, np.zeros(classes if outputs == 1 else outputs), features) / len(parts)
+    """Convert a tree or a forest. Like the original it sums before dividing, to keep ties exact."""
+    estimators = getattr(model, "estimators_", [model])
+    _, outputs, classes = estimators[0].tree_.value.shape
+    parsed_trees = [read_tree(estimator) for estimator in estimators]
+    mean = sum_trees(parsed_trees, np.zeros(classes if outputs == 1 else outputs), features) / len(
+        estimators
+    )
     return GraphOutputs(mean) if base.is_classifier(model) else GraphOutputs(margins=mean)
 
 
 def gradient_boosting(model: Any, features: Features) -> GraphOutputs:
+    """Convert a `GradientBoostingClassifier` or `GradientBoostingRegressor`."""
     if model.init_ != "zero" and not isinstance(
         model.init_, dummy.DummyClassifier | dummy.DummyRegressor
     ):
         raise Unconvertible(f"{type(model).__name__} with an estimator as its `init`")
     weights = np.eye(model.estimators_.shape[1]) * model.learning_rate
-    made = [
-        read_tree(part, lambda values, row=row: values * row)  # type: ignore[misc]
+    parsed_trees = [
+        read_tree(estimator, lambda values, row=row: values * row)  # type: ignore[misc]
         for stage in model.estimators_
-        for part, row in zip(stage, weights, strict=True)
+        for estimator, row in zip(stage, weights, strict=True)
     ]
     start = model._raw_predict_init(np.zeros((1, len(features)), np.float32))
-    margins = sums(made, start, features)
+    margins = sum_trees(parsed_trees, start, features)
     if not base.is_classifier(model):
         return GraphOutputs(margins=margins)
     if model.loss == "exponential":
         return GraphOutputs(
             (2 * margins).sigmoid(), margins, link=lambda m: 1 / (1 + np.exp(-2 * m))
         )
-    return GraphOutputs.of_logits(margins)
+    return GraphOutputs.from_logits(margins)
 
 
 def histogram_boosting(model: Any, features: Features) -> GraphOutputs:
-    if getattr(model, "_preprocessor", None) is not None:  # which puts the categories first
+    """Convert a `HistGradientBoostingClassifier` or `HistGradientBoostingRegressor`."""
+    if getattr(model, "_preprocessor", None) is not None:  # it moves the categories to the front
         is_category, encoder = model.is_categorical_, model._preprocessor.named_transformers_
         codes = encoders.encoder(encoder["encoder"], features[is_category])
         features = Features.joined([codes, features[~is_category]], is_sparse=False)
-    made = [
+    parsed_trees = [
         [_histogram_node(node, predictor, output) for node in predictor.nodes]
         for stage in model._predictors
         for output, predictor in enumerate(stage)
     ]
-    margins = sums(made, model._baseline_prediction, features, is_histograms=True)
+    margins = sum_trees(parsed_trees, model._baseline_prediction, features, is_histograms=True)
     if base.is_classifier(model):
-        return GraphOutputs.of_logits(margins)
+        return GraphOutputs.from_logits(margins)
     return GraphOutputs(
         margins=margins.apply("Exp") if model.loss in ("poisson", "gamma") else margins
     )

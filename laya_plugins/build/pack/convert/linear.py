@@ -1,4 +1,4 @@
-"""scikit-learn's models that are matrix products: linear ones, naive Bayes and perceptrons."""
+"""Converters for scikit-learn's linear models, naive Bayes, discriminant analysis and MLPs."""
 
 from typing import Any
 
@@ -7,17 +7,19 @@ from sklearn import base, linear_model, naive_bayes
 
 from laya_plugins.build.pack.convert import vectorizers
 from laya_plugins.build.pack.convert.features import Features
-from laya_plugins.build.pack.convert.outputs import GraphOutputs, shares
+from laya_plugins.build.pack.convert.outputs import GraphOutputs, normalise_rows
 from laya_plugins.build.pack.graph import Tensor, join
 
 
 def is_linear(model: Any) -> bool:
-    package = ("sklearn.linear_model", "sklearn.svm", "sklearn.discriminant_analysis")
-    is_ours = any(kind.__module__.startswith(package) for kind in type(model).__mro__)
-    return is_ours and hasattr(model, "coef_") and not hasattr(model, "support_vectors_")
+    """Whether `model` is a scikit-learn linear model, with `coef_` and no support vectors."""
+    packages = ("sklearn.linear_model", "sklearn.svm", "sklearn.discriminant_analysis")
+    is_supported = any(cls.__module__.startswith(packages) for cls in type(model).__mro__)
+    return is_supported and hasattr(model, "coef_") and not hasattr(model, "support_vectors_")
 
 
 def linear(model: Any, features: Features) -> GraphOutputs:
+    """Convert a linear classifier or regressor."""
     weights = model.coef_.reshape(1, -1) if model.coef_.ndim == 1 else model.coef_
     margins = features.dot(weights.T) + np.ravel(model.intercept_)
     if not hasattr(model, "classes_"):
@@ -28,33 +30,38 @@ def linear(model: Any, features: Features) -> GraphOutputs:
     if not hasattr(model, "predict_proba"):
         return GraphOutputs(margins=margins)
     if getattr(model, "loss", None) == "modified_huber":
-        each = (margins.clip(-1, 1) + 1) / 2
+        probabilities = (margins.clip(-1, 1) + 1) / 2
         link = lambda margin: (min(max(margin, -1), 1) + 1) / 2  # noqa: E731
         return GraphOutputs(
-            shares(each) if each.width > 1 else each, margins, link=link, has_ties=True
+            normalise_rows(probabilities) if probabilities.width > 1 else probabilities,
+            margins,
+            link=link,
+            has_ties=True,
         )
     if margins.width > 1 and _is_one_vs_rest(model):
-        return GraphOutputs(shares(margins.sigmoid()), margins, has_ties=True)
-    return GraphOutputs.of_logits(margins)
+        return GraphOutputs(normalise_rows(margins.sigmoid()), margins, has_ties=True)
+    return GraphOutputs.from_logits(margins)
 
 
 def _is_one_vs_rest(model: Any) -> bool:
-    if isinstance(model, linear_model.LogisticRegression):  # before scikit-learn 1.8, it may be
-        chosen = getattr(model, "multi_class", None)
-        return chosen == "ovr" or (chosen != "multinomial" and model.solver == "liblinear")
+    if isinstance(model, linear_model.LogisticRegression):  # possible before scikit-learn 1.8
+        strategy = getattr(model, "multi_class", None)
+        return strategy == "ovr" or (strategy != "multinomial" and model.solver == "liblinear")
     return isinstance(model, linear_model.SGDClassifier)
 
 
 def gaussian_bayes(model: Any, features: Features) -> GraphOutputs:
+    """Convert `GaussianNB`."""
     x, likelihoods = features.numbers(), []
     for prior, mean, variance in zip(model.class_prior_, model.theta_, model.var_, strict=True):
-        gap = x - mean
+        deviation = x - mean
         constant = np.log(prior) - np.log(2 * np.pi * variance).sum() / 2
-        likelihoods.append((gap * gap) @ (-0.5 / variance[:, None]) + constant)
+        likelihoods.append((deviation * deviation) @ (-0.5 / variance[:, None]) + constant)
     return GraphOutputs(join(likelihoods).softmax())
 
 
 def counting_bayes(model: Any, features: Features) -> GraphOutputs:
+    """Convert `MultinomialNB`, `ComplementNB` or `BernoulliNB`."""
     weights, bias = model.feature_log_prob_, model.class_log_prior_
     if isinstance(model, naive_bayes.ComplementNB):
         bias = 0
@@ -68,6 +75,7 @@ def counting_bayes(model: Any, features: Features) -> GraphOutputs:
 
 
 def perceptron(model: Any, features: Features) -> GraphOutputs:
+    """Convert `MLPClassifier` or `MLPRegressor`."""
     x = features.dot(model.coefs_[0]) + model.intercepts_[0]
     for weights, bias in zip(model.coefs_[1:], model.intercepts_[1:], strict=True):
         x = _activated(x, model.activation) @ weights + bias
@@ -87,11 +95,15 @@ def _activated(x: Tensor, name: str) -> Tensor:
 
 
 def discriminant(model: Any, features: Features) -> GraphOutputs:
-    """The quadratic one. The linear one has `coef_`."""
+    """Convert quadratic discriminant analysis. The linear kind is converted by `linear`."""
     x, likelihoods = features.numbers(), []
-    each = zip(model.priors_, model.means_, model.rotations_, model.scalings_, strict=True)
-    for prior, mean, rotation, scaling in each:
-        gap = (x - mean) @ (rotation / np.sqrt(scaling))
-        likelihoods.append(-0.5 * ((gap * gap).sum() + np.log(scaling).sum()) + np.log(prior))
+    class_parameters = zip(
+        model.priors_, model.means_, model.rotations_, model.scalings_, strict=True
+    )
+    for prior, mean, rotation, scaling in class_parameters:
+        deviation = (x - mean) @ (rotation / np.sqrt(scaling))
+        likelihoods.append(
+            -0.5 * ((deviation * deviation).sum() + np.log(scaling).sum()) + np.log(prior)
+        )
     margins = likelihoods[1] - likelihoods[0] if len(likelihoods) == 2 else join(likelihoods)
-    return GraphOutputs.of_logits(margins)
+    return GraphOutputs.from_logits(margins)

@@ -1,6 +1,6 @@
-"""scikit-learn's transformers of numbers, each with its own arithmetic and its own rounding.
+"""Converters for scikit-learn's numeric transformers, which copy their arithmetic and rounding.
 
-A tree's threshold often equals a training value, so the last bit decides which way it goes.
+A tree's threshold often equals a training value, so the last bit can decide a split.
 """
 
 import dataclasses
@@ -17,11 +17,11 @@ from laya_plugins.build.pack.convert.features import Features
 from laya_plugins.build.pack.graph import Tensor, Unconvertible, join
 
 QUANTILE_BOUND = 1e-7
-"""scikit-learn keeps a quantile this far from 0 and 1, where the normal distribution has no end."""
+"""scikit-learn keeps a quantile this far from 0 and 1, where the normal quantile is infinite."""
 
 
 def _log1p(x: Tensor) -> Tensor:
-    """ONNX has none. The second factor undoes the rounding of `1 + x`."""
+    """Compute `log1p`, which ONNX lacks. The second factor corrects the rounding of `1 + x`."""
     u = 1 + x
     return u.equals(1).where(x, u.apply("Log") * (x / (u - 1)))
 
@@ -31,13 +31,13 @@ def _expm1(x: Tensor) -> Tensor:
 
 
 def _arcsinh(x: Tensor) -> Tensor:
-    size = _log1p(abs(x) + x * x / (1 + (1 + x * x).apply("Sqrt")))
-    return (x < 0).where(-size, size)
+    magnitude = _log1p(abs(x) + x * x / (1 + (1 + x * x).apply("Sqrt")))
+    return (x < 0).where(-magnitude, magnitude)
 
 
 def _cbrt(x: Tensor) -> Tensor:
-    size = abs(x).apply("Pow", 1 / 3)
-    return (x < 0).where(-size, size)
+    magnitude = abs(x).apply("Pow", 1 / 3)
+    return (x < 0).where(-magnitude, magnitude)
 
 
 def _clip(x: Tensor, a_min: Any = None, a_max: Any = None, **bounds: Any) -> Tensor:
@@ -76,43 +76,52 @@ _FUNCTIONS: dict[Any, Callable[..., Tensor]] = {
 
 
 def function(step: Any, features: Features) -> Features:
+    """Convert a `FunctionTransformer` around one of the NumPy functions in `_FUNCTIONS`."""
     if step.func in (None, np.asarray, np.array) and not step.kw_args:
         return features if step.func is None else features.as_array()
     if step.func not in _FUNCTIONS:
         name = getattr(step.func, "__name__", type(step.func).__name__)
-        raise Unconvertible(f"FunctionTransformer({name}): only NumPy's usual functions convert")
+        raise Unconvertible(
+            f"FunctionTransformer({name}): only common NumPy functions are supported"
+        )
     features = features.as_array() if step.validate else features
-    are_single = np.isin(features.dtypes, ["f", "h", "H"])  # NumPy takes 16-bit integers to FP32
-    result = _FUNCTIONS[step.func](features.numbers().single(are_single), **step.kw_args or {})
-    made = features.computed(result.single(are_single), features.is_sparse, np.float64)
-    return dataclasses.replace(made, dtypes=np.where(are_single, "f", "d"))
+    fp32_mask = np.isin(features.dtypes, ["f", "h", "H"])  # NumPy promotes 16-bit integers to FP32
+    result = _FUNCTIONS[step.func](
+        features.numbers().round_to_fp32(fp32_mask), **step.kw_args or {}
+    )
+    output = features.computed(result.round_to_fp32(fp32_mask), features.is_sparse, np.float64)
+    return dataclasses.replace(output, dtypes=np.where(fp32_mask, "f", "d"))
 
 
 def _arithmetic(features: Features, *operations: tuple[str, Any]) -> Features:
+    """Apply `(operator, operand)` steps in order, skipping those whose operand is `None`."""
     x = features.numbers()
     for op, operand in operations:
-        x = x if operand is None else x.single(features.is_single).apply(op, operand)
+        x = x if operand is None else x.round_to_fp32(features.is_fp32).apply(op, operand)
     return features.computed(x, features.is_sparse)
 
 
-def _divided(features: Features, scale: Any) -> tuple[str, Any]:
+def _division_step(features: Features, scale: Any) -> tuple[str, Any]:
+    """Return a step that divides by `scale`. For sparse data, scikit-learn multiplies instead."""
     return ("Mul", 1 / scale) if features.is_sparse and scale is not None else ("Div", scale)
 
 
 def standard(step: Any, features: Features) -> Features:
+    """Convert `StandardScaler`."""
     mean, scale = step.mean_ if step.with_mean else None, step.scale_
-    if features.is_single and not features.is_sparse:
+    if features.is_fp32 and not features.is_sparse:
         mean, scale = (None if x is None else x.astype(np.float32) for x in (mean, scale))
-    return _arithmetic(features, ("Sub", mean), _divided(features, scale))
+    return _arithmetic(features, ("Sub", mean), _division_step(features, scale))
 
 
 def robust(step: Any, features: Features) -> Features:
-    return _arithmetic(features, ("Sub", step.center_), _divided(features, step.scale_))
+    """Convert `RobustScaler`."""
+    return _arithmetic(features, ("Sub", step.center_), _division_step(features, step.scale_))
 
 
 def max_abs(step: Any, features: Features) -> Features:
     low, high = (-1, 1) if getattr(step, "clip", False) else (None, None)
-    return _arithmetic(features, _divided(features, step.scale_), ("Max", low), ("Min", high))
+    return _arithmetic(features, _division_step(features, step.scale_), ("Max", low), ("Min", high))
 
 
 def min_max(step: Any, features: Features) -> Features:
@@ -137,29 +146,32 @@ def binarizer(step: Any, features: Features) -> Features:
 
 
 def polynomial(step: Any, features: Features) -> Features:
-    x = features.numbers().single(features.is_single)
+    x = features.numbers().round_to_fp32(features.is_fp32)
     with_one, degree = join([x, x.constant(1)]), int(step.powers_.sum(axis=1).max())
     factors = [np.repeat(np.arange(x.width), powers)[::-1] for powers in step.powers_]
     padded = np.array([np.pad(row, (0, degree - len(row)), constant_values=-1) for row in factors])
     product = reduce(
-        lambda a, b: mul(a, b).single(features.is_single), (with_one[row] for row in padded.T)
+        lambda a, b: mul(a, b).round_to_fp32(features.is_fp32), (with_one[row] for row in padded.T)
     )
     return features.computed(product, features.is_sparse)
 
 
 def bins(step: Any, features: Features) -> Features:
+    """Convert `KBinsDiscretizer`."""
     edges = [row[1:-1] for row in step.bin_edges_]
-    numbers = [np.arange(len(row) + 1) for row in edges]
-    x = features.numbers().single(features.is_single)
-    (found,) = x.piecewise(edges, numbers)
-    found = x.if_missing(np.nan, found)
+    bin_indices = [np.arange(len(row) + 1) for row in edges]
+    x = features.numbers().round_to_fp32(features.is_fp32)
+    (binned,) = x.piecewise(edges, bin_indices)
+    binned = x.if_missing(np.nan, binned)
     if step.encode != "ordinal":
-        owners = np.repeat(np.arange(len(edges)), list(map(len, numbers)))
-        found = found[owners].equals(np.concatenate(numbers)).as_number()
-    return features.computed(found, step.encode == "onehot", step.dtype)
+        source_columns = np.repeat(np.arange(len(edges)), list(map(len, bin_indices)))
+        binned = binned[source_columns].equals(np.concatenate(bin_indices)).as_number()
+    return features.computed(binned, step.encode == "onehot", step.dtype)
 
 
 def power(step: Any, features: Features) -> Features:
+    """Convert `PowerTransformer`."""
+
     def box_cox(logarithm: Tensor, lambdas: Any) -> Tensor:
         powers = np.where(np.abs(lambdas) < 1e-16, 1e-16, lambdas)
         return _expm1(logarithm * powers) / powers
@@ -168,23 +180,24 @@ def power(step: Any, features: Features) -> Features:
     if step.method == "box-cox":
         y = box_cox(x.apply("Log"), step.lambdas_)
     else:
-        size = _log1p(abs(x))
-        y = (x < 0).where(-box_cox(size, 2 - step.lambdas_), box_cox(size, step.lambdas_))
-    made = features.computed(y)
-    return standard(step._scaler, made) if step.standardize else made
+        magnitude = _log1p(abs(x))
+        y = (x < 0).where(-box_cox(magnitude, 2 - step.lambdas_), box_cox(magnitude, step.lambdas_))
+    output = features.computed(y)
+    return standard(step._scaler, output) if step.standardize else output
 
 
 def quantile(step: Any, features: Features) -> Features:
+    """Convert `QuantileTransformer`."""
     if step.ignore_implicit_zeros:
         raise Unconvertible("QuantileTransformer with ignore_implicit_zeros")
-    x, points = features.numbers().single(features.is_single), step.quantiles_.T
+    x, points = features.numbers().round_to_fp32(features.is_fp32), step.quantiles_.T
     levels = np.tile(step.references_, (len(points), 1))
-    # From both ends, so that a value that many records share gets the middle of their levels.
+    # Interpolate in both directions, so that a repeated value gets the middle of its levels.
     rising, falling = (
         x.interpolate(points, levels),
         (-x).interpolate(-points[:, ::-1], -levels[:, ::-1]),
     )
-    y = (0.5 * (rising - falling)).single(features.is_single)
+    y = (0.5 * (rising - falling)).round_to_fp32(features.is_fp32)
     if step.output_distribution == "uniform":
         y = x.equals(points[:, 0]).where(0, x.equals(points[:, -1]).where(1, y))
     else:
@@ -194,26 +207,30 @@ def quantile(step: Any, features: Features) -> Features:
 
 
 def _normal_quantile(p: Tensor) -> Tensor:
-    """ONNX has none. It is smooth in `log(-log(tail))`, where a series fits it to 1e-13."""
-    least = QUANTILE_BOUND - np.spacing(1)
-    ends = np.log(-np.log([0.5, least]))
+    """Compute the normal quantile function, which ONNX lacks.
+
+    The function is smooth in `log(-log(tail))`, where a Chebyshev series fits it to 1e-13.
+    """
+    min_tail = QUANTILE_BOUND - np.spacing(1)
+    domain = np.log(-np.log([0.5, min_tail]))
     series = np.polynomial.Chebyshev.interpolate(
-        lambda t: -special.ndtri(np.exp(-np.exp(t))), 24, domain=ends
+        lambda t: -special.ndtri(np.exp(-np.exp(t))), 24, domain=domain
     )
-    tail = p.apply("Min", 1 - p).apply("Max", least)
+    tail = p.apply("Min", 1 - p).apply("Max", min_tail)
     offset, scale = series.mapparms()
     t = (-tail.apply("Log")).apply("Log") * scale + offset
     twice = 2 * t
-    after: Any = 0.0
-    size: Any = 0.0
+    previous: Any = 0.0
+    magnitude: Any = 0.0
     for coefficient in series.coef[:0:-1]:  # Clenshaw's recurrence
-        size, after = twice * size - after + coefficient, size
-    size = t * size - after + series.coef[0]
-    is_central = abs(p - 0.5) < 1e-5  # where its sign must be right, however small it is
-    return is_central.where((p - 0.5) * np.sqrt(2 * np.pi), (p < 0.5).where(-size, size))
+        magnitude, previous = twice * magnitude - previous + coefficient, magnitude
+    magnitude = t * magnitude - previous + series.coef[0]
+    is_central = abs(p - 0.5) < 1e-5  # near the median, even a tiny result needs the right sign
+    return is_central.where((p - 0.5) * np.sqrt(2 * np.pi), (p < 0.5).where(-magnitude, magnitude))
 
 
 def projection(step: Any, features: Features) -> Features:
+    """Convert `PCA`, `IncrementalPCA` or `TruncatedSVD`."""
     x = features.dot(step.components_.T)
     if getattr(step, "mean_", None) is not None:
         x -= step.mean_ @ step.components_.T
@@ -223,6 +240,7 @@ def projection(step: Any, features: Features) -> Features:
 
 
 def discriminant(step: Any, features: Features) -> Features:
+    """Convert `LinearDiscriminantAnalysis` when it is used as a transformer."""
     weights = step.scalings_[:, : step._max_components]
     x = features.dot(weights)
     return features.projected(x - step.xbar_ @ weights if step.solver == "svd" else x)

@@ -1,4 +1,4 @@
-"""Support vector machines with a kernel."""
+"""The converter for support vector machines with a kernel."""
 
 import itertools
 from typing import Any
@@ -7,16 +7,17 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import sparse, special
 
-from laya_plugins.build.pack.convert import stock
+from laya_plugins.build.pack.convert import skl2onnx_fallback
 from laya_plugins.build.pack.convert.features import Features
-from laya_plugins.build.pack.convert.outputs import GraphOutputs, first_highest
+from laya_plugins.build.pack.convert.outputs import GraphOutputs, one_hot_argmax
 from laya_plugins.build.pack.graph import Tensor, Unconvertible
 
 COUPLING_ROUNDS = 12
-"""libsvm's coupling of two classes stops within this many, at any margin."""
+"""libsvm's probability coupling of two classes ends within this many rounds at any margin."""
 
 
-def machine(model: Any, features: Features) -> GraphOutputs:
+def convert(model: Any, features: Features) -> GraphOutputs:
+    """Convert a libsvm classifier or regressor."""
     coefficients = _dense(model.dual_coef_)
     classes = len(getattr(model, "classes_", ()))
     if classes <= 2:
@@ -29,43 +30,47 @@ def machine(model: Any, features: Features) -> GraphOutputs:
             margins,
             link=lambda margin: _coupled(special.expit(offset - margin * slope)),
         )
-        return outputs.cut_at(0, (margins > 0).as_number())
+        return outputs.with_margin_threshold(0, (margins > 0).as_number())
 
     pairs = list(itertools.combinations(range(classes), 2))
-    owners = np.repeat(np.arange(classes), model.n_support_)
+    vector_classes = np.repeat(np.arange(classes), model.n_support_)
     weights = [
-        coefficients[second - 1] * (owners == first) + coefficients[first] * (owners == second)
+        coefficients[second - 1] * (vector_classes == first)
+        + coefficients[first] * (vector_classes == second)
         for first, second in pairs
     ]
-    duels = _decision(model, features, np.transpose(weights)) + model.intercept_
-    votes, margins = one_vs_one(duels, (duels > 0).as_number(), classes)
+    pair_margins = _decision(model, features, np.transpose(weights)) + model.intercept_
+    votes, margins = one_vs_one(pair_margins, (pair_margins > 0).as_number(), classes)
     probabilities = None
     if hasattr(model, "predict_proba"):
-        probabilities = stock.convert(model, features, zipmap=False)
+        probabilities = skl2onnx_fallback.convert(model, features, zipmap=False)
     if model.decision_function_shape == "ovo":
         return (
-            GraphOutputs(probabilities, None, first_highest(votes))
+            GraphOutputs(probabilities, None, one_hot_argmax(votes))
             if probabilities
-            else _votes(votes)
+            else _outputs_from_votes(votes)
         )
-    predicted = first_highest(margins if model.break_ties else votes)
+    predicted = one_hot_argmax(margins if model.break_ties else votes)
     return GraphOutputs(probabilities, margins, predicted)
 
 
-def one_vs_one(duels: Tensor, first_wins: Tensor, classes: int) -> tuple[Tensor, Tensor]:
-    """Each class's votes, and scikit-learn's margins, from a margin for the first of each pair."""
+def one_vs_one(pair_margins: Tensor, first_wins: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+    """Return each class's votes, and scikit-learn's margins, from one-vs-one results.
+
+    Both tensors have a column for each pair of classes. A positive margin favours the first class.
+    """
     firsts, seconds = np.eye(classes)[np.transpose(list(itertools.combinations(range(classes), 2)))]
     votes = first_wins @ firsts + (1 - first_wins) @ seconds
-    strength = duels @ (firsts - seconds)
+    strength = pair_margins @ (firsts - seconds)
     return votes, votes + strength / (3 * (abs(strength) + 1))
 
 
-def _votes(votes: Tensor) -> GraphOutputs:
-    return GraphOutputs(predicted=first_highest(votes))
+def _outputs_from_votes(votes: Tensor) -> GraphOutputs:
+    return GraphOutputs(predicted=one_hot_argmax(votes))
 
 
 def _decision(model: Any, features: Features, weights: ArrayLike) -> Tensor:
-    """The kernel with each support vector, times `[support vectors, outputs]`."""
+    """Multiply the kernel values by `weights`, which is `[support vectors, outputs]`."""
     vectors = _dense(model.support_vectors_) if model.kernel != "linear" else None
     if vectors is None:
         return features.dot(model.support_vectors_.T @ weights)
@@ -75,7 +80,7 @@ def _decision(model: Any, features: Features, weights: ArrayLike) -> Tensor:
         distances: Tensor = (x * x).sum() - x @ (2 * vectors.T) + (vectors**2).sum(axis=1)
         return (distances * -float(model._gamma)).apply("Exp") @ weights
     if model.kernel not in ("poly", "sigmoid"):
-        raise Unconvertible(f"{type(model).__name__} with a kernel of your own")
+        raise Unconvertible(f"{type(model).__name__} with a custom kernel")
     inner: Tensor = features.dot(vectors.T) * model._gamma + model.coef0
     kernel = inner.apply("Pow", model.degree) if model.kernel == "poly" else inner.apply("Tanh")
     return kernel @ weights
@@ -86,7 +91,7 @@ def _dense(matrix: Any) -> Any:
 
 
 def _coupled(platt: Any) -> Any:
-    """The second class's probability as libsvm gives it, from Platt's, as a tensor or a number.
+    """Convert Platt's probability of the second class, a tensor or a number, to libsvm's.
 
     libsvm iterates towards Platt's value, and stops up to 0.005 short of it (Wu, Lin and Weng,
     2004, method 2).

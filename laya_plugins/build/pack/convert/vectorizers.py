@@ -1,4 +1,7 @@
-"""Count and TF-IDF vectorisers. The bundle splits and weighs the text, ahead of the graph."""
+"""Converters for count and TF-IDF vectorisers.
+
+The bundle tokenises the text and computes the term weights before the graph runs.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -9,15 +12,16 @@ from sklearn.feature_extraction import text
 
 from laya_plugins.build.pack.convert import scalers
 from laya_plugins.build.pack.convert.features import Features
-from laya_plugins.build.pack.convert.inputs import Terms
+from laya_plugins.build.pack.convert.inputs import TextTerms
 from laya_plugins.build.pack.graph import Unconvertible
 from shared_core.toolkit.models import Analyzer, Weighting
 
 
 def counts(step: Any, features: Features) -> Features:
+    """Convert a `CountVectorizer`, or the counting stage of a `TfidfVectorizer`."""
     name, column = type(step).__name__, features.column(0)
     if any(map(callable, (step.analyzer, step.tokenizer, step.preprocessor, step.strip_accents))):
-        raise Unconvertible(f"{name} with a function of your own to split or clean the text")
+        raise Unconvertible(f"{name} with a custom function to split or clean the text")
     if step.input != "content" or column is None or len(features) != 1:
         raise Unconvertible(f"{name} over anything but one column of text")
     is_words = step.analyzer == "word"
@@ -30,32 +34,35 @@ def counts(step: Any, features: Features) -> Features:
         tuple(sorted(step.get_stop_words() or ())) if is_words else (),
     )
     words = step.get_feature_names_out().tolist()
-    terms = Terms(column, analyzer, Weighting(bool(step.binary)), words, np.ones(len(words)))
+    terms = TextTerms(column, analyzer, Weighting(bool(step.binary)), words, np.ones(len(words)))
     features.inputs.read_as_text(terms)
-    made = Features.whole(features.inputs, terms, len(words), step.dtype)
-    return dataclasses.replace(made, is_sparse=True)
+    output = Features.from_origin(features.inputs, terms, len(words), step.dtype)
+    return dataclasses.replace(output, is_sparse=True)
 
 
 def tf_idf(step: Any, features: Features) -> Features:
+    """Convert a `TfidfTransformer`, or the weighting stage of a `TfidfVectorizer`."""
     terms = features.origins[0]
     if not (
-        isinstance(terms, Terms)
+        isinstance(terms, TextTerms)
         and len(set(features.origins)) == 1
         and np.array_equal(features.positions, np.arange(len(terms.terms)))
         and terms.weighting == Weighting(terms.weighting.binary)
         and (terms.idf == 1).all()
     ):
         return _dense_tf_idf(step, features)
-    single = features.is_single
-    weighting = Weighting(terms.weighting.binary, bool(step.sublinear_tf), step.norm, single)
+    is_fp32 = features.is_fp32
+    weighting = Weighting(terms.weighting.binary, bool(step.sublinear_tf), step.norm, is_fp32)
     idf = np.asarray(step.idf_, np.float64) if step.use_idf else terms.idf
     terms = dataclasses.replace(terms, weighting=weighting, idf=idf)
-    made = Features.whole(features.inputs, terms, len(idf), np.float32 if single else np.float64)
-    return dataclasses.replace(made, is_sparse=True)
+    output = Features.from_origin(
+        features.inputs, terms, len(idf), np.float32 if is_fp32 else np.float64
+    )
+    return dataclasses.replace(output, is_sparse=True)
 
 
 def _dense_tf_idf(step: Any, features: Features) -> Features:
-    """For counts that do not come straight from a vectoriser."""
+    """Compute TF-IDF in the graph, for counts that do not come directly from a vectoriser."""
     x = features.numbers()
     x = x.equals(0).where(0, x.apply("Log") + 1) if step.sublinear_tf else x
     weights = features.computed(x * step.idf_ if step.use_idf else x, is_sparse=True)
@@ -63,13 +70,15 @@ def _dense_tf_idf(step: Any, features: Features) -> Features:
 
 
 def presence(features: Features) -> Features | None:
-    """1 for each term that a text has, if the features are all terms."""
+    """Return 1 for each term that occurs in the text, or `None` unless all features are terms."""
     binary = {}
     for origin in dict.fromkeys(features.origins):
-        if not isinstance(origin, Terms):
+        if not isinstance(origin, TextTerms):
             return None
         ones = np.ones(len(origin.terms))
-        binary[origin] = Terms(origin.column, origin.analyzer, Weighting(True), origin.terms, ones)
+        binary[origin] = TextTerms(
+            origin.column, origin.analyzer, Weighting(True), origin.terms, ones
+        )
     return dataclasses.replace(features, origins=[binary[origin] for origin in features.origins])  # type: ignore[index]
 
 

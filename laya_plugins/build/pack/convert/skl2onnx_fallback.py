@@ -1,4 +1,4 @@
-"""skl2onnx, for the simple steps that have no converter here."""
+"""Falls back to skl2onnx for simple steps that have no converter in this package."""
 
 import warnings
 from typing import Any
@@ -12,17 +12,18 @@ from shared_core.toolkit.models import CPU, open_session
 
 
 def convert(step: Any, features: Features, **options: Any) -> Tensor:
-    """Its last output, in FP64 where ONNX Runtime has that."""
+    """Convert `step` with skl2onnx and return its last output, in FP64 if ONNX Runtime can."""
     from skl2onnx import convert_sklearn
     from skl2onnx.common.data_types import DoubleTensorType, FloatTensorType
 
     name, reason = type(step).__name__, ""
-    if _holds_estimators(step):  # it moves values across their trees' splits, and may never end
+    # With nested estimators, skl2onnx moves values across tree splits and may never finish.
+    if _holds_estimators(step):
         raise Unconvertible(name)
-    for kind, dtype in ((DoubleTensorType, np.float64), (FloatTensorType, np.float32)):
+    for tensor_type, dtype in ((DoubleTensorType, np.float64), (FloatTensorType, np.float32)):
         try:
             with warnings.catch_warnings(action="ignore"):
-                inputs = [("x", kind([None, len(features)]))]
+                inputs = [("x", tensor_type([None, len(features)]))]
                 model = convert_sklearn(
                     step, initial_types=inputs, target_opset=OPSETS, options=options or None
                 )
