@@ -1,4 +1,4 @@
-"""Decisions from classifiers in milliseconds: rules, cache and fallbacks, on any platform."""
+"""Serve classifiers with rules, a cache and fallbacks, in process or on a serving platform."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -45,8 +45,9 @@ __all__ = [
     "train",
 ]
 
-# Loaded on first use: a caller with only `Client` never pays for Numba or ONNX Runtime.
-_HOMES = {
+# These are imported on first use, so a program that only needs `Client` does not load Numba or
+# ONNX Runtime.
+_LAZY_IMPORTS = {
     "AsyncClient": "laya_plugins.client.clients",
     "Client": "laya_plugins.client.clients",
     "Decision": "shared_core.api.decision",
@@ -60,9 +61,9 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _LAZY_IMPORTS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(importlib.import_module(_LAZY_IMPORTS[name]), name)
 
 
 def __dir__() -> list[str]:

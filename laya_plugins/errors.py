@@ -4,11 +4,11 @@ from shared_core.api.errors import LayaError, printable
 
 
 class UsageError(LayaError):
-    """What was asked cannot be done as it stands. The text says what to change."""
+    """A tool cannot run with the arguments or files that it got. The message says what to fix."""
 
     def __str__(self) -> str:
         return printable(self.message)
 
 
 class LaunchError(UsageError):
-    """A platform could not be started, or did not keep running."""
+    """A serving platform failed to start, or stopped unexpectedly."""

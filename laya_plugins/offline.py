@@ -1,4 +1,4 @@
-"""Loading a bundle for a tool, whose decisions are nobody's answers."""
+"""Loading a bundle for offline tools, which inspect its decisions but do not serve them."""
 
 from typing import Any
 
@@ -8,7 +8,10 @@ from shared_core.toolkit.pipelines import Pipeline, SharedResources, build_pipel
 
 
 def load(bundle: BundlePath, **settings: Any) -> Pipeline:
-    """With no cache, so that each answer is the model's own."""
+    """Load a bundle with its cache off, so that all scores come from the model.
+
+    `settings` override those in the environment. Raises `BundleError` if the bundle is invalid.
+    """
     return build_pipeline(
         bundle, SharedResources.offline(Settings.resolve(**settings))
     ).without_cache()

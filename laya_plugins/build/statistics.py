@@ -1,4 +1,7 @@
-"""Writing `stats.json`: a summary of some records, for similarity and drift. It holds no row."""
+"""Writing `stats.json`, which summarises records for the similarity cache and drift detection.
+
+The file contains no individual record.
+"""
 
 import copy
 from collections import Counter
@@ -14,27 +17,32 @@ from shared_core.toolkit.bundles import FeatureStatistics, Statistics, statistic
 from shared_core.toolkit.pipelines import Pipeline, run_stages
 from shared_core.toolkit.records import Field
 
-EFFECT_ROWS = 200
-LEVELS = np.linspace(0.01, 0.99, 99)  # not the extremes, which are each one record's own value
+EFFECT_SAMPLE_ROWS = 200
+QUANTILE_LEVELS = np.linspace(
+    0.01, 0.99, 99
+)  # no minimum or maximum, which would each reveal one record's value
 
 
 def write(folder: Path, pipeline: Pipeline, records: Any, with_rules: bool) -> int:
-    """Returns how many of the records were answered, and so are summarised."""
+    """Write `stats.json` in `folder`, and return the number of records that it summarises.
+
+    Records that get no answer are left out. If that is all of them, no file is written.
+    """
     run_stages(pipeline, decided := pipeline.parser.many(records))
     batch = decided.copy(np.flatnonzero(decided.outcome["state"] <= FALLBACK))
     if not len(batch):
         return 0
     random = np.random.default_rng(0)
-    some = batch.copy(np.sort(random.permutation(len(batch))[:EFFECT_ROWS]))
-    before, features = _scores(pipeline, some), {}
+    sample = batch.copy(np.sort(random.permutation(len(batch))[:EFFECT_SAMPLE_ROWS]))
+    baseline_scores, features = _scores(pipeline, sample), {}
     for field in pipeline.fields:
         effect = 0.0
         if field.in_model:
-            change = np.abs(_scores(pipeline, _shuffled(some, field, random)) - before)
+            change = np.abs(_scores(pipeline, _shuffled(sample, field, random)) - baseline_scores)
             effect = float(np.nan_to_num(change).max(axis=1).mean())
         if field.in_model or field.listed or field.type in ("number", "bool"):
             features[field.name] = FeatureStatistics(effect, **_describe(batch, field))
-    counts = Counter(pipeline.reporter.actions[at] for at in batch.outcome["action"].tolist())
+    counts = Counter(pipeline.reporter.actions[code] for code in batch.outcome["action"].tolist())
     actions = {action: count / len(batch) for action, count in counts.items() if action}
     draft = folder / f".{statistics.FILE}"
     draft.write_bytes(
@@ -47,16 +55,19 @@ def write(folder: Path, pipeline: Pipeline, records: Any, with_rules: bool) -> i
 
 
 def _shuffled(batch: Batch, field: Field, random: np.random.Generator) -> Batch:
-    order, other, at = random.permutation(len(batch)), copy.copy(batch), field.index
-    other.values = batch.values.copy()
-    other.values[:, field.slots] = batch.values[order, field.slots]
+    """Return a copy of `batch` with one field's values shuffled among the rows."""
+    order, shuffled, index = random.permutation(len(batch)), copy.copy(batch), field.index
+    shuffled.values = batch.values.copy()
+    shuffled.values[:, field.slots] = batch.values[order, field.slots]
     pairs = zip(batch.cells, order.tolist(), strict=False)
-    other.cells = [(*own[:at], batch.cells[row][at], *own[at + 1 :]) for own, row in pairs]
-    return other
+    shuffled.cells = [
+        (*cells[:index], batch.cells[row][index], *cells[index + 1 :]) for cells, row in pairs
+    ]
+    return shuffled
 
 
 def _scores(pipeline: Pipeline, parsed: Batch) -> NDArray[np.float32]:
-    """The model's, whatever the rules say."""
+    """Return the model's scores for every row, ignoring the rules. Unscored rows are NaN."""
     batch = pipeline.parser.again(parsed)
     pipeline.ladder.score(batch, np.arange(len(batch)))
     batch.scores[batch.outcome["state"] == PENDING] = np.nan
@@ -67,18 +78,21 @@ def _describe(batch: Batch, field: Field) -> dict[str, Any]:
     if field.type == "text":
         return {"length_quantiles": _quantiles(list(map(len, field.strings_in(batch))))}
     numbers = batch.values[:, field.slots]
-    known = numbers[~np.isnan(numbers).any(axis=1)]
-    summary: dict[str, Any] = {"missing": 1 - len(known) / len(numbers)}
-    if not len(known):
+    present = numbers[~np.isnan(numbers).any(axis=1)]
+    summary: dict[str, Any] = {"missing": 1 - len(present) / len(numbers)}
+    if not len(present):
         return summary
     if field.type == "vector":
-        return summary | {"mean": known.mean(axis=0).tolist(), "std": known.std(axis=0).tolist()}
+        return summary | {
+            "mean": present.mean(axis=0).tolist(),
+            "std": present.std(axis=0).tolist(),
+        }
     if field.type in ("number", "time"):
-        return summary | {"quantiles": _quantiles(known)}
+        return summary | {"quantiles": _quantiles(present)}
     names = ["false", "true"] if field.type == "bool" else list(map(str, field.listed))
-    counts = np.bincount(known[known >= 0].astype(int), minlength=len(names))
-    return summary | {"shares": dict(zip(names, (counts / len(known)).tolist(), strict=False))}
+    counts = np.bincount(present[present >= 0].astype(int), minlength=len(names))
+    return summary | {"shares": dict(zip(names, (counts / len(present)).tolist(), strict=False))}
 
 
 def _quantiles(numbers: Any) -> Any:
-    return np.quantile(numbers, LEVELS).tolist()
+    return np.quantile(numbers, QUANTILE_LEVELS).tolist()

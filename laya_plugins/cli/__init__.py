@@ -1,4 +1,7 @@
-"""The `laya-plugins` command. Verbs import what they need as they run, so `--help` is quick."""
+"""The `laya-plugins` command line.
+
+Each command imports its dependencies only when it runs, so that `--help` is fast.
+"""
 
 import io
 import logging
@@ -34,19 +37,21 @@ from shared_core.api.errors import LayaError, printable
 from shared_core.api.extras import MissingExtraError
 
 
-class Verbs(TyperGroup):
+class CompactHelpGroup(TyperGroup):
     def format_options(self, ctx: Any, formatter: Any) -> None:
-        """Without `--help` and `--version`, which need no telling, the verbs fit one screen."""
+        """List only the commands, without `--help` and `--version`, so the help fits one screen."""
         self.format_commands(ctx, formatter)
 
 
-class _Escaping(logging.Formatter):
+class _EscapingFormatter(logging.Formatter):
+    """Escapes control characters, so that text from a file cannot control the terminal."""
+
     def format(self, record: logging.LogRecord) -> str:
         return printable(super().format(record))
 
 
 app = typer.Typer(
-    cls=Verbs,
+    cls=CompactHelpGroup,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -54,8 +59,8 @@ app = typer.Typer(
 )
 
 
-def _print_version(is_asked: bool) -> None:
-    if is_asked:
+def _print_version(is_requested: bool) -> None:
+    if is_requested:
         from importlib.metadata import version
 
         print(version("laya-plugins"))
@@ -66,7 +71,7 @@ def _print_version(is_asked: bool) -> None:
 def _options(
     version: Annotated[bool, typer.Option("--version", callback=_print_version)] = False,
 ) -> None:
-    """Serve classifiers with rules, a cache and fallbacks. Each verb has --help."""
+    """Serve classifiers with rules, a cache and fallbacks. See COMMAND --help."""
 
 
 app.command()(demo.demo)
@@ -90,17 +95,20 @@ app.add_typer(export.app, name="export")
 
 
 def main() -> None:
-    (handler := logging.StreamHandler()).setFormatter(_Escaping("%(levelname)s: %(message)s"))
+    """Run the command line, and print expected errors as one message with no traceback."""
+    (handler := logging.StreamHandler()).setFormatter(
+        _EscapingFormatter("%(levelname)s: %(message)s")
+    )
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that both unwind and clean up
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as on Ctrl-C
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         signal.signal(signal.SIGHUP, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding == "ascii":
         sys.stdout.reconfigure(encoding="utf-8")  # no locale is set
-    sys.path.append(os.getcwd())  # noqa: PTH109 (a Python model may be a module here)
+    sys.path.append(os.getcwd())  # noqa: PTH109 (a Python model's module may be in this folder)
     try:
         app()
-    except BrokenPipeError:  # the reader has had enough, as `head` does
+    except BrokenPipeError:  # the reader closed the pipe early, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except (LayaError, MissingExtraError, OSError) as error:

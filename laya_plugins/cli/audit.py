@@ -10,23 +10,40 @@ from laya_plugins.cli import tables
 from laya_plugins.cli.options import Json, progress
 from laya_plugins.errors import UsageError
 
-app = typer.Typer(help="Verify a trace, or find a decision in it.", no_args_is_help=True)
+app = typer.Typer(
+    help="Verify an audit trail (trace), or find a decision in it.", no_args_is_help=True
+)
 
-Trace = Annotated[Path, typer.Argument(metavar="TRACE", help="A trace_dir, or a file in one.")]
+Trace = Annotated[
+    Path,
+    typer.Argument(
+        metavar="TRACE", help="The trace's folder (the setting trace_dir), or one file in it."
+    ),
+]
 
 
 @app.command()
 def verify(
     trace: Trace,
     bundles: Annotated[
-        list[Path] | None, typer.Argument(metavar="[BUNDLE...]", help="Any that are not archived.")
+        list[Path] | None,
+        typer.Argument(
+            metavar="[BUNDLE...]",
+            help="Bundles that made decisions in the trace but are missing from its archive.",
+        ),
     ] = None,
-    sealed: Annotated[bool, typer.Option("--sealed", help="Fail if a file is not.")] = False,
+    sealed: Annotated[
+        bool,
+        typer.Option(
+            "--sealed", help="Also fail if a file has no seal, which its writer adds on closing it."
+        ),
+    ] = False,
     as_json: Json = False,
 ) -> None:
-    """Check the hash chain, and decide each record again. The exit status is 1 if it fails.
+    """Verify a trace's hash chain, and re-decide its records.
 
-    A key comes from LAYA_PLUGINS_TRACE_KEY.
+    The exit status is 1 if verification fails. If the trace was written with a key, set
+    LAYA_PLUGINS_TRACE_KEY.
     """
     from laya_plugins.analysis.audit import chains, verification
     from laya_plugins.analysis.audit.bundles import Bundles
@@ -43,12 +60,18 @@ def verify(
 @app.command()
 def find(
     trace: Trace,
-    wanted: Annotated[str, typer.Argument(metavar="ID", help="A decision's, or an id feature's.")],
+    wanted: Annotated[
+        str,
+        typer.Argument(metavar="ID", help="A decision's id, or the value of a feature of type id."),
+    ],
     explain: Annotated[
-        bool, typer.Option("--explain", help="Explain it, with the bundle that decided it.")
+        bool,
+        typer.Option(
+            "--explain", help="Also explain each decision, using the bundle that made it."
+        ),
     ] = False,
 ) -> None:
-    """Print each decision with that id, as a line of JSON."""
+    """Print each decision that has this id, as a line of JSON."""
     import msgspec
 
     from laya_plugins.analysis.audit import chains, lookup
@@ -67,18 +90,24 @@ def find(
         if not (pipeline := bundles.get(entry.digest)):
             raise UsageError(bundles.problems[entry.digest])
         if entry.error and entry.error.startswith("[InvalidInput]"):
-            progress("it was invalid, so its error is all that there is to say")
+            progress("the record was invalid, so there is nothing to explain beyond its error")
         elif (record := record_of(pipeline, entry)) is None:
-            progress("it cannot be explained: a value that bears on it is redacted")
+            progress("the decision cannot be explained: it may depend on a redacted value")
         else:
             if entry.source in ("similar", "fallback"):
-                progress(f"its source was {entry.source}; this is what the model makes of it")
+                progress(
+                    f"the decision's source was {entry.source}; this explains the model's answer"
+                )
             batch = pipeline.parser.records([record])
-            told = explainer.explain(with_counts(pipeline, [entry]), batch)
-            inputs = told.inputs | dict.fromkeys(entry.redacted, "(redacted)")
-            print(f"\n{msgspec.structs.replace(told, inputs=inputs, flags=entry.flags)}\n")
+            explanation = explainer.explain(with_counts(pipeline, [entry]), batch)
+            inputs = explanation.inputs | dict.fromkeys(entry.redacted, "(redacted)")
+            print(f"\n{msgspec.structs.replace(explanation, inputs=inputs, flags=entry.flags)}\n")
     if not count:
-        hint = "" if settings.trace_key else ", and a sensitive one needs LAYA_PLUGINS_TRACE_KEY"
+        hint = (
+            ""
+            if settings.trace_key
+            else ", and searching a sensitive one needs LAYA_PLUGINS_TRACE_KEY"
+        )
         raise UsageError(
             f"no decision in {trace} has the id {wanted!r}. A request that was refused is not "
             f"traced. Only features of type id are searched{hint}"

@@ -16,7 +16,7 @@ from laya_plugins.cli.options import (
     Encoding,
     File,
     progress,
-    reading,
+    read_options,
 )
 
 if TYPE_CHECKING:
@@ -29,14 +29,18 @@ def decide(
     bundle: Bundle,
     file: File,
     output: Annotated[
-        Literal["json", "csv"], typer.Option("--format", help="One decision a line.")
+        Literal["json", "csv"],
+        typer.Option("--format", help="The output format. Each decision is one line."),
     ] = "json",
     encoding: Encoding = None,
     delimiter: Delimiter = None,
     decimal: Decimal = None,
     date_order: DateOrder = None,
 ) -> None:
-    """Decide each record of a file. A bad one is reported, and the rest are decided."""
+    """Print a decision for each record in a file.
+
+    An invalid record is reported and the rest are still decided, but the exit status is then 1.
+    """
     import msgspec
 
     from laya_plugins.io.chunks import decide_rows, rows_for
@@ -47,7 +51,7 @@ def decide(
         sys.stdout.buffer.write(msgspec.json.encode(decision) + b"\n")
 
     failed = 0
-    # A file's times may be any, unless they are to be counted where a server's are.
+    # Accept historical timestamps, unless the records would be counted in a live server's Redis.
     skew = None if Settings.resolve().redis_url else ANY_TIME
     with Runtime.load(bundle, max_skew_seconds=skew) as runtime:
         model = runtime._current().manifest.model
@@ -56,7 +60,9 @@ def decide(
             if output == "csv"
             else write_json
         )
-        rows = rows_for(runtime._current(), file, reading(encoding, delimiter, decimal, date_order))
+        rows = rows_for(
+            runtime._current(), file, read_options(encoding, delimiter, decimal, date_order)
+        )
         for row, decision in decide_rows(runtime, rows):
             write(row.line, decision)
             failed += bool(decision.error)
@@ -83,7 +89,7 @@ def _csv_writer(classes: Sequence[str], prefix: str) -> Callable[[int, "Decision
 
 
 def _cell(value: Any) -> Any:
-    """A spreadsheet would run a text that begins like a formula."""
+    """Format a CSV cell. Text that a spreadsheet would run as a formula gets an apostrophe."""
     text = " ".join(value) if isinstance(value, tuple) else value
     is_formula = isinstance(text, str) and text.lstrip().startswith(tuple("=+-@＝＋－＠"))
     return f"'{text}" if is_formula else text

@@ -10,15 +10,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from laya_plugins.cli.options import Json, On, OnOption, progress
+from laya_plugins.cli.options import Json, On, PlatformOption, progress
 
 if TYPE_CHECKING:
     from shared_core.api.decision import Decision
 
 
 def demo(
-    on: OnOption = On.RAY,
-    out: Annotated[Path | None, typer.Option(help="Keep the bundle, in this new folder.")] = None,
+    on: PlatformOption = On.RAY,
+    out: Annotated[
+        Path | None, typer.Option(help="Keep the demo's bundle, in this new folder.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Build a bundle from real data, serve it, and call it over gRPC."""
@@ -54,13 +56,15 @@ def _summarise(
     decisions: Sequence["Decision"], labels: list[str], seconds: list[float]
 ) -> dict[str, Any]:
     pairs = zip(decisions, labels, strict=True)
-    right = [decision.action == label for decision, label in pairs if decision.action != "review"]
+    is_correct = [
+        decision.action == label for decision, label in pairs if decision.action != "review"
+    ]
     ordered = sorted(seconds)
     return {
         "records": len(decisions),
         "actions": dict(Counter(decision.action for decision in decisions).most_common()),
         "sources": dict(Counter(decision.source for decision in decisions).most_common()),
-        "accuracy": sum(right) / len(right),
+        "accuracy": sum(is_correct) / len(is_correct),
         "p50_ms": 1000 * ordered[len(ordered) // 2],
         "p99_ms": 1000 * ordered[len(ordered) * 99 // 100],
     }
@@ -70,9 +74,9 @@ def _describe(decisions: Sequence["Decision"], summary: dict[str, Any], on: On) 
     def counts(name: str) -> str:
         return ", ".join(f"{key} {count}" for key, count in summary[name].items())
 
-    kinds = {(d.action, d.source, d.rules if d.gated else ()): d for d in decisions}
+    examples = {(d.action, d.source, d.rules if d.gated else ()): d for d in decisions}
     lines = [f"{'action':8}{'source':8}{'confidence':12}rules and flags"]
-    for decision in sorted(kinds.values(), key=lambda d: (d.action, len(d.rules)))[:8]:
+    for decision in sorted(examples.values(), key=lambda d: (d.action, len(d.rules)))[:8]:
         confidence = "-" if decision.confidence is None else f"{decision.confidence:.3f}"
         reasons = ", ".join([*decision.rules, *(f"+{flag}" for flag in decision.flags)])
         lines.append(f"{decision.action:8}{decision.source:8}{confidence:12}{reasons}".rstrip())

@@ -14,11 +14,11 @@ if TYPE_CHECKING:
 
 
 def diff(
-    old: Annotated[Path, typer.Argument(metavar="OLD", help="A bundle's folder.")],
-    new: Annotated[Path, typer.Argument(metavar="NEW", help="Another.")],
+    old: Annotated[Path, typer.Argument(metavar="OLD", help="The old bundle's folder.")],
+    new: Annotated[Path, typer.Argument(metavar="NEW", help="The new bundle's folder.")],
     as_json: Json = False,
 ) -> None:
-    """Name what differs between two bundles, rule by rule."""
+    """List the differences between two bundles, rule by rule."""
     from laya_plugins.offline import load
     from shared_core.toolkit.bundles import provenance
 

@@ -14,16 +14,20 @@ from laya_plugins.cli.options import Json
 from shared_core.api.errors import LayaError
 from shared_core.api.extras import MissingExtraError, require
 
-_GPU_SWAP = "for CUDA, run: pip uninstall -y onnxruntime && pip install onnxruntime-gpu"
+_GPU_INSTALL_HINT = "for CUDA, run: pip uninstall -y onnxruntime && pip install onnxruntime-gpu"
 
 
 def doctor(
     bundle: Annotated[
-        Path | None, typer.Argument(metavar="[BUNDLE]", help="For the rungs that can run it.")
+        Path | None,
+        typer.Argument(metavar="[BUNDLE]", help="Show which backends can run this bundle's model."),
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Show which rungs and platforms work here, or why not."""
+    """Show which backends (rungs) and platforms work on this machine.
+
+    For each one that does not work, the reason is shown.
+    """
     from shared_core.api.settings import Settings
     from shared_core.toolkit.pipelines import Machine, SharedResources, build_pipeline
 
@@ -32,10 +36,10 @@ def doctor(
     rungs = (
         build_pipeline(bundle, SharedResources.offline(settings)).ladder.status
         if bundle
-        else _any_rungs(settings.device)
+        else _probe_rungs(settings.device)
     )
     if "this build of ONNX Runtime" in rungs.get("cuda", ""):
-        rungs["cuda"] += f"; {_GPU_SWAP}"
+        rungs["cuda"] += f"; {_GPU_INSTALL_HINT}"
     platforms = {"ray": _ray, "bento": _bento, "triton": _triton}
     report = {
         "python": platform.python_version(),
@@ -44,22 +48,22 @@ def doctor(
         "cpus_a_replica": machine.cpus,
         "providers": ", ".join(machine.providers),
         "rungs": rungs,
-        "platforms": {name: _state(try_) for name, try_ in platforms.items()},
+        "platforms": {name: _status(probe) for name, probe in platforms.items()},
     }
     tables.show(report, as_json)
 
 
-def _state(try_: Callable[[], str]) -> str:
+def _status(probe: Callable[[], str]) -> str:
     try:
-        return f"up: {try_()}"
+        return f"up: {probe()}"
     except (LayaError, MissingExtraError) as reason:
         return f"down: {reason}"
     except Exception as error:
         return f"down: {error!r}"
 
 
-def _any_rungs(device: int) -> dict[str, str]:
-    """By running the smallest of graphs on each."""
+def _probe_rungs(device: int) -> dict[str, str]:
+    """Report each rung's status without a bundle, by trying it on a tiny ONNX graph."""
     import numpy as np
     import onnx.parser
 
@@ -67,12 +71,12 @@ def _any_rungs(device: int) -> dict[str, str]:
 
     graph = '<ir_version: 9, opset_import: ["" : 19]>'
     graph += "g (float[1, 1] x) => (float[1, 1] y) { y = MatMul(x, x) }"
-    model, given = onnx.parser.parse_model(graph), {"x": np.ones((1, 1), np.float32)}
+    model, inputs = onnx.parser.parse_model(graph), {"x": np.ones((1, 1), np.float32)}
 
     def session(provider: str) -> str:
         try:
             onnx_session.open_session(model.SerializeToString(), provider, 1, device).run(
-                None, given
+                None, inputs
             )
         except RungDownError as reason:
             return f"down: {reason}"
@@ -86,14 +90,14 @@ def _any_rungs(device: int) -> dict[str, str]:
     def reference() -> str:
         from onnx.reference import ReferenceEvaluator
 
-        ReferenceEvaluator(model).run(None, given)
+        ReferenceEvaluator(model).run(None, inputs)
         return "for small graphs"
 
     return {
         "cuda": session(onnx_session.CUDA),
-        "compiled": _state(compiled),
+        "compiled": _status(compiled),
         "cpu": session(onnx_session.CPU),
-        "reference": _state(reference),
+        "reference": _status(reference),
         "rules": "up: for bundles with fallback_actions",
     }
 

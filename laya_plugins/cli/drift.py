@@ -15,9 +15,9 @@ from laya_plugins.cli.options import (
     Encoding,
     File,
     Json,
-    check_report,
+    check_report_path,
     progress,
-    reading,
+    read_options,
 )
 from laya_plugins.errors import UsageError
 
@@ -27,65 +27,85 @@ ACTIONS = "(actions)"
 def drift(
     bundle: Bundle,
     file: File,
-    threshold: Annotated[float, typer.Option(min=0, help="The PSI that counts as drift.")] = 0.2,
-    report: Annotated[Path | None, typer.Option(help="Also write an HTML page here.")] = None,
+    threshold: Annotated[
+        float,
+        typer.Option(min=0, help="A population stability index (PSI) above this counts as drift."),
+    ] = 0.2,
+    report: Annotated[
+        Path | None, typer.Option(help="Also write an HTML report to this file.")
+    ] = None,
     update: Annotated[
-        bool, typer.Option("--update", help="Make these records the bundle's statistics instead.")
+        bool,
+        typer.Option(
+            "--update",
+            help="Do not compare: replace the bundle's statistics with those of these records.",
+        ),
     ] = False,
-    limit: Annotated[int, typer.Option(min=1, help="The most records to read.")] = 100_000,
+    limit: Annotated[
+        int, typer.Option(min=1, help="The maximum number of records to read.")
+    ] = 100_000,
     as_json: Json = False,
     encoding: Encoding = None,
     delimiter: Delimiter = None,
     decimal: Decimal = None,
     date_order: DateOrder = None,
 ) -> None:
-    """Compare records with the bundle's statistics. The exit status is 1 if they drifted."""
-    from laya_plugins.analysis.reports import drift as view
+    """Check records for drift from the bundle's statistics.
+
+    The exit status is 1 if a feature or the mix of actions has drifted.
+    """
+    from laya_plugins.analysis.reports import drift as html_report
     from laya_plugins.analysis.reports.page import Page
     from laya_plugins.build import statistics
-    from laya_plugins.io.chunks import decided, records_of, rows_for
+    from laya_plugins.io.chunks import decide_batches, records_of, rows_for
     from laya_plugins.offline import load
     from shared_core.toolkit.pipelines import FEWEST_RECORDS, Baseline, DriftWindow
 
-    check_report(report, file)
+    check_report_path(report, file)
     pipeline = load(bundle)
-    manifest, no_record = pipeline.manifest, f"{file} has no valid record; `decide` says why"
+    manifest, no_record_message = (
+        pipeline.manifest,
+        f"{file} has no valid record; `laya-plugins decide` shows why",
+    )
     page = Page(f"Drift of {manifest.name} {manifest.version}") if report else None
-    every = rows_for(pipeline, file, reading(encoding, delimiter, decimal, date_order))
-    rows = itertools.islice(every, limit)
+    all_rows = rows_for(pipeline, file, read_options(encoding, delimiter, decimal, date_order))
+    rows = itertools.islice(all_rows, limit)
     if update:
         if not (
             count := statistics.write(
                 pipeline.bundle.root, pipeline, records_of(rows), with_rules=True
             )
         ):
-            raise UsageError(no_record)
+            raise UsageError(no_record_message)
         progress(f"the bundle's statistics are now those of {count:,} records")
         return
     if not pipeline.bundle.statistics:
-        raise UsageError(f"{bundle} has no stats.json; write one from usual records, with --update")
+        raise UsageError(
+            f"{bundle} has no stats.json; create it by running this on typical records with "
+            "--update"
+        )
 
     baseline = Baseline(pipeline.bundle.statistics, manifest, pipeline.fields)
     window, skipped = DriftWindow(baseline, limit), 0
-    for batch in decided(pipeline, rows):
+    for batch in decide_batches(pipeline, rows):
         skipped += len(batch) - window.keep(batch)
-    if next(every, None):
-        progress(f"comparing the first {limit:,} records; --limit takes more")
-    if not len(seen := window.observations()):
-        raise UsageError(no_record)
-    if min(len(seen), pipeline.bundle.statistics.rows) < FEWEST_RECORDS:
+    if next(all_rows, None):
+        progress(f"comparing the first {limit:,} records; raise --limit to use more")
+    if not len(observations := window.observations()):
+        raise UsageError(no_record_message)
+    if min(len(observations), pipeline.bundle.statistics.rows) < FEWEST_RECORDS:
         progress(f"with under {FEWEST_RECORDS} records on either side, chance can look like drift")
-    drifts = list(baseline.features(seen).items())
-    drifts += [(ACTIONS, actions)] if (actions := baseline.actions(seen)) else []
+    drifts = list(baseline.features(observations).items())
+    drifts += [(ACTIONS, actions)] if (actions := baseline.actions(observations)) else []
     drifts.sort(key=lambda pair: -pair[1].psi)
     summary = {
-        "drifted": any(own.psi > threshold for _, own in drifts),
-        "records": len(seen),
+        "drifted": any(d.psi > threshold for _, d in drifts),
+        "records": len(observations),
         "skipped": skipped,
         "threshold": threshold,
         "features": [{"name": n, "psi": d.psi, "drifted": d.psi > threshold} for n, d in drifts],
     }
     if page and report:
-        view.write(page, summary, drifts, report)
+        html_report.write(page, summary, drifts, report)
     tables.show(summary, as_json, 40)
     raise typer.Exit(1 if summary["drifted"] else 0)

@@ -12,16 +12,20 @@ from laya_plugins.cli.options import (
     Encoding,
     Json,
     Line,
-    one_record,
+    parse_one_record,
     progress,
-    reading,
+    read_options,
 )
 
 
 def explain(
     bundle: Bundle,
     record: Annotated[
-        str, typer.Argument(metavar="RECORD", help="A JSON object, or a file; - for stdin.")
+        str,
+        typer.Argument(
+            metavar="RECORD",
+            help="The record as a JSON object, or a file of records. Use - for stdin.",
+        ),
     ],
     line: Line = None,
     as_json: Json = False,
@@ -30,15 +34,20 @@ def explain(
     decimal: Decimal = None,
     date_order: DateOrder = None,
 ) -> None:
-    """Say why a record gets its action, and what would change it."""
+    """Explain a record's decision, and what would change it."""
     import json
 
     from laya_plugins.offline import load
     from shared_core.toolkit.pipelines import explainer
 
     pipeline = load(bundle)
-    batch = one_record(pipeline, record, line, reading(encoding, delimiter, decimal, date_order))
+    batch = parse_one_record(
+        pipeline, record, line, read_options(encoding, delimiter, decimal, date_order)
+    )
     explanation = explainer.explain(pipeline, batch)
     if pipeline.windows:
-        progress("windows count this record alone; for a past decision, use `audit find --explain`")
+        progress(
+            "the windows count only this record; to explain a past decision with its real counts, "
+            "use `audit find --explain`"
+        )
     print(json.dumps(explanation.to_dict()) if as_json else explanation)

@@ -7,22 +7,32 @@ import typer
 
 from laya_plugins.cli.options import Bundle
 
-app = typer.Typer(help="Write a bundle as a platform deploys it.", no_args_is_help=True)
+app = typer.Typer(
+    help="Write deployment files for Ray Serve, BentoML or Triton.", no_args_is_help=True
+)
 
 
 @app.command()
 def ray(
     bundle: Bundle,
-    folder: Annotated[Path, typer.Argument(metavar="DIR")],
-    min_replicas: Annotated[int, typer.Option(min=1)] = 2,
-    max_replicas: Annotated[int, typer.Option(min=1)] = 8,
-    gpus: Annotated[float, typer.Option(min=0, max=1, help="For each replica, as in 0.25.")] = 0,
-    image: Annotated[str | None, typer.Option(help="What you will tag the image.")] = None,
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The new folder to write.")],
+    min_replicas: Annotated[int, typer.Option(min=1, help="The autoscaler's lower limit.")] = 2,
+    max_replicas: Annotated[int, typer.Option(min=1, help="The autoscaler's upper limit.")] = 8,
+    gpus: Annotated[
+        float, typer.Option(min=0, max=1, help="The share of a GPU for each replica, such as 0.25.")
+    ] = 0,
+    image: Annotated[
+        str | None, typer.Option(help="The tag that you will give the Docker image.")
+    ] = None,
     uri: Annotated[
-        str | None, typer.Option(help="Where you will put the zipped bundle, as in s3://models.")
+        str | None,
+        typer.Option(
+            help="Where you will upload the zipped bundle, such as s3://models.  "
+            "[default: it goes in the image]"
+        ),
     ] = None,
 ) -> None:
-    """Write a Serve config, a KubeRay RayService and a Dockerfile, in a new folder."""
+    """Write a Serve config, a KubeRay RayService and a Dockerfile."""
     from laya_plugins.deploy.export.ray import Autoscaling, export
 
     if min_replicas > max_replicas:
@@ -34,7 +44,10 @@ def ray(
 
 
 @app.command()
-def bento(bundle: Bundle, folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
+def bento(
+    bundle: Bundle,
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The new folder to write.")],
+) -> None:
     """Write a project for `bentoml build`, in a new folder."""
     from laya_plugins.deploy.export.bento import export
 
@@ -45,10 +58,19 @@ def bento(bundle: Bundle, folder: Annotated[Path, typer.Argument(metavar="DIR")]
 @app.command()
 def triton(
     bundle: Bundle,
-    repository: Annotated[Path, typer.Argument(metavar="REPO")],
-    gpu: Annotated[bool, typer.Option("--gpu", help="For a new model: a GPU instance.")] = False,
+    repository: Annotated[
+        Path, typer.Argument(metavar="REPO", help="The Triton model repository's folder.")
+    ],
+    gpu: Annotated[
+        bool,
+        typer.Option(
+            "--gpu",
+            help="Configure a GPU instance. This applies only if the model is new to the "
+            "repository.",
+        ),
+    ] = False,
 ) -> None:
-    """Add the bundle to a model repository, as its model's next version."""
+    """Add the bundle to a model repository, as its next version."""
     from laya_plugins.deploy.export.triton import export
     from shared_core.api.settings import Settings
 

@@ -1,4 +1,4 @@
-"""What several verbs share."""
+"""Arguments, options and helpers that several commands share."""
 
 import enum
 import importlib
@@ -20,35 +20,61 @@ if TYPE_CHECKING:
 
 
 class On(enum.StrEnum):
+    """The serving platforms that `--on` accepts."""
+
     RAY = "ray"
     BENTO = "bento"
     TRITON = "triton"
 
     def platform(self) -> "Platform":
+        """Import the platform's module, and return the function that builds its launch command."""
         return importlib.import_module(f"laya_plugins.deploy.serve.{self}").command  # type: ignore[no-any-return]
 
 
-Bundle = Annotated[Path, typer.Argument(metavar="BUNDLE", help="A bundle's folder.")]
-OnOption = Annotated[On, typer.Option(help="The serving platform.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+Bundle = Annotated[Path, typer.Argument(metavar="BUNDLE", help="The bundle's folder.")]
+PlatformOption = Annotated[On, typer.Option(help="The serving platform.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 File = Annotated[
-    Path, typer.Argument(metavar="FILE", help="CSV, TSV, JSON, JSON Lines or Parquet; - for stdin.")
+    Path,
+    typer.Argument(
+        metavar="FILE",
+        help="A file of records: CSV, TSV, JSON, JSON Lines or Parquet. Use - for stdin.",
+    ),
 ]
-Encoding = Annotated[str | None, typer.Option(help="The file's, such as cp1252 or gbk.")]
-Delimiter = Annotated[str | None, typer.Option(help="Between its cells: one character, or tab.")]
-Decimal = Annotated[str | None, typer.Option(help="Its decimal mark: . or ,")]
+Encoding = Annotated[
+    str | None,
+    typer.Option(help="The file's text encoding, such as cp1252 or gbk.  [default: detected]"),
+]
+Delimiter = Annotated[
+    str | None,
+    typer.Option(help="The CSV delimiter: one character, or the word tab.  [default: detected]"),
+]
+Decimal = Annotated[
+    str | None,
+    typer.Option(help="The decimal mark in CSV numbers: '.' or ','.  [default: detected]"),
+]
 DateOrder = Annotated[
     Literal["dmy", "mdy"] | None,
-    typer.Option(help="For dates such as 03/04/2026: day first, or month first."),
+    typer.Option(help="How to read a date such as 03/04/2026: day first, or month first."),
 ]
-Data = Annotated[Path | None, typer.Option(help="A file of records.  [default: made up]")]
-Line = Annotated[int | None, typer.Option(help="The record's line in its file.  [default: first]")]
-Force = Annotated[bool, typer.Option("--overwrite", help="Replace a bundle that is there.")]
+Data = Annotated[
+    Path | None, typer.Option(help="A file of records to use.  [default: synthetic records]")
+]
+Line = Annotated[
+    int | None,
+    typer.Option(
+        help="The line of the file on which the record starts.  [default: the first record]"
+    ),
+]
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Replace an existing bundle at --out.")
+]
 
 
-def reading(
+def read_options(
     encoding: str | None, delimiter: str | None, decimal: str | None, date_order: str | None = None
 ) -> Options:
+    """Validate the file-format options, and return them as the reader's `Options`."""
     delimiter = "\t" if delimiter in ("tab", "\\t") else delimiter
     if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n '):
         raise typer.BadParameter("give one character, or tab", param_hint="--delimiter")
@@ -57,31 +83,37 @@ def reading(
     return Options(encoding, delimiter, decimal, date_order)
 
 
-def one_record(pipeline: "Pipeline", given: str, line: int | None, options: Options) -> "Batch":
-    """From a JSON object or from a file, parsed, and valid."""
+def parse_one_record(
+    pipeline: "Pipeline", source: str, line: int | None, options: Options
+) -> "Batch":
+    """Parse one record into a batch. `source` is a JSON object, or the path of a file.
+
+    Raises `UsageError` if the record is invalid, or if none starts on `line`.
+    """
     from laya_plugins.io.chunks import records_of, rows_for
 
-    if given.lstrip().startswith("{"):
+    if source.lstrip().startswith("{"):
         place, problem = "the record", None
-        batch = pipeline.parser.records([os.fsencode(given)])
+        batch = pipeline.parser.records([os.fsencode(source)])
     else:
-        rows = rows_for(pipeline, Path(given), options)
+        rows = rows_for(pipeline, Path(source), options)
         if not (row := next((row for row in rows if line in (None, row.line)), None)):
-            raise UsageError(f"{given}: no record{f' begins on line {line}' if line else ''}")
-        place, problem = f"{given}: line {row.line}", row.problem
+            raise UsageError(f"{source}: no record{f' begins on line {line}' if line else ''}")
+        place, problem = f"{source}: line {row.line}", row.problem
         batch = pipeline.parser.records(records_of([row]))
     if batch.problems:
         raise UsageError(f"{place}: {problem or batch.problems[0].text}")
     return batch
 
 
-def check_report(report: Path | None, read: Path) -> None:
-    """Before the work, that its page can be written, and not over its input."""
+def check_report_path(report: Path | None, input_file: Path) -> None:
+    """Fail early if the report's folder is missing, or its path is a folder or the input file."""
     if report and (
-        report.is_dir() or not report.parent.is_dir() or report.resolve() == read.resolve()
+        report.is_dir() or not report.parent.is_dir() or report.resolve() == input_file.resolve()
     ):
         raise UsageError(f"cannot write {report}; name a new file in a folder that exists")
 
 
 def progress(text: str) -> None:
+    """Print a message to stderr, with control characters escaped."""
     print(printable(text), file=sys.stderr, flush=True)

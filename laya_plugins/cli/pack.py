@@ -6,7 +6,15 @@ from typing import Annotated
 
 import typer
 
-from laya_plugins.cli.options import Decimal, Delimiter, Encoding, Force, Json, progress, reading
+from laya_plugins.cli.options import (
+    Decimal,
+    Delimiter,
+    Encoding,
+    Json,
+    Overwrite,
+    progress,
+    read_options,
+)
 from shared_core.toolkit.bundles import Kind
 
 NAMES_SHOWN = 20
@@ -16,39 +24,74 @@ def pack(
     model: Annotated[
         str,
         typer.Argument(
-            metavar="MODEL", help="A file, an MLflow folder, a hub name, or module:factory."
+            metavar="MODEL",
+            help="A model file, an MLflow folder, a Hugging Face name, or module:factory for a "
+            "Python model.",
         ),
     ],
-    out: Annotated[Path, typer.Option(help="The bundle's new folder.")],
-    data: Annotated[Path | None, typer.Option(help="A sample of records, or a .npy file.")] = None,
+    out: Annotated[Path, typer.Option(help="The folder to write the bundle to.")],
+    data: Annotated[
+        Path | None,
+        typer.Option(
+            help="Sample inputs, to infer the features from and test the bundle on: a file of "
+            "records, or a .npy array."
+        ),
+    ] = None,
     question: Annotated[
-        Path | None, typer.Option(help="For a checkpoint of laya: a JSON file.")
+        Path | None,
+        typer.Option(
+            help="For a laya checkpoint: a JSON file with the question that it is to answer."
+        ),
     ] = None,
-    name: Annotated[str | None, typer.Option(help="[default: the folder's]")] = None,
-    version: Annotated[str | None, typer.Option(help="[default: v1, or the next]")] = None,
+    name: Annotated[
+        str | None,
+        typer.Option(help="The bundle's name.  [default: that of --from, or else of --out]"),
+    ] = None,
+    version: Annotated[
+        str | None,
+        typer.Option(help="The bundle's version.  [default: v1, or the one after --from's]"),
+    ] = None,
     from_bundle: Annotated[
-        Path | None, typer.Option("--from", help="A bundle whose rules and the rest to keep.")
+        Path | None,
+        typer.Option(
+            "--from",
+            help="An existing bundle whose manifest and rules to keep, with the new model.",
+        ),
     ] = None,
-    label: Annotated[str | None, typer.Option(help="The column with the right answers.")] = None,
-    classes: Annotated[str | None, typer.Option(help="The outputs' names: a,b,c")] = None,
-    kind: Annotated[Kind | None, typer.Option(help="If the model does not tell.")] = None,
-    encoder: Annotated[str | None, typer.Option(help="A sentence encoder, for the text.")] = None,
+    label: Annotated[
+        str | None, typer.Option(help="The column of --data with the correct answers.")
+    ] = None,
+    classes: Annotated[
+        str | None,
+        typer.Option(help="Names for the model's outputs, in order, such as allow,block."),
+    ] = None,
+    kind: Annotated[
+        Kind | None, typer.Option(help="What the model's outputs are, if that cannot be detected.")
+    ] = None,
+    encoder: Annotated[
+        str | None,
+        typer.Option(
+            help="A sentence encoder that turns the data's text into the embedding that the model "
+            "takes."
+        ),
+    ] = None,
     files: Annotated[
-        Path | None, typer.Option(help="For a factory: a file or folder to copy in.")
+        Path | None,
+        typer.Option(help="For a Python model: a file or folder to copy into the bundle."),
     ] = None,
-    overwrite: Force = False,
+    overwrite: Overwrite = False,
     as_json: Json = False,
     encoding: Encoding = None,
     delimiter: Delimiter = None,
     decimal: Decimal = None,
 ) -> None:
-    """Make a bundle of a trained model, and prove that the two agree."""
+    """Make a bundle from a trained model, and check that they agree."""
     from laya_plugins.build.pack.options import PackOptions
     from laya_plugins.build.pack.pack import write_bundle
 
     progress(f"Packing {model} ...")
     names = [part.strip() for part in classes.split(",")] if classes else None
-    options = reading(encoding, delimiter, decimal)
+    options = read_options(encoding, delimiter, decimal)
     request = PackOptions(model, data, out, label, names, kind, encoder, question, files, options)
     evidence = write_bundle(request, name, version, from_bundle, overwrite)
     figures = evidence._asdict() if evidence else {}
@@ -61,22 +104,27 @@ def pack(
         )
     if evidence and evidence.accuracy is not None:
         progress(f"Its accuracy on the sample is {evidence.accuracy:.1%}.")
-    progress("Its manifest and rules are yours to edit.")
+    progress("You can now edit its manifest and rules.")
 
 
 def _describe(bundle: Path) -> None:
-    """What was worked out, which only the user can tell is right."""
+    """Print the outputs and features that were inferred, since only the user can confirm them."""
     from shared_core.toolkit.bundles import Folder, read_manifest
 
     manifest = read_manifest(Folder(bundle))
     model, features = manifest.model, manifest.record_features
-    renamed = [f"{was} -> {now}" for was, now in zip(model.trained_as, model.classes, strict=False)]
+    renamed = [
+        f"{old_name} -> {new_name}"
+        for old_name, new_name in zip(model.trained_as, model.classes, strict=False)
+    ]
     lines = {
         f"{manifest.name} {manifest.version} gives": renamed or list(model.classes),
-        "The model reads": [own.name for own in features if own.in_model],
-        "Only rules read": [own.name for own in features if not own.in_model],
+        "The model reads": [feature.name for feature in features if feature.in_model],
+        "Only rules read": [feature.name for feature in features if not feature.in_model],
     }
     for title, names in lines.items():
         more = f" and {len(names) - NAMES_SHOWN} more" * (len(names) > NAMES_SHOWN)
-        shown = ", ".join(own if own.isprintable() else repr(own) for own in names[:NAMES_SHOWN])
+        shown = ", ".join(
+            name if name.isprintable() else repr(name) for name in names[:NAMES_SHOWN]
+        )
         progress(f"{title}: {shown or 'nothing'}{more}")

@@ -15,9 +15,9 @@ from laya_plugins.cli.options import (
     Encoding,
     File,
     Json,
-    check_report,
+    check_report_path,
     progress,
-    reading,
+    read_options,
 )
 from laya_plugins.errors import UsageError
 
@@ -27,56 +27,76 @@ def replay(
     file: File,
     max_disagreement: Annotated[
         list[float] | None,
-        typer.Option(min=0, max=1, help="Repeat it to compare.  [default: 0.001 0.005 0.02]"),
+        typer.Option(
+            min=0,
+            max=1,
+            help="A disagreement budget to try: the share of answers that the cache may change. "
+            "Repeat it to compare several.  [default: 0.001 0.005 0.02, and the bundle's]",
+        ),
     ] = None,
-    report: Annotated[Path | None, typer.Option(help="Also write an HTML page here.")] = None,
-    batch: Annotated[int, typer.Option(min=1, help="Records at once, as you serve.")] = 32,
-    limit: Annotated[int, typer.Option(min=1, help="The most records to read.")] = 100_000,
-    seed: Annotated[int, typer.Option(min=0)] = 0,
+    report: Annotated[
+        Path | None, typer.Option(help="Also write an HTML report to this file.")
+    ] = None,
+    batch: Annotated[
+        int, typer.Option(min=1, help="The batch size. Use the one that is typical of your server.")
+    ] = 32,
+    limit: Annotated[
+        int, typer.Option(min=1, help="The maximum number of records to read.")
+    ] = 100_000,
+    seed: Annotated[int, typer.Option(min=0, help="The cache's random seed.")] = 0,
     as_json: Json = False,
     encoding: Encoding = None,
     delimiter: Delimiter = None,
     decimal: Decimal = None,
     date_order: DateOrder = None,
 ) -> None:
-    """Show what the cache would save and change on a log of traffic."""
+    """Replay a traffic log to compare cache settings.
+
+    For each setting, this shows the hit rate, the time saved and the share of answers that change.
+    """
     from rich.console import Console
     from rich.progress import track
 
     from laya_plugins.analysis import replay
-    from laya_plugins.analysis.reports import replay as view
+    from laya_plugins.analysis.reports import replay as html_report
     from laya_plugins.analysis.reports.page import Page
     from laya_plugins.io.chunks import records_of, rows_for
     from laya_plugins.offline import load
 
-    check_report(report, file)
+    check_report_path(report, file)
     pipeline = load(bundle)
     manifest = pipeline.manifest
     page = Page(f"The cache for {manifest.name} {manifest.version}") if report else None
-    rows = rows_for(pipeline, file, reading(encoding, delimiter, decimal, date_order))
+    rows = rows_for(pipeline, file, read_options(encoding, delimiter, decimal, date_order))
     records = records_of(itertools.islice(rows, limit))
     if next(rows, None):
-        progress(f"replaying the first {limit:,} records; --limit takes more")
-    runs = replay.settings(manifest.cache, max_disagreement or (), seed)
+        progress(f"replaying the first {limit:,} records; raise --limit to use more")
+    runs = replay.plan_runs(manifest.cache, max_disagreement or (), seed)
     starts = range(0, len(records), batch)
     console = Console(stderr=True)
-    shown = track(starts, "", console=console, transient=True, disable=not console.is_terminal)
-    repeated = replay.play(pipeline, runs, (records[at : at + batch] for at in shown))
+    tracked_starts = track(
+        starts, "", console=console, transient=True, disable=not console.is_terminal
+    )
+    repeated = replay.play(
+        pipeline, runs, (records[start : start + batch] for start in tracked_starts)
+    )
     if invalid := len(records) - len(repeated):
-        progress(f"skipped {invalid:,} invalid records; `laya-plugins decide` names their lines")
+        progress(
+            f"skipped {invalid:,} invalid records; `laya-plugins decide` lists their line numbers"
+        )
     if not len(repeated):
         raise UsageError(f"{file} has no valid record; give a log of what callers send")
     summary = replay.summary(runs, repeated, pipeline.manifest.cache)
     if page and report:
-        view.write(page, summary, report)
+        html_report.write(page, summary, report)
     if as_json:
         tables.show(summary | {"skipped": invalid}, True)
         return
     shown_tables = {
         "records": summary["records"],
-        "settings": view.percentages(summary["settings"]),
-        "by_traffic": view.percentages(summary["by_traffic"]),
-        "by_action: hit rate, share lost": view.actions_across(summary["by_action"]),
+        "settings": html_report.percentages(summary["settings"]),
+        "by_traffic": html_report.percentages(summary["by_traffic"]),
+        "by_action: hit rate, share lost": html_report.pivot_by_action(summary["by_action"]),
     }
     tables.show(shown_tables, False)
     print(f"\n{summary['recommendation']}")

@@ -16,9 +16,9 @@ from laya_plugins.cli.options import (
     File,
     Json,
     Line,
-    one_record,
+    parse_one_record,
     progress,
-    reading,
+    read_options,
 )
 from laya_plugins.errors import UsageError
 
@@ -28,12 +28,20 @@ app = typer.Typer(help="Draw a bundle's rules, or test them.", no_args_is_help=T
 @app.command()
 def graph(
     bundle: Bundle,
-    out: Annotated[Path | None, typer.Option(help="A .svg or .dot file.  [default: print]")] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="The .svg or .dot file to write.  [default: print DOT]")
+    ] = None,
     record: Annotated[
-        str | None, typer.Option(help="Light up its path: a JSON object, or a file.")
+        str | None,
+        typer.Option(
+            help="Highlight the conditions that this record matches: a JSON object, or a file."
+        ),
     ] = None,
     line: Line = None,
-    traffic: Annotated[Path | None, typer.Option(help="Weigh the edges by this file.")] = None,
+    traffic: Annotated[
+        Path | None,
+        typer.Option(help="A file of records. Each edge shows the share of them that matches."),
+    ] = None,
     encoding: Encoding = None,
     delimiter: Delimiter = None,
     decimal: Decimal = None,
@@ -41,27 +49,27 @@ def graph(
 ) -> None:
     """Draw the AND-OR graph that the rules and gates compile to."""
     from laya_plugins.analysis.rules.graph import DotGraph, as_svg
-    from laya_plugins.io.chunks import decided, rows_for
+    from laya_plugins.io.chunks import decide_batches, rows_for
     from laya_plugins.offline import load
     from shared_core.toolkit.pipelines import run_stages
 
     if record and traffic:
-        raise typer.BadParameter("give one of --record and --traffic")
+        raise typer.BadParameter("give either --record or --traffic, not both")
     if out and out.suffix.lower() not in (".svg", ".dot", ".gv"):
         raise typer.BadParameter("its name must end in .svg or .dot", param_hint="--out")
-    pipeline, options = load(bundle), reading(encoding, delimiter, decimal, date_order)
+    pipeline, options = load(bundle), read_options(encoding, delimiter, decimal, date_order)
     drawing = DotGraph(pipeline)
     if record:
-        run_stages(pipeline, batch := one_record(pipeline, record, line, options))
+        run_stages(pipeline, batch := parse_one_record(pipeline, record, line, options))
         drawing.count([batch])
     elif traffic:
-        drawing.count(decided(pipeline, rows_for(pipeline, traffic, options)))
+        drawing.count(decide_batches(pipeline, rows_for(pipeline, traffic, options)))
         if not drawing.records:
-            raise UsageError(f"{traffic} has no valid record; `laya-plugins decide` says why")
+            raise UsageError(f"{traffic} has no valid record; `laya-plugins decide` shows why")
         progress(f"weighted by {drawing.records:,} valid records")
     dot = drawing.dot()
-    drawn = as_svg(dot) if out and out.suffix.lower() == ".svg" else dot.encode()
-    (out.write_bytes if out else sys.stdout.buffer.write)(drawn)
+    output = as_svg(dot) if out and out.suffix.lower() == ".svg" else dot.encode()
+    (out.write_bytes if out else sys.stdout.buffer.write)(output)
 
 
 @app.command("test")
@@ -70,7 +78,12 @@ def run_examples(
     file: File,
     label: Annotated[str, typer.Option(help="The column of expected actions.")] = "expected",
     min_coverage: Annotated[
-        float, typer.Option(min=0, max=1, help="Fail if a smaller share of the rules matches.")
+        float,
+        typer.Option(
+            min=0,
+            max=1,
+            help="Fail if the examples match less than this share of the rules and gates.",
+        ),
     ] = 0,
     as_json: Json = False,
     encoding: Encoding = None,
@@ -78,14 +91,18 @@ def run_examples(
     decimal: Decimal = None,
     date_order: DateOrder = None,
 ) -> None:
-    """Check examples' actions, and which rules they reach. The exit status is 1 if it fails."""
+    """Test the rules on example records with expected actions.
+
+    This also reports how many examples each rule and gate matched. The exit status is 1 if an
+    example fails, or the coverage is too low.
+    """
     from laya_plugins.analysis.rules import examples
     from laya_plugins.io.chunks import rows_for
     from laya_plugins.offline import load
 
     pipeline = load(bundle)
     rows = rows_for(
-        pipeline, file, reading(encoding, delimiter, decimal, date_order), {label: "text"}
+        pipeline, file, read_options(encoding, delimiter, decimal, date_order), {label: "text"}
     )
     report = examples.run(pipeline, rows, label)
     if not report["examples"]:

@@ -7,28 +7,38 @@ from typing import Annotated
 
 import typer
 
-from laya_plugins.cli.options import On, OnOption, progress
+from laya_plugins.cli.options import On, PlatformOption, progress
 
-_TOLD = ("api_key", "trace_dir", "watch")
+_ANNOUNCED_SETTINGS = ("api_key", "trace_dir", "watch")
 
 
 def serve(
-    bundles: Annotated[list[Path], typer.Argument(metavar="BUNDLE...", help="Bundles' folders.")],
-    on: OnOption = On.RAY,
+    bundles: Annotated[
+        list[Path], typer.Argument(metavar="BUNDLE...", help="The folder of each bundle to serve.")
+    ],
+    on: PlatformOption = On.RAY,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    http_port: Annotated[int, typer.Option(min=1, max=65535)] = 8000,
-    grpc_port: Annotated[int | None, typer.Option(min=1, max=65535, help="[default: 8001]")] = None,
+    http_port: Annotated[int, typer.Option(min=1, max=65535, help="The HTTP port.")] = 8000,
+    grpc_port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="The gRPC port.  [default: 8001]")
+    ] = None,
     metrics_port: Annotated[
-        int | None, typer.Option(min=1, max=65535, help="On Ray and Triton.  [default: any]")
+        int | None,
+        typer.Option(
+            min=1,
+            max=65535,
+            help="The Prometheus metrics port, on Ray and Triton.  [default: any free port]",
+        ),
     ] = None,
     replicas: Annotated[
-        int | None, typer.Option(min=1, help="Processes that decide.  [default: 1]")
+        int | None, typer.Option(min=1, help="The number of serving processes.  [default: 1]")
     ] = None,
 ) -> None:
-    """Serve bundles on a real platform, until SIGINT or SIGTERM.
+    """Serve bundles on Ray Serve, BentoML or Triton.
 
-    Settings come from the environment, as LAYA_PLUGINS_WATCH=1, LAYA_PLUGINS_TRACE_DIR and
-    LAYA_PLUGINS_API_KEY do. docs/settings.md has the rest.
+    The server runs until it gets SIGINT or SIGTERM. Other settings come from environment variables,
+    such as LAYA_PLUGINS_WATCH=1, LAYA_PLUGINS_TRACE_DIR and LAYA_PLUGINS_API_KEY. docs/settings.md
+    lists them all.
     """
     import msgspec
 
@@ -39,9 +49,9 @@ def serve(
 
     with contextlib.suppress(KeyboardInterrupt):
         settings = Settings.resolve(grpc_host=host, grpc_port=grpc_port, replicas=replicas)
-        # A bundle's mistakes are plain here, and buried in a platform's log.
-        here = msgspec.structs.replace(settings.offline(), redis_url=settings.redis_url)
-        with contextlib.closing(Service.load(bundles, here)) as service:
+        # Load the bundles here first, because an error would be buried in the platform's log.
+        local_settings = msgspec.structs.replace(settings.offline(), redis_url=settings.redis_url)
+        with contextlib.closing(Service.load(bundles, local_settings)) as service:
             names = ", ".join(service.names)
         folders = [bundle.expanduser().absolute() for bundle in bundles]
         plan = Plan(folders, settings, http_port, metrics_port or free_port())
@@ -49,8 +59,10 @@ def serve(
         with launch(on.platform(), plan, quiet=False) as server:
             if server.warning:
                 progress(f"WARNING: {server.warning}")
-            is_on = {name: "on" if getattr(settings, name) else "off" for name in _TOLD}
-            progress(f"Settings: {', '.join(f'{name} {own}' for name, own in is_on.items())}")
+            states = {
+                name: "on" if getattr(settings, name) else "off" for name in _ANNOUNCED_SETTINGS
+            }
+            progress(f"Settings: {', '.join(f'{name} {state}' for name, state in states.items())}")
             progress(f"Metrics are at {server.metrics_url}")
             progress(f"Serving {names}: gRPC at {server.address}, HTTP at {server.url}")
             while True:

@@ -1,11 +1,15 @@
-"""Printing a report: its figures, and then a table for each of its lists."""
+"""Printing a command's report, as JSON or as tables."""
 
 import json
 from collections.abc import Mapping
 from typing import Any
 
 
-def show(report: Mapping[str, Any], as_json: bool, most_rows: int = 20) -> None:
+def show(report: Mapping[str, Any], as_json: bool, max_rows: int = 20) -> None:
+    """Print the report's single values, and then a table for each list or dict in it.
+
+    Each table is cut to `max_rows`. With `as_json`, the whole report is printed as JSON instead.
+    """
     if as_json:
         print(json.dumps(report, ensure_ascii=False))
         return
@@ -20,17 +24,17 @@ def show(report: Mapping[str, Any], as_json: bool, most_rows: int = 20) -> None:
         ("", figures),
         *((k, v) for k, v in report.items() if k not in figures and v),
     ]:
-        listed = isinstance(part, list)
+        is_list = isinstance(part, list)
         table = Table(
-            *map(_words, part[0] if listed else ()), box=None, show_header=listed, pad_edge=False
+            *map(_words, part[0] if is_list else ()), box=None, show_header=is_list, pad_edge=False
         )
         rows = (
-            [row.values() for row in part] if listed else [(_words(k), v) for k, v in part.items()]
+            [row.values() for row in part] if is_list else [(_words(k), v) for k, v in part.items()]
         )
-        for row in rows[:most_rows]:
+        for row in rows[:max_rows]:
             table.add_row(*(Text(_cell(value)) for value in row))
         if title:
-            more = f" (the first {most_rows}; --json has all)" if len(rows) > most_rows else ""
+            more = f" (the first {max_rows}; --json has all)" if len(rows) > max_rows else ""
             console.print(f"\n{_words(title).capitalize()}{more}", style="bold")
         console.print(table)
 

@@ -12,57 +12,105 @@ from laya_plugins.cli.options import (
     Decimal,
     Delimiter,
     Encoding,
-    Force,
     Json,
-    check_report,
+    Overwrite,
+    check_report_path,
     progress,
-    reading,
+    read_options,
 )
 
 
 def train(
-    out: Annotated[Path, typer.Option(help="The bundle's new folder.")],
-    file: Annotated[Path | None, typer.Argument(metavar="FILE", help="Labelled records.")] = None,
-    label: Annotated[str | None, typer.Option(help="Their column of right answers.")] = None,
+    out: Annotated[Path, typer.Option(help="The folder to write the bundle to.")],
+    file: Annotated[
+        Path | None, typer.Argument(metavar="FILE", help="A file of labelled records.")
+    ] = None,
+    label: Annotated[
+        str | None, typer.Option(help="The column of FILE with the correct answers.")
+    ] = None,
     preferences: Annotated[
-        Path | None, typer.Option(help="Records with `better` and `worse`.")
+        Path | None,
+        typer.Option(
+            help="A file of records with the columns `better` and `worse`, which each name a class."
+        ),
     ] = None,
     from_bundle: Annotated[
-        Path | None, typer.Option("--from", help="A bundle that this wrote.")
+        Path | None,
+        typer.Option("--from", help="Continue from this bundle, which `train` must have written."),
     ] = None,
-    name: Annotated[str | None, typer.Option(help="[default: the folder's]")] = None,
-    version: Annotated[str | None, typer.Option(help="[default: v1, or the next]")] = None,
+    name: Annotated[
+        str | None,
+        typer.Option(help="The bundle's name.  [default: that of --from, or else of --out]"),
+    ] = None,
+    version: Annotated[
+        str | None,
+        typer.Option(help="The bundle's version.  [default: v1, or the one after --from's]"),
+    ] = None,
     drop: Annotated[
-        list[str] | None, typer.Option(metavar="COLUMN", help="One to leave out. Repeat it.")
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="A column to leave out. Repeat it for more."),
     ] = None,
-    head: Annotated[Head | None, typer.Option(help="[default: by the label]")] = None,
-    width: Annotated[int | None, typer.Option(help="[default: 64]")] = None,
-    num_experts: Annotated[int | None, typer.Option(help="[default: 8]")] = None,
-    router_top_k: Annotated[int | None, typer.Option(help="[default: 2]")] = None,
-    num_iterations: Annotated[int | None, typer.Option(help="[default: 2]")] = None,
-    class_weights: Annotated[str | None, typer.Option(help="balanced, or as in fraud=5")] = None,
-    epochs: Annotated[int | None, typer.Option(help="At most.  [default: 60]")] = None,
-    validation_share: Annotated[float | None, typer.Option(help="[default: 0.15]")] = None,
+    head: Annotated[
+        Head | None,
+        typer.Option(
+            help="What the model outputs: classes, a score, or (continuous) a mean and a "
+            "variance.  [default: inferred from the label]"
+        ),
+    ] = None,
+    width: Annotated[
+        int | None, typer.Option(help="The network's hidden size.  [default: 64]")
+    ] = None,
+    num_experts: Annotated[
+        int | None, typer.Option(help="The number of experts in the network.  [default: 8]")
+    ] = None,
+    router_top_k: Annotated[
+        int | None, typer.Option(help="How many experts each record uses.  [default: 2]")
+    ] = None,
+    num_iterations: Annotated[
+        int | None, typer.Option(help="How many times the experts refine the scores.  [default: 2]")
+    ] = None,
+    class_weights: Annotated[
+        str | None, typer.Option(help="The word balanced, or weights such as fraud=5,other=2.")
+    ] = None,
+    epochs: Annotated[
+        int | None, typer.Option(help="The maximum number of epochs.  [default: 60]")
+    ] = None,
+    validation_share: Annotated[
+        float | None,
+        typer.Option(help="The share of rows to hold out for validation.  [default: 0.15]"),
+    ] = None,
     review_share: Annotated[
-        float | None, typer.Option(help="For the gate.  [default: 0.05]")
+        float | None,
+        typer.Option(
+            help="Add a gate that sends this share of records to review; 0 adds none.  "
+            "[default: 0.05]"
+        ),
     ] = None,
-    anchor: Annotated[float | None, typer.Option(help="In tuning.  [default: 0.1]")] = None,
-    seed: Annotated[int | None, typer.Option(help="[default: 0]")] = None,
-    report: Annotated[Path | None, typer.Option(help="Also write an HTML page here.")] = None,
-    overwrite: Force = False,
+    anchor: Annotated[
+        float | None,
+        typer.Option(
+            help="How strongly training on preferences is held close to the starting model.  "
+            "[default: 0.1]"
+        ),
+    ] = None,
+    seed: Annotated[int | None, typer.Option(help="The random seed.  [default: 0]")] = None,
+    report: Annotated[
+        Path | None, typer.Option(help="Also write an HTML report to this file.")
+    ] = None,
+    overwrite: Overwrite = False,
     as_json: Json = False,
     encoding: Encoding = None,
     delimiter: Delimiter = None,
     decimal: Decimal = None,
 ) -> None:
-    """Train a model on labels or preferences, and make a bundle of it."""
+    """Train a model on labels or preferences, and write its bundle."""
     from laya_plugins.build.train.train import train as run
     from laya_plugins.io.samples import read_sample
 
-    for read in filter(None, (file, preferences)):
-        check_report(report, read)
-    options = reading(encoding, delimiter, decimal)
-    data, pairs = (own and read_sample(own, options, sys.maxsize) for own in (file, preferences))
+    for input_file in filter(None, (file, preferences)):
+        check_report_path(report, input_file)
+    options = read_options(encoding, delimiter, decimal)
+    data, pairs = (path and read_sample(path, options, sys.maxsize) for path in (file, preferences))
     summary = run(
         data,
         out=out,
@@ -86,6 +134,8 @@ def train(
         report=report,
         overwrite=overwrite,
     )
-    figures = {key: own for key, own in summary.items() if as_json or not isinstance(own, list)}
+    figures = {
+        key: value for key, value in summary.items() if as_json or not isinstance(value, list)
+    }
     tables.show(figures, as_json)
-    progress(f"The bundle is in {out}. Its manifest and rules are yours to edit.")
+    progress(f"The bundle is in {out}. You can now edit its manifest and rules.")

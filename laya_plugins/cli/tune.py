@@ -13,15 +13,23 @@ from shared_core.api.errors import at_row
 
 def tune(
     bundle: Bundle,
-    p99_ms: Annotated[float, typer.Option(min=0.001, help="The most for one batch.")] = 32.8,
+    p99_ms: Annotated[
+        float, typer.Option(min=0.001, help="The p99 latency limit for one batch, in milliseconds.")
+    ] = 32.8,
     replicas: Annotated[
-        int | None, typer.Option(min=1, help="That will share this machine.")
+        int | None, typer.Option(min=1, help="The number of replicas that will share this machine.")
     ] = None,
-    seconds: Annotated[float, typer.Option(min=0.01, max=600, help="For each trial.")] = 0.5,
+    seconds: Annotated[
+        float, typer.Option(min=0.01, max=600, help="How long each trial runs.")
+    ] = 0.5,
     data: Data = None,
     as_json: Json = False,
 ) -> None:
-    """Choose this machine's rung, threads and batch size."""
+    """Find the best backend, threads and batch size for this machine.
+
+    The choice is saved as a hardware profile, which is used when the bundle is loaded on this kind
+    of machine.
+    """
     import msgspec
 
     from laya_plugins.analysis.bench import tuner
@@ -46,23 +54,25 @@ def tune(
         if state == "up" and n not in ("reference", "rules")
     ]
     if not rungs:
-        raise UsageError("the setting `rungs` leaves none that runs the model; unset it")
-    tried = []
+        raise UsageError("the setting `rungs` excludes every rung that can be tuned; unset it")
+    trials = []
     for trial in tuner.trials(root, settings, rungs, records, p99_ms, seconds):
-        tried.append(trial)
+        trials.append(trial)
         if trial.batch_rows == 1:
             progress(f"trying {trial.rung} with {trial.threads} thread(s)")
-    machine, choice = profiles.Machine.here(settings), tuner.choose(tried, p99_ms)
+    machine, choice = profiles.Machine.here(settings), tuner.choose(trials, p99_ms)
     profile = profiles.Profile(
-        profiles.FORMAT, pipeline.bundle.model_digest, machine, p99_ms, choice, tried
+        profiles.FORMAT, pipeline.bundle.model_digest, machine, p99_ms, choice, trials
     )
     draft = folder / f"{machine.file}.draft"
     draft.write_bytes(msgspec.json.format(msgspec.json.encode(profile)))
     draft.replace(folder / machine.file)
-    shown = msgspec.to_builtins(profile)
+    report = msgspec.to_builtins(profile)
     tables.show(
-        shown if as_json else {key: shown[key] for key in ("trials", "choice")}, as_json, 200
+        report if as_json else {key: report[key] for key in ("trials", "choice")}, as_json, 200
     )
     progress(f"wrote {folder / machine.file}")
     if choice.p99_ms > p99_ms:
-        raise UsageError(f"nothing here is within {p99_ms:g} ms; the profile has the quickest")
+        raise UsageError(
+            f"no trial had a p99 within {p99_ms:g} ms; the profile uses the fastest one"
+        )

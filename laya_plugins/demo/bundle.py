@@ -16,7 +16,7 @@ TRAINING_ROWS = 750
 
 
 def build(folder: Path) -> list[tuple[dict[str, Any], str]]:
-    """Write the bundle. Returns the records that the model has not seen, each with its label."""
+    """Write the bundle to `folder`, and return the held-out records, each with its label."""
     require("demo", "river", "sklearn", "skl2onnx")
     from river.datasets import Phishing
     from skl2onnx import to_onnx

@@ -1,1 +1,1 @@
-"""Users' files of records, as they really save them."""
+"""Reading files of records, in the formats that spreadsheets and data tools write."""

@@ -1,4 +1,4 @@
-"""Deciding a file, a chunk at a time."""
+"""Reading a file with a bundle's schema, and deciding its records a chunk at a time."""
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -22,44 +22,54 @@ CHUNK_ROWS = 2048
 
 
 def rows_for(
-    pipeline: Pipeline, path: Path, options: Options, more: Mapping[str, str] = {}
+    pipeline: Pipeline, path: Path, options: Options, extra_columns: Mapping[str, str] = {}
 ) -> Iterator[Row]:
-    """A file's records, read as this bundle's features and `more` columns."""
-    return read_rows(path, typed(pipeline.fields, options, more, [pipeline.policy]))
+    """Read a file's rows, with the bundle's features as the schema.
+
+    `extra_columns` maps the names of any other required columns, such as a label, to their types.
+    """
+    return read_rows(path, with_schema(pipeline.fields, options, extra_columns, [pipeline.policy]))
 
 
-def typed(
+def with_schema(
     fields: Sequence[Field],
     options: Options,
-    more: Mapping[str, str] = {},
+    extra_columns: Mapping[str, str] = {},
     policies: Sequence[Policy] = (),
 ) -> Options:
+    """Return `options` with the column types, required columns and missing values of `fields`."""
     required = [f.name for f in fields if not f.feature.optional and f.feature.default is None]
-    types = {**more, **{field.name: field.type for field in fields}}
+    types = {**extra_columns, **{field.name: field.type for field in fields}}
     optional = (field for field in fields if field.name not in required)
     categories = [f for f in optional if f.type == "category" and (f.listed or f.in_model)]
-    gaps = {field.name: _gaps(field, policies) for field in categories}
-    needed = frozenset([*required, *more])
-    return dataclasses.replace(options, types=types, required=needed, gaps=gaps)
+    missing_values = {field.name: _missing_values(field, policies) for field in categories}
+    required_columns = frozenset([*required, *extra_columns])
+    return dataclasses.replace(
+        options, types=types, required=required_columns, missing_values=missing_values
+    )
 
 
-def _gaps(field: Field, policies: Sequence[Policy]) -> frozenset[str]:
-    """What pandas read as missing in training, less what is listed or what a rule looks for."""
-    named = list(field.listed)
+def _missing_values(field: Field, policies: Sequence[Policy]) -> frozenset[str]:
+    """Return the words, such as "NA", that mean a missing value in this category.
+
+    These are the words that pandas read as missing in training, except any that the feature lists
+    or that a rule or gate refers to.
+    """
+    referenced = list(field.listed)
     for policy in policies:
         checks = (c for rule in [*policy.rules, *policy.gates] for c in leaves(rule.when))
         for check in (check for check in checks if field.name in check.names()):
-            named += map(str, check.constants())
+            referenced += map(str, check.constants())
             lists = (
                 policy.lists.entries.get(node.value, {}) for node in check.args if node.op == "@"
             )
-            named += (entry.split()[0] for entries in lists for entry in entries.values())
-    known = {fold(str(value)) for value in named}
-    return frozenset(word for word in MISSING_TO_PANDAS if word and fold(word) not in known)
+            referenced += (entry.split()[0] for entries in lists for entry in entries.values())
+    real_values = {fold(str(value)) for value in referenced}
+    return frozenset(word for word in MISSING_TO_PANDAS if word and fold(word) not in real_values)
 
 
 def chunks(rows: Iterator[Row]) -> Iterator[list[Row]]:
-    """If the file cannot be read to its end, the rows so far still come, ahead of the error."""
+    """Group rows into chunks. After a read error, yield the rows read so far and then raise it."""
     chunk: list[Row] = []
     try:
         for row in rows:
@@ -74,23 +84,24 @@ def chunks(rows: Iterator[Row]) -> Iterator[list[Row]]:
 
 
 def records_of(rows: Iterable[Row]) -> list[Any]:
-    """What is not an object is kept as text, which a runtime refuses like any invalid record."""
+    """Return the rows' records. A non-object becomes a string, which the parser then rejects."""
     return [row.record if isinstance(row.record, dict) else str(row.record) for row in rows]
 
 
-def decided(pipeline: Pipeline, rows: Iterator[Row]) -> Iterator[Batch]:
+def decide_batches(pipeline: Pipeline, rows: Iterator[Row]) -> Iterator[Batch]:
+    """Decide the rows a chunk at a time, and yield each decided batch."""
     for chunk in chunks(rows):
         run_stages(pipeline, batch := pipeline.parser.records(records_of(chunk)))
         yield batch
 
 
 def decide_rows(runtime: Runtime, rows: Iterator[Row]) -> Iterator[tuple[Row, Decision]]:
-    """Each row with its decision, whose error, if any, names the line."""
+    """Yield each row with its decision. A decision's error message includes the line number."""
     for chunk in chunks(rows):
         decisions = runtime.decide_many(records_of(chunk), errors="keep")
         errors = decisions._errors()
-        for at, (row, decision) in enumerate(zip(chunk, decisions, strict=True)):
-            if error := errors.get(at):
+        for index, (row, decision) in enumerate(zip(chunk, decisions, strict=True)):
+            if error := errors.get(index):
                 error = type(error)(row.problem) if row.problem else error
                 text = str(at_place(error, f"line {row.line}"))
                 decision = msgspec.structs.replace(decision, error=text)

@@ -1,4 +1,4 @@
-"""Numbers as spreadsheets write them: with a decimal comma, grouped, or with the sign moved."""
+"""Parsing spreadsheet numbers: decimal commas, thousands separators and accounting negatives."""
 
 import re
 from collections.abc import Iterable
@@ -21,13 +21,13 @@ MISSING_TO_PANDAS = frozenset(
         "nan",
     ]
 )
-"""The words that `pandas.read_csv` takes for a missing value, even among strings."""
+"""The words that `pandas.read_csv` reads as a missing value, even in a column of strings."""
 
-NARROW = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | {0x3000: " ", 0x2212: "-"}
-"""Translates full-width forms, and the minus sign, to ASCII. NFKC would make ² a digit."""
+TO_ASCII = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | {0x3000: " ", 0x2212: "-"}
+"""Maps full-width characters and the Unicode minus to ASCII. NFKC would also turn ² into 2."""
 
 _NEGATIVE = re.compile(r"\( ?([\d.,][^()]*?) ?\)|([\d.,].*?) ?-")
-_EITHER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+_AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _PATTERNS = {
     mark: re.compile(
         rf"[+-]?(\d*|[1-9]\d{{0,2}}([{group} '’\xa0\u202f]\d{{3}})+)(\{mark}\d*)?([eE][+-]?\d+)?"
@@ -36,42 +36,50 @@ _PATTERNS = {
 }
 
 
-def _plain(cell: str) -> str:
-    """In ASCII, with any minus in front: accounts write -12.50 as (12.50), or as 12.50-."""
-    text = (cell if cell.isascii() else cell.translate(NARROW)).strip()
+def _normalize(cell: str) -> str:
+    """Convert to ASCII, and rewrite the accounting negatives (12.50) and 12.50- as -12.50."""
+    text = (cell if cell.isascii() else cell.translate(TO_ASCII)).strip()
     negative = text.endswith((")", "-")) and _NEGATIVE.fullmatch(text)
     return f"-{negative[1] or negative[2]}" if negative else text
 
 
 def decimal_mark(cells: Iterable[str], delimiter: str) -> str | None:
-    """The mark that a file's numbers show, or that its delimiter implies, or `None`."""
+    """Return the decimal mark that most of the unambiguous cells use.
+
+    If there are none, return "" (a point is likely), or `None` (either mark is likely) for a file
+    whose delimiter is a semicolon.
+    """
     votes = dict.fromkeys(_PATTERNS, 0)
     for cell in cells:
-        fitting = [mark for mark, pattern in _PATTERNS.items() if pattern.fullmatch(_plain(cell))]
-        if len(fitting) == 1:
-            votes[fitting[0]] += 1
+        matching_marks = [
+            mark for mark, pattern in _PATTERNS.items() if pattern.fullmatch(_normalize(cell))
+        ]
+        if len(matching_marks) == 1:
+            votes[matching_marks[0]] += 1
     if any(votes.values()):
         return max(votes, key=votes.__getitem__)
     return None if delimiter == ";" else ""
 
 
 def read_number(cell: str, mark: str | None) -> float | str | None:
-    """The number, or `None` for missing, or the cell itself if it is neither.
+    """Parse a cell. Returns a float, `None` if it is missing, or the cell if it is not a number.
 
-    `mark` is "" if the file has shown none but a point is what to expect, and `None` if either is.
-    Raises `ValueError` for a number that reads two ways.
+    `mark` is the file's decimal mark, as `decimal_mark` returns it. Raises `ValueError` if the
+    number is ambiguous, or uses the other mark.
     """
     if cell.isdigit() and cell.isascii():
         return float(cell)
-    text = _plain(cell)
+    text = _normalize(cell)
     if text.lower() in NOT_AVAILABLE:
         return None
-    if not mark and _EITHER.fullmatch(text) and ("," in text or mark is None):
-        raise ValueError(f"{cell!r} reads two ways; settle it with --decimal , or --decimal .")
-    for tried in mark or ".,":
-        if _PATTERNS[tried].fullmatch(text):
+    if not mark and _AMBIGUOUS.fullmatch(text) and ("," in text or mark is None):
+        raise ValueError(
+            f"{cell!r} is ambiguous; give the decimal mark with --decimal , or --decimal ."
+        )
+    for candidate in mark or ".,":
+        if _PATTERNS[candidate].fullmatch(text):
             try:
-                return float(re.sub(rf"[^\deE+{tried}-]", "", text).replace(",", "."))
+                return float(re.sub(rf"[^\deE+{candidate}-]", "", text).replace(",", "."))
             except ValueError:
                 break
     if mark and _PATTERNS["," if mark == "." else "."].fullmatch(text) and text.strip(".,+-eE"):

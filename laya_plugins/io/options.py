@@ -1,4 +1,4 @@
-"""What a reader is told, and what it gives."""
+"""The file readers' options, and the rows that they yield."""
 
 import re
 import unicodedata
@@ -9,32 +9,35 @@ from typing import Any, NamedTuple
 
 @dataclass(frozen=True)
 class Options:
-    """Each flag settles what a file may leave ambiguous."""
+    """How to read a file. The first four options override what is otherwise detected."""
 
     encoding: str | None = None
     delimiter: str | None = None
     decimal: str | None = None
     date_order: str | None = None
     types: Mapping[str, str] = field(default_factory=dict)
-    """The fields that are wanted, with their feature types. Without any, all are."""
+    """The columns to read, with their feature types. If this is empty, every column is read."""
     required: frozenset[str] = frozenset()
-    gaps: Mapping[str, frozenset[str]] = field(default_factory=dict)
-    """For a category: the words that stand for a missing value in a CSV file."""
+    missing_values: Mapping[str, frozenset[str]] = field(default_factory=dict)
+    """For each category column, the words that mean a missing value in a CSV file."""
 
 
 class Row(NamedTuple):
     line: int
     record: Any
     problem: str | None = None
-    """Why it could not be read, in which case there is no record."""
+    """Why the row could not be read. If this is set, `record` is `None`."""
 
 
 def plain(name: str) -> str:
-    """A column's name without what people vary: case, width, and spaces or dashes for `_`."""
+    """Normalise a column name's case and character width, and turn spaces and dashes into `_`."""
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
 
 
-def renamer(wanted: Mapping[str, str]) -> Any:
-    """A function from a file's name for a column to the wanted name that it stands for."""
-    by_plain = {plain(name): name for name in wanted}
-    return lambda name: name if name in wanted else by_plain.get(plain(name), name)
+def column_renamer(expected: Mapping[str, str]) -> Any:
+    """Return a function that maps a file's column name to the matching name in `expected`.
+
+    For example, it maps "Net Amount" to "net_amount". A name with no match is returned unchanged.
+    """
+    by_normalized_name = {plain(name): name for name in expected}
+    return lambda name: name if name in expected else by_normalized_name.get(plain(name), name)

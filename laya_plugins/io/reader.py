@@ -1,4 +1,4 @@
-"""Opening a file of records, whose format is told from its content."""
+"""Opening a file of records, and detecting its format from its content."""
 
 import contextlib
 import gzip
@@ -16,7 +16,7 @@ from rich.progress import wrap_file
 
 from laya_plugins.errors import UsageError
 from laya_plugins.io import delimited, documents, encodings
-from laya_plugins.io.options import Options, Row, renamer
+from laya_plugins.io.options import Options, Row, column_renamer
 from shared_core.api.extras import require
 
 HEAD_BYTES = 1 << 18
@@ -24,7 +24,10 @@ PROGRESS_FROM_BYTES = 1 << 20
 
 
 def read_rows(path: Path, options: Options) -> Iterator[Row]:
-    """The records of a CSV, TSV, JSON, JSON Lines or Parquet file, gzipped or not. `-` is stdin."""
+    """Yield the rows of a CSV, TSV, JSON, JSON Lines or Parquet file, which may be gzipped.
+
+    The path `-` means standard input. Raises `UsageError` if the file cannot be read.
+    """
     name = "stdin" if str(path) == "-" else path
     try:
         with contextlib.ExitStack() as stack:
@@ -32,7 +35,9 @@ def read_rows(path: Path, options: Options) -> Iterator[Row]:
             if head.startswith(b"\x1f\x8b"):
                 head, stream = _peek(gzip.GzipFile(fileobj=stream))
             yield from (
-                _parquet(stream, options) if head[:4] == b"PAR1" else _text(head, stream, options)
+                _read_parquet(stream, options)
+                if head[:4] == b"PAR1"
+                else _read_text(head, stream, options)
             )
     except UsageError as error:
         raise UsageError(f"{name}: {error}") from None
@@ -42,7 +47,7 @@ def read_rows(path: Path, options: Options) -> Iterator[Row]:
         ) from None
 
 
-def _text(head: bytes, stream: IO[bytes], options: Options) -> Iterator[Row]:
+def _read_text(head: bytes, stream: IO[bytes], options: Options) -> Iterator[Row]:
     if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise UsageError("this is a workbook or an archive; save the sheet as CSV")
     encoding = encodings.detect(head, options.encoding)
@@ -53,15 +58,15 @@ def _text(head: bytes, stream: IO[bytes], options: Options) -> Iterator[Row]:
     return delimited.read(text, options)
 
 
-def _parquet(stream: IO[bytes], options: Options) -> Iterator[Row]:
+def _read_parquet(stream: IO[bytes], options: Options) -> Iterator[Row]:
     require("parquet", "pyarrow")
     import pyarrow.parquet
 
-    with tempfile.TemporaryFile() as spool:  # its index is at its end, and a pipe cannot seek
+    with tempfile.TemporaryFile() as spool:  # Parquet needs to seek, and a pipe cannot
         shutil.copyfileobj(stream, spool)
         try:
             file = pyarrow.parquet.ParquetFile(spool)
-            names = list(map(renamer(options.types), file.schema_arrow.names))
+            names = list(map(column_renamer(options.types), file.schema_arrow.names))
             delimited.check_columns(names, options)
             batches = (batch.rename_columns(names).to_pylist() for batch in file.iter_batches(4096))
             records = (record for batch in batches for record in batch)
@@ -81,12 +86,14 @@ def _open(path: Path) -> Iterator[Any]:
         if quiet:
             yield file
         else:
-            with wrap_file(file, size, console=Console(stderr=True), transient=True) as shown:
-                yield shown
+            with wrap_file(
+                file, size, console=Console(stderr=True), transient=True
+            ) as file_with_progress:
+                yield file_with_progress
 
 
-class _Rejoined(io.RawIOBase):
-    """A stream, with what has been read from it put back in front."""
+class _PrefixedStream(io.RawIOBase):
+    """A stream that returns the bytes already read from another stream, and then the rest of it."""
 
     def __init__(self, head: bytes, rest: Any) -> None:
         self._head, self._rest = io.BytesIO(head), rest
@@ -100,4 +107,4 @@ class _Rejoined(io.RawIOBase):
 
 def _peek(stream: Any) -> tuple[bytes, IO[bytes]]:
     head = stream.read(HEAD_BYTES)
-    return head, io.BufferedReader(_Rejoined(head, stream), 1 << 16)
+    return head, io.BufferedReader(_PrefixedStream(head, stream), 1 << 16)

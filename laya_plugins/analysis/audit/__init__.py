@@ -1,1 +1,1 @@
-"""Reading a trace: checking its chain, deciding its records again, and finding one of them."""
+"""Auditing a trace: verifying its hash chain, re-deciding its records, and finding a decision."""

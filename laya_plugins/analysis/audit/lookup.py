@@ -1,16 +1,19 @@
-"""Looking a decision up, by its own id or by the value of an `id` feature."""
+"""Finding a decision in a trace, by its id or by the value of an `id` feature."""
 
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from laya_plugins.analysis.audit.chains import Place, decode, lines_of
+from laya_plugins.analysis.audit.chains import TraceLocation, decode, lines_of
 from shared_core.toolkit.records import trim
 from shared_core.toolkit.traces import Entry, chain, hidden
 
 
-def find(files: Sequence[Path], wanted: str, key: str | None) -> Iterator[tuple[Place, Entry]]:
-    values = {trim(wanted), hidden(trim(wanted), key)} - {None}
+def find(
+    files: Sequence[Path], search_id: str, key: str | None
+) -> Iterator[tuple[TraceLocation, Entry]]:
+    """Yield each entry with this id. With the trace's `key`, sensitive ids are matched by hash."""
+    values = {trim(search_id), hidden(trim(search_id), key)} - {None}
     spellings = {
         json.dumps(value, ensure_ascii=is_escaped).encode(errors="replace")
         for value in values

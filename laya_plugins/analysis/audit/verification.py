@@ -1,4 +1,4 @@
-"""Deciding a trace's records again, and telling why any comes out otherwise."""
+"""Re-deciding a trace's records, and classifying each result that differs from the trace."""
 
 import itertools
 from collections import Counter, defaultdict
@@ -8,34 +8,37 @@ from typing import Any
 import numpy as np
 
 from laya_plugins.analysis.audit.bundles import Bundles
-from laya_plugins.analysis.audit.chains import Chains, Place
+from laya_plugins.analysis.audit.chains import Chains, TraceLocation
 from shared_core.api.decision import Decision
 from shared_core.toolkit.batches import Batch, KnownScores
 from shared_core.toolkit.pipelines import Pipeline, run_stages
 from shared_core.toolkit.traces import Entry
 
 CHUNK_LINES = 2048
-MOST_LISTED = 1000
+MAX_LISTED = 1000
 TOLERANCE = 1e-4
 KINDS = ("same", "similar", "fallback", "redacted", "invalid", "no_bundle", "mismatch")
 
 
 def verify(chains: Chains, bundles: Bundles) -> dict[str, Any]:
+    """Verify the hash chains, re-decide every record, and return the report of `audit verify`."""
     counts: Counter[str] = Counter(dict.fromkeys(KINDS, 0))
     listed: dict[str, list[dict[str, str]]] = defaultdict(list)
     entries = chains.entries()
     while chunk := list(itertools.islice(entries, CHUNK_LINES)):
-        groups: dict[str, list[tuple[Place, Entry]]] = defaultdict(list)
+        groups: dict[str, list[tuple[TraceLocation, Entry]]] = defaultdict(list)
         for place, entry in chunk:
             groups[entry.digest].append((place, entry))
         for digest, group in groups.items():
-            judged = _judge(bundles.get(digest), [entry for _, entry in group])
-            for (place, entry), (kind, difference) in zip(group, judged, strict=True):
+            outcomes = _classify(bundles.get(digest), [entry for _, entry in group])
+            for (place, entry), (kind, difference) in zip(group, outcomes, strict=True):
                 counts[kind] += 1
-                if difference and len(listed[kind]) < MOST_LISTED:
+                if difference and len(listed[kind]) < MAX_LISTED:
                     row = {"place": str(place), "id": entry.id, "kind": kind, "what": difference}
                     listed[kind].append(row)
-    unused = [f"{path} decided nothing in this trace" for path in bundles.unused.values()]
+    unused = [
+        f"{path} made none of the decisions in this trace" for path in bundles.unused.values()
+    ]
     return {
         "passed": not (chains.breaks or counts["mismatch"] or counts["no_bundle"]),
         "files": len(chains.files),
@@ -43,14 +46,14 @@ def verify(chains: Chains, bundles: Bundles) -> dict[str, Any]:
         "decisions": counts.total(),
         "dropped": chains.dropped,
         "decided_again": dict(counts),
-        "breaks": [{"what": text} for text in chains.breaks[:MOST_LISTED]],
+        "breaks": [{"what": text} for text in chains.breaks[:MAX_LISTED]],
         "differences": [row for kind in reversed(KINDS) for row in listed[kind]],
         "notes": [{"what": text} for text in [*bundles.problems.values(), *chains.notes, *unused]],
     }
 
 
 def record_of(pipeline: Pipeline, entry: Entry) -> dict[str, Any] | None:
-    """`None` if a value that could bear on its decision has been redacted."""
+    """Rebuild an entry's record. Returns `None` if the decision may depend on a redacted value."""
     policy = pipeline.policy
     record = entry.inputs | entry.ids
     if any(span.name not in (entry.counts or {}) for span in policy.spans):
@@ -63,13 +66,14 @@ def record_of(pipeline: Pipeline, entry: Entry) -> dict[str, Any] | None:
 
 
 def with_counts(pipeline: Pipeline, entries: Sequence[Entry]) -> Pipeline:
+    """Return a pipeline whose windows report the totals that were recorded in `entries`."""
     spans = pipeline.policy.spans
     counts = [[(entry.counts or {}).get(span.name) for span in spans] for entry in entries]
     return pipeline.with_counts(np.array(counts, np.float64))
 
 
-def _judge(pipeline: Pipeline | None, entries: Sequence[Entry]) -> Iterator[tuple[str, str]]:
-    """For each entry: its kind, and what differs."""
+def _classify(pipeline: Pipeline | None, entries: Sequence[Entry]) -> Iterator[tuple[str, str]]:
+    """For each entry, yield one of `KINDS` and a description of any difference."""
     if pipeline is None:
         yield from [("no_bundle", "")] * len(entries)
         return
@@ -84,7 +88,7 @@ def _judge(pipeline: Pipeline | None, entries: Sequence[Entry]) -> Iterator[tupl
             pipeline.manifest.version,
             pipeline.bundle.model_digest,
         ):
-            yield "mismatch", "its version or its model is not that bundle's"
+            yield "mismatch", "its version or model digest does not match the bundle"
         elif (entry.error or "").startswith("[InvalidInput]"):
             yield "invalid", ""
         elif record is None:
@@ -95,7 +99,7 @@ def _judge(pipeline: Pipeline | None, entries: Sequence[Entry]) -> Iterator[tupl
 
 
 def _with_recorded_scores(pipeline: Pipeline, batch: Batch, entries: Sequence[Entry]) -> Batch:
-    """Whatever gave the scores, or failed to, the rules and gates must have held."""
+    """Apply the rules and gates to the recorded scores. They must hold whatever the source was."""
     scores, is_scored = np.zeros_like(batch.scores), np.zeros(len(batch), np.bool_)
     for row, entry in enumerate(entries):
         if len(recorded := _scores(entry)) == pipeline.width:
@@ -104,33 +108,48 @@ def _with_recorded_scores(pipeline: Pipeline, batch: Batch, entries: Sequence[En
     return batch
 
 
-def _compare(entry: Entry, ruled: Decision, fresh: Decision) -> tuple[str, str]:
-    was = _answer(entry)
-    if entry.rules != ruled.rules:
-        return "mismatch", f"the rules were {list(entry.rules)}, and are {list(ruled.rules)}"
-    had_no_rung = (entry.error or "").startswith("[Unavailable]")
-    if was != _answer(ruled) and not had_no_rung:
-        return "mismatch", f"it was {was}, and its own scores lead to {_answer(ruled)}"
-    if _marks(entry) != _marks(ruled) and not had_no_rung:
+def _compare(entry: Entry, from_recorded: Decision, fresh: Decision) -> tuple[str, str]:
+    """Compare an entry with two new decisions, made from its recorded and from fresh scores."""
+    recorded_answer = _answer(entry)
+    if entry.rules != from_recorded.rules:
         return (
             "mismatch",
-            f"its gating, flags or confidence were {_marks(entry)}, not {_marks(ruled)}",
+            f"the matched rules were {list(entry.rules)}, and are now {list(from_recorded.rules)}",
         )
-    change = f"it was {was}, and is {_answer(fresh)}" if was != _answer(fresh) else ""
+    was_unavailable = (entry.error or "").startswith("[Unavailable]")
+    if recorded_answer != _answer(from_recorded) and not was_unavailable:
+        return (
+            "mismatch",
+            f"it was {recorded_answer}, but its recorded scores lead to {_answer(from_recorded)}",
+        )
+    if _annotations(entry) != _annotations(from_recorded) and not was_unavailable:
+        return (
+            "mismatch",
+            f"its gating, flags or confidence were {_annotations(entry)}, not "
+            f"{_annotations(from_recorded)}",
+        )
+    change = (
+        f"it was {recorded_answer}, and is {_answer(fresh)}"
+        if recorded_answer != _answer(fresh)
+        else ""
+    )
     if entry.source == "similar":
         return "similar", change
-    if had_no_rung or (entry.source == "fallback" and not _scores(entry)):
+    if was_unavailable or (entry.source == "fallback" and not _scores(entry)):
         return "fallback", change
     old, new = _scores(entry), _scores(fresh)
     pairs = zip(old.values(), new.values(), strict=True)
     if old.keys() == new.keys() and all(abs(a - b) <= TOLERANCE * max(abs(a), 1) for a, b in pairs):
-        return "same", change and f"{change}: rounding, on a threshold"
-    return "mismatch", change or f"its scores were {old}, and are {new}"
+        return "same", change and f"{change}: a rounding difference crossed a threshold"
+    return "mismatch", change or f"its scores were {old}, and are now {new}"
 
 
-def _marks(decision: Decision) -> tuple[Any, ...]:
-    """Less the flags that come of the model's input, or of a value that may be redacted."""
-    flags = [own for own in decision.flags if own != "truncated" and "unlisted:" not in own]
+def _annotations(decision: Decision) -> tuple[Any, ...]:
+    """Return the gating, flags and confidence to compare.
+
+    Flags that depend on the model's input, or on a value that may be redacted, are left out.
+    """
+    flags = [flag for flag in decision.flags if flag != "truncated" and "unlisted:" not in flag]
     return decision.gated, flags, decision.confidence
 
 

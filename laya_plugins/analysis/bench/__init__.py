@@ -1,1 +1,1 @@
-"""Putting load on a bundle or a server, for `bench` and `tune`."""
+"""Load testing of a bundle or a server, for `bench` and `tune`."""

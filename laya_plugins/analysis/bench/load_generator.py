@@ -1,4 +1,4 @@
-"""Sending requests on a schedule, or as fast as they are answered, and timing each."""
+"""Open-loop and closed-loop load generators, which time each request."""
 
 import asyncio
 import itertools
@@ -20,19 +20,22 @@ NOT_SENT = "not sent: too far behind"
 
 @dataclass
 class Tally:
+    """The duration, latencies and errors of one load run."""
+
     seconds: float = 0.0
     latencies: list[float] = field(default_factory=list)
-    """Of the requests that were answered, from when each was meant to be sent."""
+    """Seconds for each answered request, measured from its scheduled send time."""
     errors: Counter[str] = field(default_factory=Counter)
 
-    def summary(self, records_each: int) -> dict[str, Any]:
+    def summary(self, records_per_request: int) -> dict[str, Any]:
+        """Return the request counts, throughput and latency percentiles."""
         levels = {"p50_ms": 0.5, "p99_ms": 0.99, "p99.9_ms": 0.999, "max_ms": 1.0}
         answered = len(self.latencies)
         return {
             "requests": answered + self.errors.total(),
             "errors": self.errors.total(),
             "requests_a_second": answered / self.seconds,
-            "records_a_second": answered * records_each / self.seconds,
+            "records_a_second": answered * records_per_request / self.seconds,
             **{
                 name: 1e3 * float(np.quantile(self.latencies, level)) if answered else None
                 for name, level in levels.items()
@@ -42,15 +45,18 @@ class Tally:
 
 
 def arrivals(rate: float, seconds: float, burst: float, random: np.random.Generator) -> Floats:
-    """Poisson times at a mean `rate`. A tenth of each second has `burst` times the rest's rate."""
+    """Return Poisson arrival times, in seconds, at a mean of `rate` requests a second.
+
+    The first tenth of each second is `burst` times as busy as the rest.
+    """
     times = np.sort(random.uniform(0, seconds, max(1, round(rate * seconds))))
     share = burst / (burst + 9)
     whole, part = np.divmod(times, 1)
     return np.array(whole + np.interp(part, (0, share, 1), (0, 0.1, 1)))
 
 
-def on_schedule(send: Callable[[int], object], times: Floats) -> Tally:
-    """Open loop, in this thread: a request that is due waits for those before it."""
+def run_open_loop(send: Callable[[int], object], times: Floats) -> Tally:
+    """Open loop: call `send` at each of `times`, in this thread, so a slow call delays the next."""
     tally, start = Tally(), time.perf_counter()
     for number, due in enumerate((start + times).tolist()):
         if (wait := due - time.perf_counter()) < -max(times[-1], 1):
@@ -58,30 +64,30 @@ def on_schedule(send: Callable[[int], object], times: Floats) -> Tally:
             break
         if wait > 0.002:
             time.sleep(wait - 0.002)
-        while time.perf_counter() < due:  # a sleep ends too late to time microseconds by
+        while time.perf_counter() < due:  # spin, because sleep is too coarse for microseconds
             pass
-        _time(send, number, due, tally)
+        _timed_send(send, number, due, tally)
     tally.seconds = time.perf_counter() - start
     return tally
 
 
-def flat_out(send: Callable[[int], object], threads: int, seconds: float) -> Tally:
-    """Closed loop."""
+def run_closed_loop(send: Callable[[int], object], threads: int, seconds: float) -> Tally:
+    """Closed loop: each thread calls `send` again as soon as its previous call returns."""
     tally, start, numbers = Tally(), time.perf_counter(), itertools.count()
 
     def caller(_: int) -> None:
         while (now := time.perf_counter()) < start + seconds and not tally.seconds:
-            _time(send, next(numbers), now, tally)
+            _timed_send(send, next(numbers), now, tally)
 
     with ThreadPoolExecutor(threads) as pool:
         try:
             list(pool.map(caller, range(threads)))
-        finally:  # which also stops the callers, on an interrupt
+        finally:  # setting `seconds` also stops the callers after an interrupt
             tally.seconds = time.perf_counter() - start
     return tally
 
 
-def _time(send: Callable[[int], object], number: int, due: float, tally: Tally) -> None:
+def _timed_send(send: Callable[[int], object], number: int, due: float, tally: Tally) -> None:
     try:
         send(number)
     except LayaError as error:
@@ -91,17 +97,17 @@ def _time(send: Callable[[int], object], number: int, due: float, tally: Tally) 
 
 
 async def on_schedule_async(send: Callable[[int], Awaitable[object]], times: Floats) -> Tally:
-    """Open loop: each request goes when it is due, whatever is still in flight."""
+    """Open loop: send each request at its scheduled time, without waiting for earlier ones."""
     tally, start = Tally(), time.perf_counter()
-    flying: set[asyncio.Task[None]] = set()
+    in_flight: set[asyncio.Task[None]] = set()
     for number, due in enumerate((start + times).tolist()):
         await asyncio.sleep(max(due - time.perf_counter(), 0))
-        if len(flying) >= MAX_IN_FLIGHT:
+        if len(in_flight) >= MAX_IN_FLIGHT:
             tally.errors[NOT_SENT] += 1
             continue
-        flying.add(task := asyncio.create_task(_time_async(send, number, due, tally)))
-        task.add_done_callback(flying.discard)
-    await asyncio.gather(*flying)
+        in_flight.add(task := asyncio.create_task(_timed_send_async(send, number, due, tally)))
+        task.add_done_callback(in_flight.discard)
+    await asyncio.gather(*in_flight)
     tally.seconds = time.perf_counter() - start
     return tally
 
@@ -109,18 +115,19 @@ async def on_schedule_async(send: Callable[[int], Awaitable[object]], times: Flo
 async def flat_out_async(
     send: Callable[[int], Awaitable[object]], callers: int, seconds: float
 ) -> Tally:
+    """Closed loop: each caller sends its next request as soon as the previous one is answered."""
     tally, start, numbers = Tally(), time.perf_counter(), itertools.count()
 
     async def caller() -> None:
         while (now := time.perf_counter()) < start + seconds:
-            await _time_async(send, next(numbers), now, tally)
+            await _timed_send_async(send, next(numbers), now, tally)
 
     await asyncio.gather(*(caller() for _ in range(callers)))
     tally.seconds = time.perf_counter() - start
     return tally
 
 
-async def _time_async(
+async def _timed_send_async(
     send: Callable[[int], Awaitable[object]], number: int, due: float, tally: Tally
 ) -> None:
     try:

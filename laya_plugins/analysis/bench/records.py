@@ -1,4 +1,4 @@
-"""Records to send: made up from a bundle's statistics, or else from its schema."""
+"""Generating synthetic records from a bundle's statistics, or else from its schema."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,27 +16,30 @@ from shared_core.toolkit.bundles import (
 from shared_core.toolkit.records import Field, lay_out
 
 MISSING_SHARE = 0.05
-"""Of a feature that may be missing, where no statistics say."""
+"""How often an optional feature is left out, if the bundle has no statistics for it."""
 
 _WORDS = "my card was charged again and the order has still to come so please check what went wrong"
 
 
 def fields_of(bundle: BundlePath) -> list[Field]:
+    """Return the fields of a bundle's records, without loading its model."""
     folder = Folder(bundle)
     return lay_out(read_manifest(folder).record_features, folder, Settings.resolve())
 
 
-def made_up(bundle: BundlePath, count: int, random: np.random.Generator) -> list[dict[str, Any]]:
-    """Each feature is drawn by itself, so the records are less alike than real ones."""
+def synthetic_records(
+    bundle: BundlePath, count: int, random: np.random.Generator
+) -> list[dict[str, Any]]:
+    """Generate `count` records. Features are independent, so records vary more than real ones."""
     fields = fields_of(bundle)
-    known = statistics.features if (statistics := read_statistics(Folder(bundle))) else {}
+    stats_by_name = statistics.features if (statistics := read_statistics(Folder(bundle))) else {}
     columns = []
     for field in fields:
-        own = known.get(field.name)
-        column = list(_column(field, own, count, random))
+        feature_stats = stats_by_name.get(field.name)
+        column = list(_column(field, feature_stats, count, random))
         if field.feature.optional or field.feature.default is not None:
             for row in np.flatnonzero(
-                random.random(count) < (own.missing if own else MISSING_SHARE)
+                random.random(count) < (feature_stats.missing if feature_stats else MISSING_SHARE)
             ):
                 column[row] = None
         columns.append(column)
@@ -45,23 +48,32 @@ def made_up(bundle: BundlePath, count: int, random: np.random.Generator) -> list
 
 
 def _column(
-    field: Field, own: FeatureStatistics | None, count: int, random: np.random.Generator
+    field: Field, feature_stats: FeatureStatistics | None, count: int, random: np.random.Generator
 ) -> Sequence[Any]:
-    own = own or FeatureStatistics(0)
+    feature_stats = feature_stats or FeatureStatistics(0)
     drawn: Any
     if field.type == "id":
         return [f"{field.name}-{row}" for row in range(count)]
     if field.type == "text":
-        words, lengths = _WORDS.split(), random.choice(own.length_quantiles or [60], count)
+        words, lengths = (
+            _WORDS.split(),
+            random.choice(feature_stats.length_quantiles or [60], count),
+        )
         return [" ".join(random.choice(words, int(n) // 3 + 1))[: int(n)] for n in lengths]
-    if field.type == "number" and own.quantiles:
-        places = random.uniform(0, len(own.quantiles) - 1, count)
-        drawn = np.interp(places, np.arange(len(own.quantiles)), own.quantiles)
+    if field.type == "number" and feature_stats.quantiles:
+        positions = random.uniform(0, len(feature_stats.quantiles) - 1, count)
+        drawn = np.interp(
+            positions, np.arange(len(feature_stats.quantiles)), feature_stats.quantiles
+        )
         drawn = np.clip(drawn, field.low, field.high)
-    elif field.type == "vector" and len(own.mean) == len(own.std) == field.width:
-        drawn = random.normal(own.mean, np.abs(own.std), (count, field.width))
-    elif field.type in ("category", "bool") and (total := sum(own.shares.values())):
-        drawn = random.choice(list(own.shares), count, p=np.array([*own.shares.values()]) / total)
+    elif (
+        field.type == "vector" and len(feature_stats.mean) == len(feature_stats.std) == field.width
+    ):
+        drawn = random.normal(feature_stats.mean, np.abs(feature_stats.std), (count, field.width))
+    elif field.type in ("category", "bool") and (total := sum(feature_stats.shares.values())):
+        drawn = random.choice(
+            list(feature_stats.shares), count, p=np.array([*feature_stats.shares.values()]) / total
+        )
         drawn = drawn == "true" if field.type == "bool" else drawn
     else:
         drawn = np.array([field.example(random) for _ in range(count)])

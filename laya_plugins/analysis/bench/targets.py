@@ -1,4 +1,4 @@
-"""A run of `bench`, on a bundle in this process or on a server."""
+"""Running `bench` against a bundle in this process, or against a server."""
 
 import asyncio
 import contextlib
@@ -21,22 +21,24 @@ if TYPE_CHECKING:
 STAGE_SECONDS = 0.5
 
 
-class Load(NamedTuple):
+class LoadPlan(NamedTuple):
     requests: Sequence[list[Any]]
-    """Each one's records. They are sent in turn, and again from the first when they run out."""
+    """The records of each request. Requests are sent in order, and repeat when they run out."""
     seconds: float
     warm_up: float
     concurrency: int
     times: Floats | None
-    """For an open loop: when each is due."""
+    """For an open loop, each request's send time in seconds. `None` means a closed loop."""
 
 
-def on_bundle(bundle: Path, load: Load) -> dict[str, Any]:
+def on_bundle(bundle: Path, load: LoadPlan) -> dict[str, Any]:
+    """Load the bundle in this process, run the load against it, and return the report."""
     from shared_core.api.settings import Settings
     from shared_core.toolkit.pipelines import Runtime
 
     with Runtime(bundle, Settings.resolve().offline()) as runtime:
-        requests = itertools.cycle(load.requests)  # on from the warm-up's, or they would be cached
+        # The run continues after the warm-up's requests. Repeating those would hit the cache.
+        requests = itertools.cycle(load.requests)
         sources: Counter[str] = Counter()
 
         def send(_: int) -> None:
@@ -47,26 +49,26 @@ def on_bundle(bundle: Path, load: Load) -> dict[str, Any]:
                 sources.update(map(str, runtime.decide_many(records).sources))
 
         if load.times is None:
-            load_generator.flat_out(send, 1, load.warm_up)
+            load_generator.run_closed_loop(send, 1, load.warm_up)
             sources.clear()
-            tally = load_generator.flat_out(send, load.concurrency, load.seconds)
+            tally = load_generator.run_closed_loop(send, load.concurrency, load.seconds)
         else:
             if load.warm_up:
-                load_generator.on_schedule(
+                load_generator.run_open_loop(
                     send, load.times[: 1 + load.times.searchsorted(load.warm_up)]
                 )
             sources.clear()
-            tally = load_generator.on_schedule(send, load.times)
+            tally = load_generator.run_open_loop(send, load.times)
         rung = next(name for name, state in runtime.rungs.items() if state == "up")
         return tally.summary(len(load.requests[0])) | {
             "rung": rung,
             "sources": dict(sources),
-            "microseconds_a_request_by_stage": _stages(runtime._current(), requests),
+            "microseconds_a_request_by_stage": _time_stages(runtime._current(), requests),
         }
 
 
-def _stages(pipeline: "Pipeline", requests: Iterator[list[Any]]) -> dict[str, float]:
-    """Microseconds a request by stage, measured in a separate pass after the run."""
+def _time_stages(pipeline: "Pipeline", requests: Iterator[list[Any]]) -> dict[str, float]:
+    """Measure the microseconds that a request spends in each stage, in a separate pass."""
     from shared_core.toolkit.pipelines import run_stages
 
     seconds: defaultdict[str, float] = defaultdict(float)
@@ -76,20 +78,23 @@ def _stages(pipeline: "Pipeline", requests: Iterator[list[Any]]) -> dict[str, fl
         run_stages(pipeline, batch := pipeline.parser.many(next(requests)))
         for row in range(len(batch)):
             pipeline.reporter.decision(batch, row, "", row)
-        parsed, ruled, scored, decided = batch.timestamps
-        seconds["parse"] += parsed - start
-        seconds["rules"] += ruled - parsed
-        seconds["cache"] += scored - ruled - batch.model_seconds
+        parse_end, rules_end, scoring_end, arbiter_end = batch.timestamps
+        seconds["parse"] += parse_end - start
+        seconds["rules"] += rules_end - parse_end
+        seconds["cache"] += scoring_end - rules_end - batch.model_seconds
         seconds["model"] += batch.model_seconds
-        seconds["arbiter"] += decided - scored
-        seconds["decisions"] += time.perf_counter() - decided
+        seconds["arbiter"] += arbiter_end - scoring_end
+        seconds["decisions"] += time.perf_counter() - arbiter_end
         count += 1
     return {stage: 1e6 * total / count for stage, total in seconds.items()}
 
 
-def on_server(client: AsyncClient, load: Load) -> dict[str, Any]:
-    """Requests are encoded beforehand, and ask only for `action`: the client should do little."""
-    encoded = [calls.request(client._model, own, ["action"]) for own in load.requests]
+def on_server(client: AsyncClient, load: LoadPlan) -> dict[str, Any]:
+    """Run the load against a server, and return the report.
+
+    Requests are encoded in advance and ask only for `action`, so the client adds little overhead.
+    """
+    encoded = [calls.request(client._model, records, ["action"]) for records in load.requests]
     requests = itertools.cycle(encoded)
 
     async def send(_: int) -> None:
@@ -97,7 +102,8 @@ def on_server(client: AsyncClient, load: Load) -> dict[str, Any]:
 
     async def run() -> load_generator.Tally:
         async with client:
-            with contextlib.suppress(InvalidInput, RuleConflict):  # anything else would fail all
+            # Any other error would affect every request, so stop before the run.
+            with contextlib.suppress(InvalidInput, RuleConflict):
                 await send(0)
             if load.times is None:
                 await load_generator.flat_out_async(send, load.concurrency, load.warm_up)

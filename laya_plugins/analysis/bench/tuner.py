@@ -1,4 +1,4 @@
-"""Trying rungs, threads and batch sizes, for the most records a second within a latency."""
+"""Finding the rung, thread count and batch size with the best throughput within a p99 limit."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -21,15 +21,15 @@ from shared_core.toolkit.pipelines import (
 )
 
 BATCH_ROWS = (1, 8, 32, 128, 256, 1024)
-AS_GOOD = 0.95
-"""Within this of the best, the simpler choice wins: the difference may be chance."""
+NEAR_BEST_SHARE = 0.95
+"""A simpler choice wins if it reaches this share of the best throughput: the gap may be noise."""
 
 
 def untuned(bundle: Path, settings: Settings) -> Pipeline:
-    """With no cache, and with every setting given that a profile could."""
-    given = {"rungs": settings.rungs or RUNGS, "threads": threads_for(settings)}
+    """Load a bundle with no cache, and with settings that override any hardware profile."""
+    overrides = {"rungs": settings.rungs or RUNGS, "threads": threads_for(settings)}
     pipeline = build_pipeline(
-        bundle, SharedResources.offline(replace(settings, **given, batch_rows=max(BATCH_ROWS)))
+        bundle, SharedResources.offline(replace(settings, **overrides, batch_rows=max(BATCH_ROWS)))
     )
     return pipeline.without_cache()
 
@@ -42,28 +42,42 @@ def trials(
     p99_ms: float,
     seconds: float,
 ) -> Iterator[Trial]:
-    most = threads_for(settings)
-    for rung, threads in itertools.product(rungs, sorted({min(2**n, most) for n in range(9)})):
+    """Time each combination of rung, thread count and batch size, for `seconds` each.
+
+    Larger batches are skipped once the median latency is above `p99_ms`.
+    """
+    max_threads = threads_for(settings)
+    for rung, threads in itertools.product(
+        rungs, sorted({min(2**n, max_threads) for n in range(9)})
+    ):
         pipeline = untuned(bundle, replace(settings, rungs=(rung,), threads=threads))
         for size in BATCH_ROWS:
             starts = range(0, max(len(records), 4 * size), size)
-            batches = [[records[(at + n) % len(records)] for n in range(size)] for at in starts]
+            batches = [
+                [records[(start + n) % len(records)] for n in range(size)] for start in starts
+            ]
 
-            def send(number: int, own: Pipeline = pipeline, batches: Any = batches) -> None:
-                run_stages(own, own.parser.many(batches[number % len(batches)]))
+            def send(
+                number: int, trial_pipeline: Pipeline = pipeline, batches: Any = batches
+            ) -> None:
+                run_stages(
+                    trial_pipeline, trial_pipeline.parser.many(batches[number % len(batches)])
+                )
 
             send(-1)
-            tally = load_generator.flat_out(send, 1, seconds)
+            tally = load_generator.run_closed_loop(send, 1, seconds)
             p50, p99 = (1e3 * np.quantile(tally.latencies, (0.5, 0.99))).tolist()
             yield Trial(rung, threads, size, p50, p99, size * len(tally.latencies) / tally.seconds)
             if p50 > p99_ms:
                 break
 
 
-def choose(tried: Sequence[Trial], p99_ms: float) -> Trial:
-    """The quickest, if none is within the latency."""
-    if not (within := [trial for trial in tried if trial.p99_ms <= p99_ms]):
-        return min(tried, key=lambda trial: trial.p99_ms)
+def choose(results: Sequence[Trial], p99_ms: float) -> Trial:
+    """Return the highest-throughput trial within `p99_ms`, or else the one with the lowest p99."""
+    if not (within := [trial for trial in results if trial.p99_ms <= p99_ms]):
+        return min(results, key=lambda trial: trial.p99_ms)
     best = max(trial.records_a_second for trial in within)
-    good = (trial for trial in within if trial.records_a_second >= AS_GOOD * best)
-    return min(good, key=lambda trial: (RUNGS.index(trial.rung), trial.threads, trial.batch_rows))
+    near_best = (trial for trial in within if trial.records_a_second >= NEAR_BEST_SHARE * best)
+    return min(
+        near_best, key=lambda trial: (RUNGS.index(trial.rung), trial.threads, trial.batch_rows)
+    )

@@ -1,4 +1,4 @@
-"""The checks of `laya-plugins check`. Each gives `Finding`s."""
+"""The checks that `laya-plugins check` runs. Each one reports its results as `Finding`s."""
 
 from typing import Literal, NamedTuple
 

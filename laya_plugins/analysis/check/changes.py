@@ -1,4 +1,4 @@
-"""Which decisions a new bundle changes, and what changed them."""
+"""Finding the decisions that a new bundle changes, and the cause of each change."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -16,24 +16,33 @@ LINES_SHOWN = 5
 
 
 def changes(old: Pipeline, new: Pipeline, chunks: Iterable[list[Row]]) -> dict[str, Any]:
-    """Each record is also decided by the new rules and gates on the old model's scores."""
+    """Count the decisions that differ between two bundles, by old answer, new answer and cause.
+
+    To tell a change of rules from a change of model, each record is also decided by the new rules
+    and gates using the old model's scores.
+    """
     counts: Counter[tuple[str, str, str]] = Counter()
     lines: dict[tuple[str, str, str], list[int]] = {}
     total = 0
     for chunk in chunks:
         records = records_of(chunk)
-        (before, was_valid), (after, is_valid) = (_decide(own, records) for own in (old, new))
-        between = _with_old_scores(old, new, records) or before
-        for at, row in enumerate(chunk):
-            if not _differ(before[at], after[at]):
+        (before, was_valid), (after, is_valid) = (
+            _decide(pipeline, records) for pipeline in (old, new)
+        )
+        with_old_scores = _with_old_scores(old, new, records) or before
+        for index, row in enumerate(chunk):
+            if not _differ(before[index], after[index]):
                 continue
-            by_rules, by_model = _differ(before[at], between[at]), _differ(between[at], after[at])
+            by_rules, by_model = (
+                _differ(before[index], with_old_scores[index]),
+                _differ(with_old_scores[index], after[index]),
+            )
             cause = "both" if by_rules and by_model else "rules" if by_rules else "model"
-            cause = cause if was_valid[at] == is_valid[at] else "schema"
-            key = _name(before[at]), _name(after[at]), cause
+            cause = cause if was_valid[index] == is_valid[index] else "schema"
+            key = _answer_text(before[index]), _answer_text(after[index]), cause
             counts[key] += 1
-            if len(own := lines.setdefault(key, [])) < LINES_SHOWN:
-                own.append(row.line)
+            if len(first_lines := lines.setdefault(key, [])) < LINES_SHOWN:
+                first_lines.append(row.line)
         total += len(chunk)
     return {
         "records": total,
@@ -47,7 +56,7 @@ def changes(old: Pipeline, new: Pipeline, chunks: Iterable[list[Row]]) -> dict[s
     }
 
 
-def _name(decision: Decision) -> str:
+def _answer_text(decision: Decision) -> str:
     if decision.error:
         return decision.error.split()[0]
     names = dict.fromkeys(filter(None, [decision.action, *(decision.labels or ())]))
@@ -55,7 +64,7 @@ def _name(decision: Decision) -> str:
 
 
 def _differ(old: Decision, new: Decision) -> bool:
-    return _name(old) != _name(new) or differ(old, new)
+    return _answer_text(old) != _answer_text(new) or differ(old, new)
 
 
 def _answers(pipeline: Pipeline, batch: Batch) -> list[Decision]:
@@ -70,13 +79,14 @@ def _decide(pipeline: Pipeline, records: list[Any]) -> tuple[list[Decision], lis
 
 
 def _with_old_scores(old: Pipeline, new: Pipeline, records: list[Any]) -> list[Decision] | None:
-    """`None` if the two models' outputs are not the same things."""
-    ours, theirs = old.manifest.model, new.manifest.model
-    if (ours.kind, set(ours.classes)) != (theirs.kind, set(theirs.classes)):
+    """Decide with the new rules and old scores. Returns `None` if the models' outputs differ."""
+    old_model, new_model = old.manifest.model, new.manifest.model
+    if (old_model.kind, set(old_model.classes)) != (new_model.kind, set(new_model.classes)):
         return None
     scored, batch = old.parser.many(records), new.parser.many(records)
     old.ladder.score(scored, np.flatnonzero(scored.outcome["state"] != INVALID))
-    scores = scored.scores[:, list(map(ours.classes.index, theirs.classes))]
-    # The windows see these records a second time, as retries, and so give the same totals.
+    scores = scored.scores[:, list(map(old_model.classes.index, new_model.classes))]
+    # The windows have seen these records already. They treat them as retries, so the totals stay
+    # the same.
     run_stages(new.replace(cache=KnownScores(scores, scored.outcome["state"] == MODEL)), batch)
     return _answers(new, batch)

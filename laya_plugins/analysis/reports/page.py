@@ -1,4 +1,4 @@
-"""One self-contained HTML page of text, tables and plots. Whatever is put in stays text."""
+"""A self-contained HTML page of text, tables and plots. All text is HTML-escaped."""
 
 import contextlib
 import io
@@ -47,9 +47,12 @@ class Page:
         self._parts.append(f"<h2>{escape(text)}</h2>")
 
     def text(self, text: str, lead: bool = False) -> None:
+        """Add a paragraph. With `lead`, it is highlighted as the page's main result."""
         self._parts.append(f'<p class="{"lead" if lead else ""}">{escape(text)}</p>')
 
     def table(self, rows: Sequence[Mapping[str, str]]) -> None:
+        """Add a table whose headers are the first row's keys."""
+
         def line(tag: str, cells: Any) -> str:
             return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
 
@@ -60,7 +63,7 @@ class Page:
 
     @contextlib.contextmanager
     def plots(self, count: int = 1, height: float = 3.0) -> Iterator[Any]:
-        """A row of Matplotlib axes to draw on."""
+        """Yield a row of `count` Matplotlib axes, and add the figure to the page afterwards."""
         import matplotlib
         from matplotlib.figure import Figure
 
@@ -68,8 +71,8 @@ class Page:
             warnings.filterwarnings("ignore", "Glyph .* missing")
             figure = Figure((9, height), layout="constrained")
             yield figure.subplots(1, count, squeeze=False)[0]
-            blank = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-            figure.savefig(svg := io.StringIO(), format="svg", metadata=blank)
+            no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+            figure.savefig(svg := io.StringIO(), format="svg", metadata=no_metadata)
         self._parts.append(svg.getvalue()[svg.getvalue().index("<svg") :])
 
     def write(self, path: Path) -> None:

@@ -1,1 +1,1 @@
-"""Looking at a bundle's rules: as the graph that they compile to, and against examples."""
+"""Inspecting a bundle's rules: drawing their compiled graph, and testing them on examples."""

@@ -1,4 +1,4 @@
-"""Trying a bundle on records whose actions are known, and seeing which rules they reach."""
+"""Testing a bundle on records with expected actions, and measuring its rule coverage."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -16,29 +16,38 @@ from shared_core.toolkit.rules import unpack
 
 
 def run(pipeline: Pipeline, rows: Iterator[Row], column: str) -> dict[str, Any]:
+    """Compare each row's action with the one in `column`, and return the report of `rules test`."""
     policy = pipeline.policy
     names = [rule.name for rule in policy.rules if rule.name]
-    rules, gates = np.zeros(len(names), np.int64), np.zeros(len(policy.gates), np.int64)
+    rule_counts, gate_counts = np.zeros(len(names), np.int64), np.zeros(len(policy.gates), np.int64)
     failures, total = [], 0
-    known = {*map(fold, [*pipeline.manifest.all_actions, "none", "InvalidInput", "RuleConflict"])}
+    valid_answers = {
+        *map(fold, [*pipeline.manifest.all_actions, "none", "InvalidInput", "RuleConflict"])
+    }
     for chunk in chunks(rows):
         run_stages(pipeline, batch := pipeline.parser.records(records_of(chunk)))
         is_valid = batch.outcome["state"] != INVALID
-        for counts, bits in ((rules, batch.matched), (gates, batch.gates)):
+        for counts, bits in ((rule_counts, batch.matched), (gate_counts, batch.gates)):
             counts += unpack(bits)[is_valid, : len(counts)].sum(axis=0)
-        for at, row in enumerate(chunk):
-            decision = pipeline.reporter.decision(batch, at, "", at)
-            given = row.record.get(column) if isinstance(row.record, dict) else None
-            expected = "" if scalars.is_missing(given) else str(given).strip()
+        for row_index, row in enumerate(chunk):
+            decision = pipeline.reporter.decision(batch, row_index, "", row_index)
+            cell = row.record.get(column) if isinstance(row.record, dict) else None
+            expected = "" if scalars.is_missing(cell) else str(cell).strip()
             if row.problem or fold(expected) != fold(_answer(decision)):
-                why = row.problem or (decision.error or "").partition(": ")[2] or _why(decision)
-                if expected and decision.action and fold(expected) not in known:
-                    why = f"it is not an action; {suggest(expected, pipeline.manifest.all_actions)}"
+                reason = (
+                    row.problem
+                    or (decision.error or "").partition(": ")[2]
+                    or _describe_source(decision)
+                )
+                if expected and decision.action and fold(expected) not in valid_answers:
+                    reason = (
+                        f"it is not an action; {suggest(expected, pipeline.manifest.all_actions)}"
+                    )
                 failure = {"expected": expected or f"(no {column!r})", "got": _answer(decision)}
-                failures.append({"line": row.line, **failure, "why": why})
+                failures.append({"line": row.line, **failure, "why": reason})
         total += len(chunk)
-    names += [f"gate[{index}]" for index in range(len(gates))]
-    matches = dict(zip(names, [*rules.tolist(), *gates.tolist()], strict=True))
+    names += [f"gate[{index}]" for index in range(len(gate_counts))]
+    matches = dict(zip(names, [*rule_counts.tolist(), *gate_counts.tolist()], strict=True))
     return {
         "examples": total,
         "failed": len(failures),
@@ -52,10 +61,10 @@ def run(pipeline: Pipeline, rows: Iterator[Row], column: str) -> dict[str, Any]:
 
 
 def _answer(decision: Decision) -> str:
-    """An action, "none", or the name of an error."""
+    """Return the decision's action, "none" if it has none, or the name of its error."""
     return decision.error[1:].partition("]")[0] if decision.error else decision.action or "none"
 
 
-def _why(decision: Decision) -> str:
+def _describe_source(decision: Decision) -> str:
     source = "a gate" if decision.gated else f"the {decision.source}"
     return f"from {source}; matched: {', '.join(decision.rules) or 'no rule'}"

@@ -1,4 +1,4 @@
-"""The compiled AND-OR graph, in Graphviz's language. What rules share is drawn once."""
+"""Drawing the rules' compiled AND-OR graph in Graphviz DOT. A shared test is drawn once."""
 
 import shutil
 import subprocess
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from laya_plugins.analysis.rules.labels import Labels
+from laya_plugins.analysis.rules.labels import NodeLabels
 from laya_plugins.errors import UsageError
 from shared_core.toolkit.batches import INVALID, MODEL, SIMILAR, Batch
 from shared_core.toolkit.pipelines import Pipeline
@@ -26,7 +26,7 @@ _HEAD = """digraph rules {
   node [fontname="sans-serif" fontsize=11 style=filled fillcolor=white color="#8794a3"]
   edge [fontname="sans-serif" fontsize=9 color="#8794a3" arrowsize=0.6]
 """
-_LIT = 'color="#1f63b0"'
+_HIGHLIGHT = 'color="#1f63b0"'
 _TEST, _JOIN = 'shape=box style="filled,rounded"', "shape=circle margin=0.02 fontsize=9"
 _RULE, _GATE = "shape=box penwidth=2", "shape=hexagon penwidth=2"
 
@@ -39,13 +39,15 @@ class _Node(NamedTuple):
 
 
 class DotGraph:
+    """The graph of a bundle's rules and gates, with optional counts of the records that matched."""
+
     def __init__(self, pipeline: Pipeline) -> None:
         policy, compiler = pipeline.policy, pipeline.policy.new_compiler()
         rules = [rule for rule in policy.rules if rule.name]
         conditions = compiler.rules(rules)
         names = list(compiler.names.values())
         conditions += compiler.gates(policy.gates, pipeline.manifest.model)
-        self._labels = Labels([*names, *compiler.names.values()], policy.lists)
+        self._labels = NodeLabels([*names, *compiler.names.values()], policy.lists)
         titles = [rule.name for rule in rules] + [f"gate[{n}]" for n in range(len(policy.gates))]
         self._titles = {
             condition: (f"{title}\n{formatter.effects(rule)}", _RULE if rule.name else _GATE)
@@ -54,33 +56,34 @@ class DotGraph:
             )
         }
         self._nodes: list[_Node] = []
-        self._numbers: dict[Hashable, int] = {}
-        for condition in sorted(conditions[: len(rules)], key=lambda own: own.stage):
-            self._condition(condition)
-        self._first_of_gates = len(self._nodes)
+        self._node_ids: dict[Hashable, int] = {}
+        for condition in sorted(conditions[: len(rules)], key=lambda condition: condition.stage):
+            self._add_condition(condition)
+        self._first_gate_node = len(self._nodes)
         for condition in conditions[len(rules) :]:
-            self._condition(condition)
+            self._add_condition(condition)
         self._counts = np.zeros(len(self._nodes), np.int64)
         self.records = 0
 
     def count(self, batches: Iterable[Batch]) -> None:
-        """Note which nodes hold for these decided records. Gates see only the scored."""
+        """Count the decided records that satisfy each node. Gates count only scored records."""
         program = RuleProgram([Condition(node.condition.terms) for node in self._nodes])
         for batch in batches:
             state = batch.outcome["state"]
             holds = program.holds(batch)[:, : len(self._nodes)]
-            holds[(state < MODEL) | (state > SIMILAR), self._first_of_gates :] = False
+            holds[(state < MODEL) | (state > SIMILAR), self._first_gate_node :] = False
             self._counts += holds[state != INVALID].sum(axis=0)
             self.records += int((state != INVALID).sum())
 
     def dot(self) -> str:
+        """Return the DOT source, with the nodes that matched a counted record highlighted."""
         lines = [_HEAD]
         for number, node in enumerate(self._nodes):
             label, count = node.label, self._counts[number]
             if self.records > 1 and node.style in (_RULE, _GATE):
                 label += f"\n{count:,} of {self.records:,} records"
-            lit = f' {_LIT} fillcolor="#dcebfb"' if count else ""
-            lines.append(f"  n{number} [label={_quoted(label)} {node.style}{lit}]\n")
+            highlight = f' {_HIGHLIGHT} fillcolor="#dcebfb"' if count else ""
+            lines.append(f"  n{number} [label={_quoted(label)} {node.style}{highlight}]\n")
             lines += [
                 f"  n{source} -> n{number} [{self._edge(source)}]\n" for source in node.sources
             ]
@@ -91,18 +94,18 @@ class DotGraph:
             return "style=dashed" if self.records else ""
         share = self._counts[source] / self.records
         weight = f'label="{share:.1%}" penwidth={1 + 4 * share:.2f}'
-        return f"{_LIT} {weight if self.records > 1 else 'penwidth=2.5'}"
+        return f"{_HIGHLIGHT} {weight if self.records > 1 else 'penwidth=2.5'}"
 
     def _add(self, key: Hashable, node: _Node) -> int:
-        if key not in self._numbers:
-            self._numbers[key] = len(self._nodes)
+        if key not in self._node_ids:
+            self._node_ids[key] = len(self._nodes)
             self._nodes.append(node)
-        return self._numbers[key]
+        return self._node_ids[key]
 
-    def _condition(self, condition: Condition) -> int:
-        if condition in self._numbers:
-            return self._numbers[condition]
-        sources = tuple(map(self._term, condition.terms))
+    def _add_condition(self, condition: Condition) -> int:
+        if condition in self._node_ids:
+            return self._node_ids[condition]
+        sources = tuple(map(self._add_term, condition.terms))
         if len(sources) != 1:
             node = _Node("OR" if sources else "never", _JOIN, condition, sources)
             sources = (self._add(frozenset(sources), node),)
@@ -110,19 +113,19 @@ class DotGraph:
             return sources[0]
         return self._add(condition, _Node(*self._titles[condition], condition, sources))
 
-    def _term(self, term: Term) -> int:
-        sources = tuple(self._test(*test) for test in term.items())
+    def _add_term(self, term: Term) -> int:
+        sources = tuple(self._add_test(*test) for test in term.items())
         if len(sources) == 1:
             return sources[0]
         node = _Node("AND" if sources else "always", _JOIN, Condition([term]), sources)
         return self._add(("AND", frozenset(sources)), node)
 
-    def _test(self, operand: Operand, region: Region) -> int:
-        if (operand, region) in self._numbers:
-            return self._numbers[operand, region]
-        sources = tuple(dict.fromkeys(map(self._condition, _setters(operand))))
+    def _add_test(self, operand: Operand, region: Region) -> int:
+        if (operand, region) in self._node_ids:
+            return self._node_ids[operand, region]
+        sources = tuple(dict.fromkeys(map(self._add_condition, _setters(operand))))
         if operand.op == kernels.PICK and not self._labels.is_named(operand):
-            return sources[0]  # a part of a condition, which is worked out first
+            return sources[0]  # a subcondition that is evaluated in an earlier stage
         label = self._labels.test(operand, region)
         return self._add(
             (operand, region), _Node(label, _TEST, Condition([{operand: region}]), sources)
@@ -130,13 +133,14 @@ class DotGraph:
 
 
 def _setters(operand: Operand) -> list[Condition]:
+    """Return the conditions that determine an operand's value, such as those of `set` rules."""
     if operand.op == kernels.PICK:
         return [condition for condition, _ in operand.args]
-    return [own for arg in operand.args if isinstance(arg, Operand) for own in _setters(arg)]
+    return [setter for arg in operand.args if isinstance(arg, Operand) for setter in _setters(arg)]
 
 
 def _quoted(label: str) -> str:
-    """Graphviz reads both backslashes and HTML entities in a label."""
+    """Shorten and quote a label. Graphviz interprets both backslashes and HTML entities in it."""
     lines = (line if len(line) <= 120 else f"{line[:117]}..." for line in label.split("\n"))
     text = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in "\n".join(lines))
     for special, escape in (("\\", "\\\\"), ('"', '\\"'), ("&", "&amp;"), ("\n", "\\n")):
@@ -145,9 +149,10 @@ def _quoted(label: str) -> str:
 
 
 def as_svg(dot: str) -> bytes:
+    """Render DOT source as SVG. Raises `UsageError` if Graphviz is missing or fails."""
     if not shutil.which("dot"):
         raise UsageError("SVG needs Graphviz's `dot` on PATH; install it, or write a .dot file")
-    drawn = subprocess.run(["dot", "-Tsvg"], input=dot.encode(), capture_output=True)
-    if drawn.returncode:
-        raise UsageError(f"Graphviz failed: {drawn.stderr.decode(errors='replace')[-500:]}")
-    return drawn.stdout
+    process = subprocess.run(["dot", "-Tsvg"], input=dot.encode(), capture_output=True)
+    if process.returncode:
+        raise UsageError(f"Graphviz failed: {process.stderr.decode(errors='replace')[-500:]}")
+    return process.stdout

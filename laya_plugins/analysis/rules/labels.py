@@ -1,24 +1,29 @@
-"""Words for the compiled graph's tests, each of which is "this operand is in that region"."""
+"""Turning the compiled graph's tests back into rule syntax, to label the nodes of a drawing.
+
+Each compiled test has the form "this operand's value is in that region".
+"""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from shared_core.toolkit.rules import INF, Lists, Operand, Region, Value, formatter, kernels, probes
 
-MOST_LISTED = 6
+MAX_LISTED = 6
 _SIGNS = {kernels.ADD: "+", kernels.SUBTRACT: "-", kernels.MULTIPLY: "*", kernels.DIVIDE: "/"}
 _ORDERS = {(-1,): "<", (0,): "==", (1,): ">", (-1, 0): "<=", (0, 1): ">=", (-1, 1): "!="}
 
 
-class Labels:
+class NodeLabels:
     def __init__(self, values: Iterable[Value], lists: Lists) -> None:
         self._values = {value.operand: value for value in values}
         self._lists = lists
 
     def is_named(self, operand: Operand) -> bool:
+        """Return whether the operand is a value that rules refer to by name."""
         return operand in self._values
 
     def operand(self, operand: Operand, nested: bool = False) -> str:
+        """Return an operand in rule syntax. If it is `nested`, arithmetic gets parentheses."""
         if operand in self._values:
             return formatter.name(self._values[operand].label)
         if operand.op == kernels.CONSTANT:
@@ -29,12 +34,13 @@ class Labels:
         return self.operand(operand.args[1]) if operand.op == kernels.PROBE else "this"
 
     def test(self, operand: Operand, region: Region) -> str:
-        present = self._present(operand, region) if (region & operand.domain).edges else ""
+        """Return the test "`operand` is in `region`" in rule syntax."""
+        present = self._test_if_present(operand, region) if (region & operand.domain).edges else ""
         if not (region.missing and operand.domain.missing):
             return present
         return f"{present}, or missing" if present else f"missing({self.operand(operand)})"
 
-    def _present(self, operand: Operand, region: Region) -> str:
+    def _test_if_present(self, operand: Operand, region: Region) -> str:
         name, value = self.operand(operand), self._values.get(operand)
         if region.edges == (-INF,):
             return f"!missing({name})"
@@ -49,8 +55,12 @@ class Labels:
             )
         if value and value.type == "string":
             listed = map(str, value.field.listed) if value.field else ()
-            return _among(name, value.codes or {own: at for at, own in enumerate(listed)}, region)
-        return _intervals(name, region)
+            return _category_test(
+                name,
+                value.codes or {category: code for code, category in enumerate(listed)},
+                region,
+            )
+        return _number_test(name, region)
 
     def _probe(
         self,
@@ -59,22 +69,26 @@ class Labels:
         region: Region,
     ) -> str:
         if isinstance(probe, probes.Codes):
-            return _among(name, {own.strip(): at for own, at in probe.codes.items()}, region)
+            return _category_test(
+                name, {string.strip(): code for string, code in probe.codes.items()}, region
+            )
         if isinstance(probe, probes.Member):
             text = f"{name} in @{self._lists.name_of(probe.keys)}"
         elif isinstance(probe, probes.Same):
             text = f"{name} == {formatter.name(probe.other.name)}"
         else:
-            one = min(probe.needles)
-            verb = {probes.START: "starts_with"}.get(one[0], "contains")
-            needles = sorted(own.strip(probes.START + probes.END) for own in probe.needles)
-            text = f"{name} {'ends_with' if one[-1] == probes.END else verb} {_list(needles)}"
+            first_needle = min(probe.needles)
+            verb = {probes.START: "starts_with"}.get(first_needle[0], "contains")
+            needles = sorted(string.strip(probes.START + probes.END) for string in probe.needles)
+            text = (
+                f"{name} {'ends_with' if first_needle[-1] == probes.END else verb} {_list(needles)}"
+            )
         return text if 1 in region else f"!({text})"
 
 
 def _list(items: Sequence[str | float]) -> str:
-    shown = ", ".join(map(formatter.constant, items[:MOST_LISTED]))
-    more = f", and {len(items) - MOST_LISTED:,} more" if len(items) > MOST_LISTED else ""
+    shown = ", ".join(map(formatter.constant, items[:MAX_LISTED]))
+    more = f", and {len(items) - MAX_LISTED:,} more" if len(items) > MAX_LISTED else ""
     return shown if len(items) == 1 else f"[{shown}{more}]"
 
 
@@ -83,23 +97,23 @@ def _membership(name: str, items: Sequence[str | float], is_outside: bool) -> st
     return f"{name} {words[is_outside]} {_list(items)}"
 
 
-def _among(name: str, codes: Mapping[str, int], region: Region) -> str:
-    """The code -1 stands for every value that has none."""
+def _category_test(name: str, codes: Mapping[str, int], region: Region) -> str:
+    """Describe a test on a category. The code -1 stands for every value that is not in `codes`."""
     is_outside = -1 in region
     return _membership(
         name, [k for k, c in codes.items() if (c in region) != is_outside], is_outside
     )
 
 
-def _intervals(name: str, region: Region) -> str:
-    def pairs(own: Region) -> list[tuple[float, float]]:
-        return list(zip(own.edges[::2], [*own.edges[1::2], INF], strict=False))
+def _number_test(name: str, region: Region) -> str:
+    def pairs(part: Region) -> list[tuple[float, float]]:
+        return list(zip(part.edges[::2], [*part.edges[1::2], INF], strict=False))
 
-    for is_outside, own in enumerate((region, region.opposite())):
-        if all(high == math.nextafter(low, INF) for low, high in pairs(own)):
-            return _membership(name, [low for low, _ in pairs(own)], bool(is_outside))
+    for is_outside, part in enumerate((region, region.opposite())):
+        if all(high == math.nextafter(low, INF) for low, high in pairs(part)):
+            return _membership(name, [low for low, _ in pairs(part)], bool(is_outside))
     parts = []
-    for low, high in pairs(region)[:MOST_LISTED]:
+    for low, high in pairs(region)[:MAX_LISTED]:
         (start, is_past), (end, is_upto) = _as_written(low), _as_written(high)
         if high == INF:
             parts.append(f"{name} {'>' if is_past else '>='} {start}")
@@ -110,7 +124,7 @@ def _intervals(name: str, region: Region) -> str:
 
 
 def _as_written(edge: float) -> tuple[str, bool]:
-    """The number behind an edge, and whether the edge is just past it."""
+    """Recover the number that the rule had, and whether `edge` is the next float above it."""
     before = math.nextafter(edge, -INF)
     is_past = len(repr(before)) < len(repr(edge))
     return formatter.constant(before if is_past else edge), is_past

@@ -1,1 +1,1 @@
-"""Training a decision model: an offline tool, whose result is an ordinary bundle."""
+"""Offline training of a small neural network, which is written as an ordinary bundle."""

@@ -1,4 +1,4 @@
-"""The shape of a network, and how it is trained. Both are checked once, here."""
+"""The network's architecture and the training options, with their validation."""
 
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -8,7 +8,7 @@ from msgspec import Meta
 from laya_plugins.errors import UsageError
 
 Head = Literal["classes", "score", "continuous"]
-Chosen = TypeVar("Chosen", bound=msgspec.Struct)
+ConfigT = TypeVar("Chosen", bound=msgspec.Struct)
 
 
 class NetworkConfig(msgspec.Struct, frozen=True, kw_only=True):
@@ -32,11 +32,11 @@ class TrainingConfig(msgspec.Struct, frozen=True, kw_only=True):
     seed: Annotated[int, Meta(ge=0, le=2**32)] = 0
 
 
-def chosen(base: Chosen, **given: Any) -> Chosen:
-    """With the values that are not `None`."""
-    values = msgspec.structs.asdict(base) | {k: v for k, v in given.items() if v is not None}
+def with_overrides(base: ConfigT, **overrides: Any) -> ConfigT:
+    """Return `base` with the overrides that are not `None`. An invalid one raises `UsageError`."""
+    values = msgspec.structs.asdict(base) | {k: v for k, v in overrides.items() if v is not None}
     try:
         return msgspec.convert(values, type(base))
     except msgspec.ValidationError as error:
-        what, _, name = str(error).rstrip("`").partition(" - at `$.")
-        raise UsageError(f"{name}: {what}" if name else what) from None
+        reason, _, name = str(error).rstrip("`").partition(" - at `$.")
+        raise UsageError(f"{name}: {reason}" if name else reason) from None

@@ -1,4 +1,4 @@
-"""Choosing a table's features, and warning of those that would mislead the model."""
+"""Choosing features from a table's columns, and warning about those that would mislead a model."""
 
 import logging
 from collections import Counter
@@ -17,38 +17,47 @@ from shared_core.toolkit.records import fold, scalars
 
 log = logging.getLogger("laya_plugins")
 
-MOST_VALUES = 200
-MOST_STRAY_WORDS = 5
-"""Such as "?" and "n/a", in a column of numbers. With more, it is one of codes."""
+MAX_CATEGORY_VALUES = 200
+MAX_STRAY_WORDS = 5
+"""A column of numbers may have this many distinct words, such as "?". With more, it holds codes."""
 LEAK_ROWS = 20_000
-LEAKED_SHARE = 0.01
-"""A column is suspect if, alone, it leaves less than this share of the error of guessing."""
+LEAK_ERROR_SHARE = 0.01
+"""A column is a likely leak if it alone cuts the error below this share of a constant guess's."""
 
-_LEFT_OUT = {
+_EXCLUSION_REASONS = {
     "id": "looks like an id",
     "time": "is a time; derive numbers from it, such as the hour, if it matters",
     "text": "is free text; give its embedding as a list, if it matters",
 }
 
 
-def choose(frame: pd.DataFrame, taken: Sequence[str], drop: Sequence[str]) -> list[InferredColumn]:
-    """The model's columns, and then those that only rules can read."""
+def choose(
+    frame: pd.DataFrame, target_columns: Sequence[str], drop: Sequence[str]
+) -> list[InferredColumn]:
+    """Infer the features, with the model's first and those that only rules can read after them.
+
+    `target_columns` and `drop` are left out. Raises `UsageError` if a column mixes numbers with
+    other values, or if none is left for the model.
+    """
     for name in set(drop) - set(frame):
         raise UsageError(f"there is no column {name!r} to drop; {suggest(name, frame.columns)}")
-    columns = [infer(name, frame[name]) for name in frame if name not in (*taken, *drop)]
+    columns = [infer(name, frame[name]) for name in frame if name not in (*target_columns, *drop)]
     for column in columns:
         cells = frame[column.name][~frame[column.name].map(scalars.is_missing)]
         _check_is_one_type(column, cells)
-        if column.type == "number" and (_counts_rows(cells) or _names_entities(column, cells)):
+        if column.type == "number" and (_is_row_counter(cells) or _is_id_column(column, cells)):
             column.type = "id"
-        if column.type == "category" and _spells_numbers(cells):
+        if column.type == "category" and _are_numeric_strings(cells):
             log.warning(
-                "%r is read as a category; if it is a quantity, give plain numbers, and not %s",
+                "%r is read as a category; if it is a quantity, give plain numbers instead of "
+                "values like %s",
                 column.name,
                 show(cells.iloc[0]),
             )
-        if column.type in _LEFT_OUT:
-            log.warning("the model will not read %r, which %s", column.name, _LEFT_OUT[column.type])
+        if column.type in _EXCLUSION_REASONS:
+            log.warning(
+                "the model will not read %r, which %s", column.name, _EXCLUSION_REASONS[column.type]
+            )
         else:
             column.in_model = bool(len(cells))
             column.keys = _encoding(column, cells) if len(cells) else {}
@@ -68,30 +77,30 @@ def _check_is_one_type(column: InferredColumn, cells: pd.Series) -> None:
         )
     numbers = pd.to_numeric(cells.astype(object), errors="coerce").astype(float)
     is_number = np.isfinite(numbers)
-    has_few_words = cells[~is_number].nunique() <= MOST_STRAY_WORDS
-    least = (0.5 if has_few_words else 0.95) if numbers.nunique() > 20 else 0.99
-    is_mixed = least < is_number.mean() < 1 and (has_few_words or not cells.is_unique)
+    has_few_words = cells[~is_number].nunique() <= MAX_STRAY_WORDS
+    min_number_share = (0.5 if has_few_words else 0.95) if numbers.nunique() > 20 else 0.99
+    is_mixed = min_number_share < is_number.mean() < 1 and (has_few_words or not cells.is_unique)
     if column.type == "other" or is_mixed:
         row = cells.index[~is_number][0]
         cell = show(cells.astype(object)[row])
         raise UsageError(
             f"record {row + 1}: {column.name} is {cell}, where a finite number is "
-            "expected; mend it, or leave it empty"
+            "expected; fix it, or leave it empty"
         )
 
 
-def _spells_numbers(cells: pd.Series) -> bool:
-    """As strings, perhaps with a unit or a currency."""
-    like = cells.astype(str).str.fullmatch(r"\D{0,4}\d[\d., ]*\D{0,5}")
-    return bool(cells.nunique() > 20 and like.mean() > 0.9)
+def _are_numeric_strings(cells: pd.Series) -> bool:
+    """Return whether the cells are numbers written as strings, perhaps with a unit or currency."""
+    looks_numeric = cells.astype(str).str.fullmatch(r"\D{0,4}\d[\d., ]*\D{0,5}")
+    return bool(cells.nunique() > 20 and looks_numeric.mean() > 0.9)
 
 
-def _names_entities(column: InferredColumn, cells: pd.Series) -> bool:
-    return is_named_as_id(column.name) and cells.nunique() > MOST_VALUES
+def _is_id_column(column: InferredColumn, cells: pd.Series) -> bool:
+    return is_named_as_id(column.name) and cells.nunique() > MAX_CATEGORY_VALUES
 
 
-def _counts_rows(cells: pd.Series) -> bool:
-    """Whole numbers, none twice, that fill most of their range or come in order."""
+def _is_row_counter(cells: pd.Series) -> bool:
+    """Detect a row counter: unique integers that fill most of their range or are increasing."""
     numbers = cells.to_numpy(np.float64)
     is_dense = len(numbers) > 1 and np.ptp(numbers) < 2 * len(numbers)
     is_ordered = len(numbers) > 20 and bool((np.diff(numbers) > 0).all())
@@ -106,8 +115,10 @@ def _encoding(column: InferredColumn, cells: pd.Series) -> dict[str, Any]:
         return {"mean": float(middle), "std": float(f"{spread:.4g}")}
     if column.type == "category":
         counts = Counter(scalars.to_name(cell).strip() for cell in cells)
-        usual = {fold(name): name for name, _ in reversed(counts.most_common(MOST_VALUES))}
-        column.values = sorted(usual.values())
+        commonest_spelling = {
+            fold(name): name for name, _ in reversed(counts.most_common(MAX_CATEGORY_VALUES))
+        }
+        column.values = sorted(commonest_spelling.values())
         return {"encoding": "one-hot"}
     return {}
 
@@ -118,24 +129,26 @@ def warn_of_leaks(
     labels: NDArray[Any],
     random: np.random.Generator,
 ) -> None:
+    """Warn about each column from which a decision tree predicts the label almost perfectly."""
     rows = random.permutation(len(frame))[:LEAK_ROWS]
-    some, labels, are_classes = frame.iloc[rows], labels[rows], labels.dtype.kind == "i"
+    sample, labels, are_classes = frame.iloc[rows], labels[rows], labels.dtype.kind == "i"
     truth = labels[1::2]
 
     def error(guess: Any) -> float:
         return float(np.mean(guess != truth if are_classes else (guess - truth) ** 2))
 
-    guessing = error(np.bincount(labels).argmax() if are_classes else labels.mean())
-    for column in (own for own in columns if own.in_model and own.type != "vector"):
-        values = np.clip(column.numbers(some), -1e38, 1e38)
+    baseline_error = error(np.bincount(labels).argmax() if are_classes else labels.mean())
+    for column in (c for c in columns if c.in_model and c.type != "vector"):
+        values = np.clip(column.numbers(sample), -1e38, 1e38)
         tree = (DecisionTreeClassifier if are_classes else DecisionTreeRegressor)(
             max_leaf_nodes=256
         )
         if (
             error(tree.fit(values[::2], labels[::2]).predict(values[1::2]))
-            < LEAKED_SHARE * guessing
+            < LEAK_ERROR_SHARE * baseline_error
         ):
             log.warning(
-                "%r alone gives the label away; drop it, unless it is known before deciding",
+                "%r alone predicts the label almost perfectly, so it may be a leak; drop it, "
+                "unless it is known before the decision is made",
                 column.name,
             )

@@ -1,4 +1,4 @@
-"""Records as a network's inputs, through the very parser and encoder that will serve it."""
+"""Encoding records as network inputs, with the same parser and encoder that serving uses."""
 
 import itertools
 from collections.abc import Sequence
@@ -17,45 +17,53 @@ from shared_core.toolkit.batches import Shape
 from shared_core.toolkit.bundles import Folder, read_manifest
 from shared_core.toolkit.records import NumberEncoder, Parser, lay_out
 
-RAMPS_A_NUMBER = 8
-VECTOR_SPREADS = 4
+RAMPS_PER_NUMBER = 8
+VECTOR_RANGE_STDS = 4
 
 
 class NetworkInputs:
+    """Encodes records for the model features that a bundle's manifest declares."""
+
     def __init__(self, bundle: Path) -> None:
         folder, settings = Folder(bundle), Settings.resolve()
         self.manifest = read_manifest(folder)
-        read = [own for own in self.manifest.record_features if own.in_model]
-        self._fields = fields = lay_out(read, folder, settings)
+        model_features = [feature for feature in self.manifest.record_features if feature.in_model]
+        self._fields = fields = lay_out(model_features, folder, settings)
         self._parser = Parser(fields, Shape(fields[-1].slots.stop, 0, 0, 0, 0, 0, 0), settings)
         self._encode = NumberEncoder(self._fields, np.float32, {})
         self.width = self._encode.width
         self.categories = {field.name: field.listed for field in fields if field.listed}
 
-    def of(self, frame: pd.DataFrame, what: str) -> torch.Tensor:
+    def of(self, frame: pd.DataFrame, source: str) -> torch.Tensor:
+        """Encode `frame`. An invalid record raises `UsageError`, with `source` in the message."""
         batch = self._parser.many(frame)
         for row, problem in sorted(batch.problems.items())[:1]:
             more = f" ({len(batch.problems):,} are invalid)" * (len(batch.problems) > 1)
-            raise UsageError(f"{what}: record {frame.index[row] + 1}: {problem.text}{more}")
+            raise UsageError(f"{source}: record {frame.index[row] + 1}: {problem.text}{more}")
         return torch.from_numpy(self._encode(batch, np.arange(len(batch))))
 
     def examples(self) -> torch.Tensor:
+        """Return a few encoded synthetic records, as example inputs for the ONNX export."""
         return torch.from_numpy(self._encode(self._parser.examples(16), np.arange(16)))
 
     def ramps(self, encoded: torch.Tensor) -> Ramps:
-        """A number's are between its quantiles. A vector's element has one, across its values."""
+        """Build the network's first layer from the encoded training data.
+
+        A number gets one ramp between each pair of neighbouring quantiles. Each element of a vector
+        gets one ramp that spans its values.
+        """
         rows: list[tuple[int, float, float, float]] = []
         optional, first = [], 0
         for field in self._fields:
             columns = range(first, first := first + self._encode.widths[field.name])
             optional += [columns[0]] * field.may_be_missing
             for column in columns:
-                known = encoded[:, column][encoded[:, column].isfinite()].numpy()
-                edges, height = _edges(field.type, known if len(known) else np.zeros(1))
+                present = encoded[:, column][encoded[:, column].isfinite()].numpy()
+                edges, height = _edges(field.type, present if len(present) else np.zeros(1))
                 rows += [(column, a, 1 / (b - a), height) for a, b in itertools.pairwise(edges)]
-        places, starts, slopes, heights = map(torch.tensor, zip(*rows, strict=True))
+        column_indices, starts, slopes, heights = map(torch.tensor, zip(*rows, strict=True))
         return Ramps(
-            columns=places,
+            columns=column_indices,
             starts=starts.float(),
             slopes=slopes.float(),
             heights=heights.float(),
@@ -63,15 +71,19 @@ class NetworkInputs:
         )
 
 
-def _edges(kind: str, known: NDArray[Any]) -> tuple[Sequence[float], float]:
+def _edges(kind: str, present: NDArray[Any]) -> tuple[Sequence[float], float]:
     if kind == "vector":
-        reach = VECTOR_SPREADS * (float(known.std()) or 1.0)
-        return [float(known.mean()) - reach, float(known.mean()) + reach], VECTOR_SPREADS
-    edges = np.unique(known) if kind == "number" else np.array([0.0, 1.0])
-    if len(edges) > RAMPS_A_NUMBER + 1:
-        levels = np.linspace(0, 1, RAMPS_A_NUMBER + 1)
-        # Also those of its distinct values, or one that most records share would take every edge.
+        half_range = VECTOR_RANGE_STDS * (float(present.std()) or 1.0)
+        return [
+            float(present.mean()) - half_range,
+            float(present.mean()) + half_range,
+        ], VECTOR_RANGE_STDS
+    edges = np.unique(present) if kind == "number" else np.array([0.0, 1.0])
+    if len(edges) > RAMPS_PER_NUMBER + 1:
+        levels = np.linspace(0, 1, RAMPS_PER_NUMBER + 1)
+        # Add quantiles of the distinct values too. Otherwise, if most records had the same value,
+        # every edge would be at that value.
         tails = np.quantile(edges, levels[::2], method="nearest")
-        edges = np.union1d(np.quantile(known, levels, method="nearest"), tails)
+        edges = np.union1d(np.quantile(present, levels, method="nearest"), tails)
     edges = edges[np.append(True, np.diff(edges) > 1e-6)]
     return (edges.tolist() if len(edges) > 1 else [float(edges[0]), float(edges[0]) + 1]), 1.0

@@ -1,4 +1,4 @@
-"""The network: a router picks some experts once, and they refine the scores over some rounds."""
+"""A mixture-of-experts network. A router picks experts once, and they refine scores iteratively."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,16 +10,17 @@ from torch.nn import functional
 from laya_plugins.build.train.config import NetworkConfig
 
 DROPOUT = 0.1
-SOFTENING = 0.05
-"""Added under the experts' weights as they are normalised, so that those never jump."""
+WEIGHT_SMOOTHING = 0.05
+"""Added to the denominator when the experts' weights are normalised, to keep them continuous."""
 
 Experts = Callable[[Tensor], Tensor]
 
 
 class Ramps(nn.Module):
-    """Each output rises from 0 to 1 over one stretch of one input, and is 0 where that is missing.
+    """A piecewise-linear encoding. Each output rises linearly over one interval of one input.
 
-    With several to a number, one layer can draw any threshold, as a tree does.
+    The output is 0 if that input is missing. With several ramps for each number, one linear layer
+    can represent any threshold, as a tree does.
     """
 
     columns: Tensor
@@ -45,12 +46,14 @@ class Ramps(nn.Module):
 
 
 class Pass(NamedTuple):
-    rounds: list[Tensor]
-    """The raw scores after each."""
-    shares: Tensor
+    """The results of one forward pass."""
+
+    iteration_scores: list[Tensor]
+    """The raw scores after each iteration."""
+    router_probabilities: Tensor
     """`[rows, experts]`: the router's probabilities."""
     chosen: Tensor
-    """`[rows, top_k]`."""
+    """`[rows, top_k]`: the indices of the experts that the router chose."""
 
 
 class Network(nn.Module):
@@ -61,7 +64,8 @@ class Network(nn.Module):
         super().__init__()
         self.design, self.ramps = design, ramps
         width, experts, inner = design.width, design.num_experts, design.width // 2
-        dropout = nn.Dropout(DROPOUT * (design.head == "classes"))  # a variance would learn it
+        # Only classifiers use dropout, because a predicted variance would learn its noise.
+        dropout = nn.Dropout(DROPOUT * (design.head == "classes"))
         self.stem = nn.Sequential(nn.Linear(ramps.width, width), nn.ReLU(), dropout)
         self.router = nn.Linear(width, experts)
         self.feedback = nn.Linear(design.outputs, width, bias=False)
@@ -71,38 +75,46 @@ class Network(nn.Module):
         self.up = nn.Parameter(torch.randn(experts, inner, width) / width)
         self.head = nn.Linear(width, design.outputs)
         self.register_buffer("temperature", torch.ones(()))
-        self.register_buffer("target", torch.tensor([0.0, 1.0]))  # a label's mean and spread
+        self.register_buffer("target", torch.tensor([0.0, 1.0]))  # the label's mean and std
 
     def forward(self, inputs: Tensor) -> Tensor:
-        """As it is exported: only the chosen experts are worked out."""
-        return self.served(
-            self.run(inputs, self.design.router_top_k, self._chosen_alone).rounds[-1]
+        """The pass that is exported to ONNX. It computes only the chosen experts."""
+        return self.to_outputs(
+            self.run(inputs, self.design.router_top_k, self._sparse_experts).iteration_scores[-1]
         )
 
     def study(self, inputs: Tensor, top_k: int | None = None) -> Pass:
-        """The same sums by way of every expert, which is faster to train."""
-        return self.run(inputs, top_k or self.design.router_top_k, self._all_at_once)
+        """The pass for training. It computes every expert, which is faster, for the same result."""
+        return self.run(inputs, top_k or self.design.router_top_k, self._dense_experts)
 
     def run(self, inputs: Tensor, top_k: int, mix: Callable[[Tensor, Tensor], Experts]) -> Pass:
         state = self.stem(self.ramps(inputs))
-        shares = self.router(state).softmax(1)
-        # Weighed by its lead over the best that is left out, an expert counts for nothing at the
-        # point where it is swapped for another. So no rounding can move a score by a step.
+        router_probabilities = self.router(state).softmax(1)
+        # An expert's weight is its lead over the best expert that was not chosen. The weight is
+        # thus zero where one expert replaces another, so a rounding error cannot make a score jump.
         if top_k < self.design.num_experts:
-            best, chosen = shares.topk(top_k + 1, 1)
+            best, chosen = router_probabilities.topk(top_k + 1, 1)
             weights, chosen = best[:, :top_k] - best[:, top_k:], chosen[:, :top_k]
         else:
-            weights, chosen = shares.topk(top_k, 1)
-        experts = mix(chosen, weights / (weights.sum(1, keepdim=True) + SOFTENING))
-        rounds = [self.head(state)]
+            weights, chosen = router_probabilities.topk(top_k, 1)
+        experts = mix(chosen, weights / (weights.sum(1, keepdim=True) + WEIGHT_SMOOTHING))
+        iteration_scores = [self.head(state)]
         for _ in range(self.design.num_iterations):
-            last = rounds[-1].softmax(1) if self.design.head == "classes" else rounds[-1].tanh()
+            last = (
+                iteration_scores[-1].softmax(1)
+                if self.design.head == "classes"
+                else iteration_scores[-1].tanh()
+            )
             state = state + experts(self.norm(state + self.feedback(last)))
-            rounds.append(self.head(state))
-        return Pass(rounds[1:], shares, chosen)
+            iteration_scores.append(self.head(state))
+        return Pass(iteration_scores[1:], router_probabilities, chosen)
 
-    def served(self, raw: Tensor) -> Tensor:
-        """Calibrated logits; or a score; or a mean and a variance, in the label's units."""
+    def to_outputs(self, raw: Tensor) -> Tensor:
+        """Convert raw scores to the model's outputs.
+
+        Depending on the head, these are calibrated logits, or else a score or a mean and a variance
+        in the label's units.
+        """
         if self.design.head == "classes":
             return raw / self.temperature
         mean = raw[:, :1] * self.target[1] + self.target[0]
@@ -110,24 +122,25 @@ class Network(nn.Module):
             return mean
         return torch.cat([mean, variance(raw[:, 1:]) * self.temperature * self.target[1] ** 2], 1)
 
-    def _chosen_alone(self, chosen: Tensor, weights: Tensor) -> Experts:
+    def _sparse_experts(self, chosen: Tensor, weights: Tensor) -> Experts:
         down, bias, up = self.down[chosen], self.bias[chosen], self.up[chosen]
         weights = weights[:, :, None, None]
         return lambda x: (((x[:, None, None] @ down + bias).relu() * weights) @ up).sum((1, 2))
 
-    def _all_at_once(self, chosen: Tensor, weights: Tensor) -> Experts:
-        every = torch.zeros(len(chosen), len(self.down)).scatter(1, chosen, weights)
-        every = every.repeat_interleave(self.down.shape[2], 1)
+    def _dense_experts(self, chosen: Tensor, weights: Tensor) -> Experts:
+        dense_weights = torch.zeros(len(chosen), len(self.down)).scatter(1, chosen, weights)
+        dense_weights = dense_weights.repeat_interleave(self.down.shape[2], 1)
         down, up = self.down.transpose(0, 1).flatten(1), self.up.flatten(0, 1)
-        return lambda x: ((x @ down + self.bias.flatten()).relu() * every) @ up
+        return lambda x: ((x @ down + self.bias.flatten()).relu() * dense_weights) @ up
 
 
 def variance(raw: Tensor) -> Tensor:
+    """Map a raw output to a positive variance."""
     return functional.softplus(raw) + 1e-6
 
 
-def imbalance(done: Pass) -> Tensor:
-    """1 where each expert gets an equal share of the rows, and more the less equal they are."""
-    experts = done.shares.shape[1]
-    load = torch.bincount(done.chosen.flatten(), minlength=experts) / done.chosen.numel()
-    return experts * (load * done.shares.mean(0)).sum()
+def imbalance(result: Pass) -> Tensor:
+    """The load-balancing loss: 1 if all experts get equal shares of the rows, otherwise more."""
+    experts = result.router_probabilities.shape[1]
+    load = torch.bincount(result.chosen.flatten(), minlength=experts) / result.chosen.numel()
+    return experts * (load * result.router_probabilities.mean(0)).sum()

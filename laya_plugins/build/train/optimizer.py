@@ -1,4 +1,4 @@
-"""Fitting a network to labels or to preferences, and then its temperature."""
+"""The training loop, the losses for labels and preferences, and temperature calibration."""
 
 import contextlib
 import copy
@@ -18,17 +18,19 @@ from laya_plugins.build.train.network import Network, imbalance, variance
 LEARNING_RATE = 3e-3
 TUNING_RATE = 5e-4
 WEIGHT_DECAY = 0.05
-BALANCING = 0.02
+BALANCE_LOSS_WEIGHT = 0.02
 PATIENCE = 8
-"""Epochs without a gain of `LEAST_GAIN` in the validation loss, after which it stops."""
-LEAST_GAIN = 1e-4
-STEP_ROWS = 4096
+"""Training stops after this many epochs in which the validation loss falls by under `MIN_GAIN`."""
+MIN_GAIN = 1e-4
+SCORING_BATCH_ROWS = 4096
 
 Loss = Callable[[Tensor, Tensor], Tensor]
-"""From the raw scores of some rows, and which rows those are."""
+"""A loss function. It takes the raw scores of some rows, and the indices of those rows."""
 
 
 class TrainingBatch(NamedTuple):
+    """All the inputs of one training phase, with its loss and its training and validation rows."""
+
     name: str
     inputs: Tensor
     loss: Loss
@@ -41,13 +43,17 @@ class LearningCurve(NamedTuple):
     name: str
     training: list[float]
     validation: list[float]
-    """From before the first epoch."""
+    """The validation loss before training, and then after each epoch."""
     best: int
 
 
 @contextlib.contextmanager
 def repeatable(seed: int) -> Iterator[None]:
-    """On one thread: steps this small gain little from more, and crawl if the cores are busy."""
+    """Seed PyTorch and limit it to one thread, for the duration of the block.
+
+    Steps this small gain little from more threads, and become very slow with them on a busy
+    machine.
+    """
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -59,6 +65,7 @@ def repeatable(seed: int) -> Iterator[None]:
 
 
 def of_labels(network: Network, labels: Tensor, weights: Tensor | None) -> Loss:
+    """Return the head's loss: cross-entropy, mean squared error or Gaussian log-likelihood."""
     if network.design.head == "classes":
         return lambda raw, rows: functional.cross_entropy(raw, labels[rows], weights)
     scaled = ((labels - network.target[0]) / network.target[1]).float()
@@ -69,71 +76,83 @@ def of_labels(network: Network, labels: Tensor, weights: Tensor | None) -> Loss:
     )
 
 
-def of_pairs(network: Network, inputs: Tensor, pairs: Tensor, anchor: float) -> Loss:
-    """Bradley-Terry, plus `anchor` times the divergence from what the network says now."""
+def preference_loss(network: Network, inputs: Tensor, pairs: Tensor, anchor: float) -> Loss:
+    """Return the Bradley-Terry loss plus `anchor` times the KL divergence from the start model."""
     temperature = network.temperature.clone()
-    before = (raw_scores(network, inputs) / temperature).log_softmax(1)
+    initial = (raw_scores(network, inputs) / temperature).log_softmax(1)
 
     def loss(raw: Tensor, rows: Tensor) -> Tensor:
-        now = (raw / temperature).log_softmax(1)
-        better, worse = now.gather(1, pairs[rows]).unbind(1)
-        moved = functional.kl_div(now, before[rows], reduction="batchmean", log_target=True)
-        return anchor * moved - functional.logsigmoid(better - worse).mean()
+        current = (raw / temperature).log_softmax(1)
+        better, worse = current.gather(1, pairs[rows]).unbind(1)
+        divergence = functional.kl_div(
+            current, initial[rows], reduction="batchmean", log_target=True
+        )
+        return anchor * divergence - functional.logsigmoid(better - worse).mean()
 
     return loss
 
 
 def raw_scores(network: Network, inputs: Tensor) -> Tensor:
+    """Return the last iteration's uncalibrated scores, in evaluation mode and with no gradients."""
     network.eval()
     with torch.no_grad():
-        return torch.cat([network.study(part).rounds[-1] for part in inputs.split(STEP_ROWS)])
+        return torch.cat(
+            [network.study(part).iteration_scores[-1] for part in inputs.split(SCORING_BATCH_ROWS)]
+        )
 
 
-def fit(network: Network, lesson: TrainingBatch, epochs: int) -> LearningCurve:
-    """Leaves it with the running average of its weights that did best on the validation rows."""
+def fit(network: Network, phase: TrainingBatch, epochs: int) -> LearningCurve:
+    """Train for up to `epochs`, with early stopping, and return the learning curve.
 
-    def judged(own: Network) -> float:
+    The network ends with the running average of its weights that had the lowest validation loss.
+    """
+
+    def validation_loss(model: Network) -> float:
         return float(
-            lesson.loss(raw_scores(own, lesson.inputs[lesson.validation]), lesson.validation)
+            phase.loss(raw_scores(model, phase.inputs[phase.validation]), phase.validation)
         )
 
     optimizer = torch.optim.AdamW(
-        network.parameters(), lesson.rate, weight_decay=WEIGHT_DECAY, fused=True
+        network.parameters(), phase.rate, weight_decay=WEIGHT_DECAY, fused=True
     )
-    average = AveragedModel(network, multi_avg_fn=_averaged)
-    training, validation = [], [judged(network)]
-    best, kept, console = 0, copy.deepcopy(network.state_dict()), Console(stderr=True)
+    average = AveragedModel(network, multi_avg_fn=_update_average)
+    training, validation = [], [validation_loss(network)]
+    best_epoch, best_weights, console = 0, copy.deepcopy(network.state_dict()), Console(stderr=True)
     bar = track(
-        range(epochs), lesson.name, console=console, transient=True, disable=not console.is_terminal
+        range(epochs), phase.name, console=console, transient=True, disable=not console.is_terminal
     )
     for epoch in bar:
-        training.append(_epoch(network, lesson, optimizer, average))
-        validation.append(judged(average.module))
-        if validation[-1] < validation[best] - LEAST_GAIN:
-            best, kept = epoch + 1, copy.deepcopy(average.module.state_dict())
-        elif epoch + 1 - best >= PATIENCE:
+        training.append(_epoch(network, phase, optimizer, average))
+        validation.append(validation_loss(average.module))
+        if validation[-1] < validation[best_epoch] - MIN_GAIN:
+            best_epoch, best_weights = epoch + 1, copy.deepcopy(average.module.state_dict())
+        elif epoch + 1 - best_epoch >= PATIENCE:
             break
-    network.load_state_dict(kept)
+    network.load_state_dict(best_weights)
     network.eval()
-    return LearningCurve(lesson.name, training, validation, best)
+    return LearningCurve(phase.name, training, validation, best_epoch)
 
 
 def _epoch(
     network: Network,
-    lesson: TrainingBatch,
+    phase: TrainingBatch,
     optimizer: torch.optim.Optimizer,
     average: AveragedModel,
 ) -> float:
-    """Every round is judged, and half the steps vary top-k, so that an export can change both."""
+    """Train for one epoch, and return the mean loss.
+
+    The loss covers every iteration, and half of the steps use a random top-k. A trained network can
+    therefore be exported with another number of iterations or another top-k.
+    """
     network.train()
-    order = lesson.training[torch.randperm(len(lesson.training))]
+    order = phase.training[torch.randperm(len(phase.training))]
     losses, experts = [], network.design.num_experts
     for rows in order.split(min(max(len(order) // 64, 32), 512)):
         draw = int(torch.randint(2 * experts, ()))
-        done = network.study(lesson.inputs[rows], draw + 1 if draw < experts else None)
-        loss = torch.stack([lesson.loss(raw, rows) for raw in done.rounds]).mean()
+        result = network.study(phase.inputs[rows], draw + 1 if draw < experts else None)
+        loss = torch.stack([phase.loss(raw, rows) for raw in result.iteration_scores]).mean()
         optimizer.zero_grad()
-        (loss + BALANCING * imbalance(done)).backward()
+        (loss + BALANCE_LOSS_WEIGHT * imbalance(result)).backward()
         torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0, foreach=True)
         optimizer.step()
         average.update_parameters(network)
@@ -141,19 +160,21 @@ def _epoch(
     return sum(losses) / len(losses)
 
 
-def _averaged(averages: list[Tensor], latest: list[Tensor], count: Tensor | int) -> None:
+def _update_average(averages: list[Tensor], latest: list[Tensor], count: Tensor | int) -> None:
     with torch.no_grad():
-        for own, new in zip(averages, latest, strict=True):
-            own.lerp_(new, max(0.01, 9 / (10 + int(count))))
+        for average, new in zip(averages, latest, strict=True):
+            average.lerp_(new, max(0.01, 9 / (10 + int(count))))
 
 
-def calibrate(network: Network, lesson: TrainingBatch, labels: Tensor) -> None:
-    """From the validation rows: a divisor of the logits, or a factor of the variance."""
-    rows = lesson.validation
-    raw = raw_scores(network, lesson.inputs[rows])
+def calibrate(network: Network, phase: TrainingBatch, labels: Tensor) -> None:
+    """Fit the temperature on the validation rows. It divides the logits, or scales the variance."""
+    rows = phase.validation
+    raw = raw_scores(network, phase.inputs[rows])
     if network.design.head == "classes":
-        tried = torch.logspace(-math.log10(4), math.log10(4), 121).tolist()
-        network.temperature.fill_(min(tried, key=lambda own: float(lesson.loss(raw / own, rows))))
+        candidates = torch.logspace(-math.log10(4), math.log10(4), 121).tolist()
+        network.temperature.fill_(
+            min(candidates, key=lambda temperature: float(phase.loss(raw / temperature, rows)))
+        )
     elif network.design.head == "continuous":
         errors = (labels[rows] - network.target[0]) / network.target[1] - raw[:, 0]
         network.temperature.fill_(float((errors**2 / variance(raw[:, 1])).mean()))

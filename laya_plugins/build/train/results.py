@@ -1,4 +1,4 @@
-"""How a trained network does on its validation rows, as plain data."""
+"""A trained network's metrics on its validation rows, as plain data."""
 
 from typing import Any
 
@@ -12,55 +12,61 @@ from laya_plugins.build.train.trainer import Trainer
 COVERAGES = np.linspace(0.05, 1, 20)
 
 
-def summary(school: Trainer) -> dict[str, Any]:
-    network = school.network
-    found: dict[str, Any] = {
+def summary(trainer: Trainer) -> dict[str, Any]:
+    """Return what `train` reports. If no data was given, it only describes the network."""
+    network = trainer.network
+    report: dict[str, Any] = {
         "head": network.design.head,
-        "parameters": sum(own.numel() for own in network.parameters()),
+        "parameters": sum(parameter.numel() for parameter in network.parameters()),
         "router_top_k": network.design.router_top_k,
         "num_iterations": network.design.num_iterations,
     }
-    if not school.held_out:
-        return found
-    inputs, truth = school.held_out[0], school.held_out[1].numpy()
-    scores = school.scores(inputs)
+    if not trainer.held_out:
+        return report
+    inputs, truth = trainer.held_out[0], trainer.held_out[1].numpy()
+    scores = trainer.scores(inputs)
     with torch.no_grad():
         chosen = network.study(inputs).chosen.flatten().numpy()
-    found["validation_rows"] = len(truth)
-    found |= (_of_classes if network.design.head == "classes" else _of_scores)(scores, truth)
-    return found | {
-        "suggested_gate": school.gate and school.gate["when"],
+    report["validation_rows"] = len(truth)
+    report |= (
+        _classification_metrics if network.design.head == "classes" else _regression_metrics
+    )(scores, truth)
+    return report | {
+        "suggested_gate": trainer.gate and trainer.gate["when"],
         "expert_usage": (np.bincount(chosen, minlength=len(network.down)) / len(chosen)).tolist(),
-        "curves": [curve._asdict() for curve in school.curves],
+        "curves": [curve._asdict() for curve in trainer.curves],
     }
 
 
-def _of_classes(scores: Any, truth: Any) -> dict[str, Any]:
-    right, confidence = scores.argmax(axis=1) == truth, scores.max(axis=1)
-    present = [at for at in range(scores.shape[1]) if 0 < np.mean(truth == at) < 1]
-    areas = [roc_auc_score(truth == at, scores[:, at]) for at in present]
+def _classification_metrics(scores: Any, truth: Any) -> dict[str, Any]:
+    is_correct, confidence = scores.argmax(axis=1) == truth, scores.max(axis=1)
+    present = [index for index in range(scores.shape[1]) if 0 < np.mean(truth == index) < 1]
+    areas = [roc_auc_score(truth == index, scores[:, index]) for index in present]
     return {
-        "accuracy": float(right.mean()),
+        "accuracy": float(is_correct.mean()),
         "auc": float(np.mean(areas)) if areas else None,
-        **evaluate.calibration(confidence, right),
-        "by_coverage": _by_coverage("accuracy", right, -confidence),
+        **evaluate.calibration(confidence, is_correct),
+        "by_coverage": _by_coverage("accuracy", is_correct, -confidence),
     }
 
 
-def _of_scores(scores: Any, truth: Any) -> dict[str, Any]:
+def _regression_metrics(scores: Any, truth: Any) -> dict[str, Any]:
     errors = np.abs(scores[:, 0] - truth)
-    found: dict[str, Any] = {"mean_absolute_error": float(errors.mean())}
-    found["root_mean_squared_error"] = float(np.sqrt(np.mean(errors**2)))
+    metrics: dict[str, Any] = {"mean_absolute_error": float(errors.mean())}
+    metrics["root_mean_squared_error"] = float(np.sqrt(np.mean(errors**2)))
     if scores.shape[1] == 2:
-        found["within_two_deviations"] = float(np.mean(errors < 2 * np.sqrt(scores[:, 1])))
-        found["by_coverage"] = _by_coverage("mean_absolute_error", errors, scores[:, 1])
-    return found
+        metrics["within_two_deviations"] = float(np.mean(errors < 2 * np.sqrt(scores[:, 1])))
+        metrics["by_coverage"] = _by_coverage("mean_absolute_error", errors, scores[:, 1])
+    return metrics
 
 
-def _by_coverage(name: str, values: Any, doubt: Any) -> list[dict[str, float]]:
-    """Over the records that it is surest of."""
-    ordered = values[np.argsort(doubt, kind="stable")]
-    means = (float(ordered[: max(1, round(own * len(ordered)))].mean()) for own in COVERAGES)
+def _by_coverage(name: str, values: Any, uncertainty: Any) -> list[dict[str, float]]:
+    """For each coverage, return the mean of `values` over that share of the surest records."""
+    ordered = values[np.argsort(uncertainty, kind="stable")]
+    means = (
+        float(ordered[: max(1, round(coverage * len(ordered)))].mean()) for coverage in COVERAGES
+    )
     return [
-        {"coverage": float(own), name: mean} for own, mean in zip(COVERAGES, means, strict=True)
+        {"coverage": float(coverage), name: mean}
+        for coverage, mean in zip(COVERAGES, means, strict=True)
     ]

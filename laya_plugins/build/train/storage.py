@@ -1,4 +1,7 @@
-"""A network in a bundle: as ONNX to serve, and as a NumPy archive, with no pickle, to train on."""
+"""Storing a network in a bundle: as ONNX for serving, and as a NumPy archive for more training.
+
+The archive contains no pickle.
+"""
 
 import contextlib
 import tempfile
@@ -26,24 +29,27 @@ FORMAT = 1
 
 
 def write(folder: Path, network: Network, example: torch.Tensor) -> None:
+    """Write the ONNX graph and the weights. `example` is a batch of inputs for the export."""
     export_torch(network.eval(), {"features": example}, folder / MODEL)
-    weights = {name: own.numpy() for name, own in network.state_dict().items()}
+    weights = {name: tensor.numpy() for name, tensor in network.state_dict().items()}
     design = msgspec.json.encode(network.design).decode()
     np.savez(folder / WEIGHTS, format=FORMAT, design=design, inputs=example.shape[1], **weights)
 
 
 def read(folder: Path) -> tuple[Network, int]:
-    """With how many inputs it takes."""
+    """Return a bundle's network and its number of inputs. Raises `UsageError` if unreadable."""
     if not (folder / WEIGHTS).is_file():
-        raise UsageError(f"{folder} has no {WEIGHTS}; only a bundle that `train` wrote can go on")
+        raise UsageError(
+            f"{folder} has no {WEIGHTS}; only a bundle that `train` wrote can be trained further"
+        )
     try:
         with np.load(folder / WEIGHTS, allow_pickle=False) as archive:
             arrays = dict(archive)
-        if (found := arrays.pop("format").item()) != FORMAT:
-            raise ValueError(f"its format is {found}, and this release reads {FORMAT}")
+        if (version := arrays.pop("format").item()) != FORMAT:
+            raise ValueError(f"its format is {version}, and this release reads {FORMAT}")
         design = msgspec.json.decode(arrays.pop("design").item(), type=NetworkConfig)
         inputs = int(arrays.pop("inputs"))
-        weights = {name: torch.from_numpy(own) for name, own in arrays.items()}
+        weights = {name: torch.from_numpy(array) for name, array in arrays.items()}
         tables = {k.removeprefix("ramps."): v for k, v in weights.items() if k.startswith("ramps.")}
         network = Network(Ramps(**tables), design)
         network.load_state_dict(weights)
@@ -53,22 +59,27 @@ def read(folder: Path) -> tuple[Network, int]:
 
 
 def rename(folder: Path, name: str, version: str) -> None:
-    """In the manifest's text, so that the user's comments stay."""
+    """Set the manifest's name and version, and keep the user's comments."""
     manifest = tomlkit.parse(Folder(folder).text(MANIFEST))
     manifest.update(name=name, version=version)
     (folder / MANIFEST).write_text(tomlkit.dumps(manifest), encoding="utf-8")
 
 
 @contextlib.contextmanager
-def model_alone(bundle: Path) -> Iterator[Path]:
-    """A copy with no rules, gates or features but the model's, which is all that its data has."""
+def model_only_copy(bundle: Path) -> Iterator[Path]:
+    """Yield a temporary copy of the bundle with no rules, gates, bands or rule-only features.
+
+    The training data has only the model's features, so the full bundle might reject it.
+    """
     folder = Folder(bundle)
-    keys, features = tomllib.loads(folder.text(MANIFEST)), read_manifest(folder).record_features
-    read = {own.name for own in features if own.in_model}
-    kept = {key: keys[key] for key in ("format", "name", "version", "model")}
-    kept["features"] = [own for own in keys["features"] if own["name"] in read]
-    kept["model"].pop("bands", None)
+    manifest, features = tomllib.loads(folder.text(MANIFEST)), read_manifest(folder).record_features
+    model_features = {feature.name for feature in features if feature.in_model}
+    reduced = {key: manifest[key] for key in ("format", "name", "version", "model")}
+    reduced["features"] = [
+        feature for feature in manifest["features"] if feature["name"] in model_features
+    ]
+    reduced["model"].pop("bands", None)
     with tempfile.TemporaryDirectory() as scratch:
         copy_bundle(bundle, Path(scratch))
-        Path(scratch, MANIFEST).write_text(tomli_w.dumps(kept), encoding="utf-8")
+        Path(scratch, MANIFEST).write_text(tomli_w.dumps(reduced), encoding="utf-8")
         yield Path(scratch)

@@ -1,4 +1,4 @@
-"""`train`."""
+"""The public `train` function."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -6,21 +6,21 @@ from pathlib import Path
 from typing import Any
 
 from laya_plugins.analysis.reports.page import Page
-from laya_plugins.build.train.config import Head, TrainingConfig, chosen
+from laya_plugins.build.train.config import Head, TrainingConfig, with_overrides
 from laya_plugins.deploy.export.files import new_folder
 from laya_plugins.errors import UsageError
 from shared_core.api.extras import require
 
-Place = str | os.PathLike[str]
+StrPath = str | os.PathLike[str]
 
 
 def train(
     data: Any = None,
     *,
-    out: Place,
+    out: StrPath,
     label: str | None = None,
     preferences: Any = None,
-    from_bundle: Place | None = None,
+    from_bundle: StrPath | None = None,
     name: str | None = None,
     version: str | None = None,
     drop: Sequence[str] = (),
@@ -35,46 +35,90 @@ def train(
     review_share: float | None = None,
     anchor: float | None = None,
     seed: int | None = None,
-    report: Place | None = None,
+    report: StrPath | None = None,
     overwrite: bool = False,
 ) -> dict[str, Any]:
-    """Train a model, write its bundle to `out`, and return how it does on its validation rows.
+    """Train a model, write its bundle to `out`, and return its metrics on the validation rows.
 
-    `data` has a column `label`, and `preferences` the columns `better` and `worse`; each is a
-    DataFrame, records or a file. `docs/train.md` describes the rest.
+    Give labelled `data`, `preferences` or both. With only `from_bundle`, the existing network is
+    exported again. `docs/train.md` is the guide.
+
+    Args:
+        data: Labelled records: a DataFrame, a list of records, or a file.
+        out: The folder to write the bundle to.
+        label: The column of `data` that has the correct answers.
+        preferences: Records with the columns `better` and `worse`, each of which names a class.
+            They take the same forms as `data`.
+        from_bundle: A bundle written by `train`, to continue from. Its manifest and rules are
+            kept. It cannot be combined with `drop`, `head`, `width` or `num_experts`.
+        name: The bundle's name. By default it is that of `from_bundle`, or else of `out`.
+        version: The bundle's version. By default it is "v1", or the one after `from_bundle`'s.
+        drop: Columns to leave out.
+        head: What the model outputs: "classes", "score" (a number) or "continuous" (a mean and a
+            variance). By default it is inferred from the label.
+        width: The hidden size. The default is 64.
+        num_experts: The number of experts. The default is 8.
+        router_top_k: How many experts each record uses. The default is 2.
+        num_iterations: How many times the experts refine the scores. The default is 2.
+        class_weights: "balanced", a mapping from class to weight, or text such as "fraud=5".
+        epochs: The maximum number of epochs. The default is 60.
+        validation_share: The share of rows to hold out for validation. The default is 0.15.
+        review_share: The share of records that the suggested gate sends to review. The default is
+            0.05, and 0 adds no gate.
+        anchor: How strongly training on preferences is held close to the starting model, as the
+            weight of the KL divergence. The default is 0.1.
+        seed: The random seed. The default is 0.
+        report: A file to write an HTML report to.
+        overwrite: Whether to replace an existing bundle at `out`.
+
+    Returns:
+        The metrics that `laya-plugins train --json` prints, such as `accuracy` and
+        `suggested_gate`.
+
+    Raises:
+        LayaError: If the data or an option is invalid, or the bundle's answers differ from the
+            network's. No bundle is written.
+        ImportError: If the `train` extra is not installed, or `report` needs the `report` extra.
     """
     require("train", "torch", "pandas", "sklearn", "skl2onnx")
-    from laya_plugins.analysis.reports import train as view
+    from laya_plugins.analysis.reports import train as html_report
     from laya_plugins.build.pack import repack
     from laya_plugins.build.train import optimizer, results
     from laya_plugins.build.train.trainer import Trainer
 
     if (data is None) != (label is None):
-        raise UsageError("labelled records and the name of their label go together; give both")
+        raise UsageError(
+            "give both the labelled records and the name of their label column, or neither"
+        )
     if from_bundle and (drop or head or width or num_experts):
-        raise UsageError("a bundle's columns, head, width and experts are settled; leave them out")
+        raise UsageError(
+            "when training continues from a bundle, its columns, head, width and number of "
+            "experts cannot change; leave those options out"
+        )
     shares = {"validation_share": validation_share, "review_share": review_share}
-    course = chosen(TrainingConfig(), epochs=epochs, anchor=anchor, seed=seed, **shares)
+    config = with_overrides(TrainingConfig(), epochs=epochs, anchor=anchor, seed=seed, **shares)
     routing = {"router_top_k": router_top_k, "num_iterations": num_iterations}
     if report and (Path(report).is_dir() or not Path(report).parent.is_dir()):
         raise UsageError(f"cannot write {report}; name a new file in a folder that exists")
     if overwrite and not from_bundle:
-        repack.check_no_rule_is_lost(Path(out), f"to go on from it, add --from {out}", 1)
+        repack.check_no_rule_is_lost(Path(out), f"to continue training it, add --from {out}", 1)
     page = Page(f"Training {name or Path(out).resolve().name}") if report else None
     with (
         new_folder(Path(out), replace_bundle=overwrite) as draft,
-        optimizer.repeatable(course.seed),
+        optimizer.repeatable(config.seed),
     ):
-        school = Trainer(draft, course, data, label, preferences)
+        trainer = Trainer(draft, config, data, label, preferences)
         if from_bundle:
-            school.resume(Path(from_bundle), name, version, **routing)
+            trainer.resume(Path(from_bundle), name, version, **routing)
         else:
-            shape = {"head": head, "width": width, "num_experts": num_experts, **routing}
+            architecture = {"head": head, "width": width, "num_experts": num_experts, **routing}
             dropped = [drop] if isinstance(drop, str) else drop
-            school.begin(name or Path(out).resolve().name, version or "v1", dropped, **shape)
-        school.learn_and_tune(class_weights)
-        school.finish()
-        summary = results.summary(school)
+            trainer.start_new(
+                name or Path(out).resolve().name, version or "v1", dropped, **architecture
+            )
+        trainer.learn_and_tune(class_weights)
+        trainer.finish()
+        summary = results.summary(trainer)
     if page and report:
-        view.write(page, summary, Path(report))
+        html_report.write(page, summary, Path(report))
     return summary

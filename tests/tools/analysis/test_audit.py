@@ -1,4 +1,4 @@
-"""The trace, from `Runtime` to `laya-plugins audit`."""
+"""Tests of the trace, from writing it in `Runtime` to reading it with `laya-plugins audit`."""
 
 import errno
 import gzip
@@ -49,20 +49,20 @@ def files(trace):
 
 
 def entries(trace):
-    found = [json.loads(line) for file in files(trace) for line in file.read_bytes().splitlines()]
-    return [own for own in found if own["type"] == "decision"]
+    lines = [json.loads(line) for file in files(trace) for line in file.read_bytes().splitlines()]
+    return [entry for entry in lines if entry["type"] == "decision"]
 
 
 def verify(*arguments):
-    found = report("audit", "verify", *arguments)
-    found["decided_again"] = {kind: n for kind, n in found["decided_again"].items() if n}
-    return found
+    result = report("audit", "verify", *arguments)
+    result["decided_again"] = {kind: n for kind, n in result["decided_again"].items() if n}
+    return result
 
 
 def forge(file, change):
-    """Change each line's object, and make the chain anew, as anyone can who needs no key."""
+    """Change each line's object and recompute the hashes, as anyone can if there is no key."""
     objects = [json.loads(chain.split(line)[0]) for line in file.read_bytes().splitlines(True)]
-    documents = [json.dumps(change(own) or own).encode() for own in objects]
+    documents = [json.dumps(change(line_object) or line_object).encode() for line_object in objects]
     file.write_bytes(chain.linked(documents, b"", chain.hasher(None)))
 
 
@@ -77,21 +77,21 @@ def test_100_000_decisions_verify(bundle, trace):
         answers = list(map(runtime.decide, records[:2000]))
         for start in range(2000, 100_000, 7000):
             answers += runtime.decide_many(records[start : start + 7000])
-    found = verify(trace, "--sealed")
-    assert (found["passed"], found["decided_again"]) == (True, {"same": 100_000})
-    assert found["files"] > 3
-    assert [(own["id"], own["action"]) for own in entries(trace)] == [
+    result = verify(trace, "--sealed")
+    assert (result["passed"], result["decided_again"]) == (True, {"same": 100_000})
+    assert result["files"] > 3
+    assert [(entry["id"], entry["action"]) for entry in entries(trace)] == [
         (a.id, a.action) for a in answers
     ]
 
 
-def test_what_a_line_holds(bundle, trace):
+def test_a_line_has_the_decision_and_its_inputs(bundle, trace):
     record = {"amount": 60, "order": 7, "country": "cn", "note": "退\n\ud800", "v": [1, None]}
     with Runtime.load(bundle(**PARTS), trace_dir=trace) as runtime:
         decision = runtime.decide(record | {"unknown": "x"})
         failed = runtime.decide_many([{"amount": 1}, {"amount": "x"}], "keep")
         failed.probabilities[:] = 0
-        together(runtime, [request(0, 2), [{"amount": 1}, {}]])  # the second is refused whole
+        together(runtime, [request(0, 2), [{"amount": 1}, {}]])  # the second request is rejected
     first, _, invalid, *rest = entries(trace)
     assert json.loads(json.dumps(decision.to_dict())).items() <= first.items()
     assert first["ids"] == {"order": "7"}
@@ -113,7 +113,7 @@ def test_what_a_line_holds(bundle, trace):
 
 
 @pytest.fixture
-def written(bundle, trace):
+def trace_file(bundle, trace):
     with Runtime.load(bundle(**PARTS), trace_dir=trace) as runtime:
         runtime.decide_many([{"amount": 10 * n, "order": f"o{n}"} for n in range(20)])
     return files(trace)[0]
@@ -122,47 +122,47 @@ def written(bundle, trace):
 @pytest.mark.parametrize(
     ("change", "line"),
     [
-        (lambda own: [*own[:5], own[5].replace(b"allow", b"block", 1), *own[6:]], 6),
-        (lambda own: [*own[:5], *own[6:]], 6),
-        (lambda own: [*own[:5], own[6], own[5], *own[7:]], 6),
-        (lambda own: [*own[:5], own[4], *own[5:]], 6),
-        (lambda own: [*own[:5], b"\n", *own[5:]], 6),
-        (lambda own: [*own[:-2], own[-1]], 21),
-        (lambda own: [*own, own[3]], 23),
-        (lambda own: [*own, b"{"], 23),
-        (lambda own: own[1:], 1),
-        (lambda own: [*own[:-2], own[-2].replace(b"block", b"allow").strip()], 21),
-        (lambda own: [line.replace(b"\n", b"\r") for line in own], 1),
+        (lambda lines: [*lines[:5], lines[5].replace(b"allow", b"block", 1), *lines[6:]], 6),
+        (lambda lines: [*lines[:5], *lines[6:]], 6),
+        (lambda lines: [*lines[:5], lines[6], lines[5], *lines[7:]], 6),
+        (lambda lines: [*lines[:5], lines[4], *lines[5:]], 6),
+        (lambda lines: [*lines[:5], b"\n", *lines[5:]], 6),
+        (lambda lines: [*lines[:-2], lines[-1]], 21),
+        (lambda lines: [*lines, lines[3]], 23),
+        (lambda lines: [*lines, b"{"], 23),
+        (lambda lines: lines[1:], 1),
+        (lambda lines: [*lines[:-2], lines[-2].replace(b"block", b"allow").strip()], 21),
+        (lambda lines: [line.replace(b"\n", b"\r") for line in lines], 1),
     ],
 )
-def test_an_edited_removed_or_reordered_line_is_found(written, change, line):
-    written.write_bytes(b"".join(change(written.read_bytes().splitlines(True))))
-    found = verify(written)
-    assert not found["passed"]
-    assert found["breaks"][0]["what"].startswith(f"{written.name}:{line}:")
+def test_an_edited_removed_or_reordered_line_is_found(trace_file, change, line):
+    trace_file.write_bytes(b"".join(change(trace_file.read_bytes().splitlines(True))))
+    result = verify(trace_file)
+    assert not result["passed"]
+    assert result["breaks"][0]["what"].startswith(f"{trace_file.name}:{line}:")
 
 
-def test_a_file_that_is_cut_short_is_unsealed(written):
-    written.write_bytes(written.read_bytes()[:-200])
-    found = verify(written)
-    assert (found["passed"], found["unsealed"], found["decisions"]) == (True, 1, 19)
-    assert not verify(written, "--sealed")["passed"]
+def test_a_file_that_is_cut_short_is_unsealed(trace_file):
+    trace_file.write_bytes(trace_file.read_bytes()[:-200])
+    result = verify(trace_file)
+    assert (result["passed"], result["unsealed"], result["decisions"]) == (True, 1, 19)
+    assert not verify(trace_file, "--sealed")["passed"]
 
 
-def test_a_gzipped_file(written, trace):
-    written.with_suffix(".jsonl.gz").write_bytes(gzip.compress(written.read_bytes()))
-    written.unlink()
+def test_a_gzipped_file_verifies(trace_file, trace):
+    trace_file.with_suffix(".jsonl.gz").write_bytes(gzip.compress(trace_file.read_bytes()))
+    trace_file.unlink()
     assert verify(trace)["decided_again"] == {"same": 20}
 
 
-@pytest.mark.parametrize(("gone", "passed"), [(0, True), (1, False), (2, False)])
-def test_a_missing_file_is_found_unless_it_is_the_oldest(bundle, trace, gone, passed):
+@pytest.mark.parametrize(("removed_index", "passed"), [(0, True), (1, False), (2, False)])
+def test_a_missing_file_is_found_unless_it_is_the_oldest(bundle, trace, removed_index, passed):
     with Runtime.load(bundle(), trace_dir=trace, trace_file_bytes=1000) as runtime:
         for _ in range(3):
             runtime.decide_many(np.ones((600, 1)))
-    files(trace)[gone].unlink()
-    found = verify(trace)
-    assert (found["passed"], len(found["breaks"] + found["notes"])) == (passed, 1)
+    files(trace)[removed_index].unlink()
+    result = verify(trace)
+    assert (result["passed"], len(result["breaks"] + result["notes"])) == (passed, 1)
 
 
 @pytest.mark.parametrize(
@@ -177,14 +177,14 @@ def test_a_missing_file_is_found_unless_it_is_the_oldest(bundle, trace, gone, pa
         {"probabilities": {"allow": 0.9, "block": 0.1}},
     ],
 )
-def test_a_forged_chain_still_meets_the_bundle(written, forgery):
-    forge(written, lambda own: own.get("ids") == {"order": "o1"} and own | forgery)
-    found = verify(written)
-    assert (found["breaks"], found["decided_again"]) == ([], {"same": 19, "mismatch": 1})
-    assert (found["passed"], found["differences"][0]["place"]) == (False, f"{written.name}:3")
+def test_a_forged_entry_with_a_valid_chain_is_a_mismatch(trace_file, forgery):
+    forge(trace_file, lambda entry: entry.get("ids") == {"order": "o1"} and entry | forgery)
+    result = verify(trace_file)
+    assert (result["breaks"], result["decided_again"]) == ([], {"same": 19, "mismatch": 1})
+    assert (result["passed"], result["differences"][0]["place"]) == (False, f"{trace_file.name}:3")
 
 
-def test_with_a_key_no_chain_can_be_made_anew(bundle, trace, monkeypatch):
+def test_a_keyed_chain_cannot_be_forged(bundle, trace, monkeypatch):
     with Runtime.load(bundle(), trace_dir=trace, trace_key=KEY) as runtime:
         runtime.decide({"amount": 1})
         assert KEY not in repr(runtime._settings)
@@ -193,7 +193,7 @@ def test_with_a_key_no_chain_can_be_made_anew(bundle, trace, monkeypatch):
     assert "the key is wrong" in verify(trace)["breaks"][0]["what"]
     monkeypatch.setenv("LAYA_PLUGINS_TRACE_KEY", KEY)
     assert verify(trace)["passed"]
-    for change in (lambda _: None, lambda own: "keyed" in own and own | {"keyed": False}):
+    for change in (lambda _: None, lambda line: "keyed" in line and line | {"keyed": False}):
         forge(files(trace)[0], change)
         assert not verify(trace)["passed"]
 
@@ -224,19 +224,19 @@ def test_a_similar_hit_names_its_entry(bundle, trace):
         runtime.decide_many([[5, -5, 0]] * 300 + [[-0.1, 2, 3]])
     first, *_, hit = entries(trace)
     assert (hit["source"], hit["similar_to"]) == ("similar", first["entry"])
-    found = verify(trace)
-    assert (found["passed"], found["decided_again"]) == (True, {"same": 301, "similar": 1})
-    assert found["differences"][0]["what"] == "it was 'allow', and is 'block'"
+    result = verify(trace)
+    assert (result["passed"], result["decided_again"]) == (True, {"same": 301, "similar": 1})
+    assert result["differences"][0]["what"] == "it was 'allow', and is 'block'"
 
 
-def test_a_fallback_is_no_mismatch(bundle, trace):
+def test_a_fallback_is_not_a_mismatch(bundle, trace):
     with Runtime.load(
         bundle(onnx=fragile(), fallback_actions=["review"]), trace_dir=trace, rungs=["cpu", "rules"]
     ) as runtime:
         rung(runtime).score = lambda *_: 1 / 0
         runtime.decide({"amount": 1})
-    found = verify(trace)
-    assert (found["passed"], found["decided_again"]) == (True, {"fallback": 1})
+    result = verify(trace)
+    assert (result["passed"], result["decided_again"]) == (True, {"fallback": 1})
 
 
 def test_each_bundle_is_archived_with_what_changed(bundle, trace):
@@ -244,37 +244,37 @@ def test_each_bundle_is_archived_with_what_changed(bundle, trace):
     original = shutil.copytree(folder, trace.with_name("original"))
     with (
         Runtime.load(folder, trace_dir=trace) as runtime,
-        Runtime.load(folder, trace_dir=trace) as other,
+        Runtime.load(folder, trace_dir=trace) as second_runtime,
     ):
-        old = runtime.decide({"amount": 6}), other.decide({"amount": 6})
+        old = runtime.decide({"amount": 6}), second_runtime.decide({"amount": 6})
         write(folder, rules="rule a { when: amount > 7  then: force block }")
         runtime.reload(folder)
         runtime.decide({"amount": 6})
     assert (len(files(trace)), verify(trace)["decided_again"]) == (1, {"same": 3})
     first, second = map(json.loads, (trace / "history.jsonl").read_text().splitlines())
     assert first["digest"] == second["previous"] == old[0].digest
-    assert [(own["part"], own["new"]) for own in second["changes"]] == [
+    assert [(change["part"], change["new"]) for change in second["changes"]] == [
         ("rule a", "when: amount > 7  then: force block")
     ]
     (trace / "bundles" / old[0].digest / "model.onnx").write_bytes(constant(0.5, 0.5))
-    found = verify(trace)
-    assert (found["passed"], found["decided_again"]["no_bundle"]) == (False, 2)
+    result = verify(trace)
+    assert (result["passed"], result["decided_again"]["no_bundle"]) == (False, 2)
     assert verify(trace, original)["passed"]
     with pytest.raises(BundleError, match="inside the bundle"):
         Runtime.load(folder, trace_dir=folder / "trace")
 
 
-def test_find(written, trace):
+def test_find_prints_and_explains_a_decision(trace_file, trace):
     [line] = run("audit", "find", trace, "o12").stdout.splitlines()
-    found = json.loads(line)
-    assert (found["inputs"]["amount"], found["place"]) == (120, f"{written.name}:14")
-    told = run("audit", "find", trace, found["id"], "--explain").stdout
-    assert told.startswith(line)
-    assert "amount: 120 -> 108.1 gives review" in told
+    entry = json.loads(line)
+    assert (entry["inputs"]["amount"], entry["place"]) == (120, f"{trace_file.name}:14")
+    output = run("audit", "find", trace, entry["id"], "--explain").stdout
+    assert output.startswith(line)
+    assert "amount: 120 -> 108.1 gives review" in output
     assert "no decision" in str(run("audit", "find", trace, "allow").exception)
 
 
-KILLED = """
+DECIDE_UNTIL_KILLED = """
 import sys
 from laya_plugins import Runtime
 runtime = Runtime.load(sys.argv[1], trace_dir=sys.argv[2])
@@ -283,22 +283,22 @@ for amount in range(10**7):
 """
 
 
-def test_after_kill_9_it_reads_up_to_its_last_whole_line(bundle, trace):
-    with subprocess.Popen([sys.executable, "-c", KILLED, bundle(), trace]) as process:
+def test_after_kill_9_the_trace_verifies_up_to_its_last_complete_line(bundle, trace):
+    with subprocess.Popen([sys.executable, "-c", DECIDE_UNTIL_KILLED, bundle(), trace]) as process:
         try:
             until(lambda: files(trace) and files(trace)[0].stat().st_size > 1_000_000)
         finally:
             process.kill()
-    found, whole = verify(trace), files(trace)[0].read_bytes().count(b'"hash"')
-    assert (found["passed"], found["unsealed"]) == (True, 1)
-    assert found["decided_again"] in ({"same": whole - 1}, {"same": whole - 2}), (
-        "the last may be torn"
+    result, whole = verify(trace), files(trace)[0].read_bytes().count(b'"hash"')
+    assert (result["passed"], result["unsealed"]) == (True, 1)
+    assert result["decided_again"] in ({"same": whole - 1}, {"same": whole - 2}), (
+        "the last line may be incomplete"
     )
 
 
 @pytest.fixture
 def disk(monkeypatch):
-    """While `full` is set a write gets half-way, and while `open` is not it waits."""
+    """Two events. Setting `full` makes writes fail half-way. Clearing `is_open` blocks them."""
     real, full, is_open = os.pwrite, threading.Event(), threading.Event()
 
     def pwrite(file, data, offset):
@@ -314,7 +314,7 @@ def disk(monkeypatch):
     return full, is_open
 
 
-def answers(runtime, answered):
+def try_decide(runtime, answered):
     try:
         answered.append(runtime.decide({"amount": 1}).id)
     except Unavailable:
@@ -326,18 +326,18 @@ def answers(runtime, answered):
 def test_a_full_disk_refuses_requests_and_loses_no_answer(bundle, trace, disk, caplog, has_begun):
     answered = []
     with Runtime.load(bundle(), trace_dir=trace) as runtime:
-        until(lambda: not has_begun or (answers(runtime, answered) and files(trace)))
+        until(lambda: not has_begun or (try_decide(runtime, answered) and files(trace)))
         disk[0].set()
-        until(lambda: not answers(runtime, answered))
+        until(lambda: not try_decide(runtime, answered))
         assert isinstance(together(runtime, [request(0)])[0], Unavailable)
         disk[0].clear()
-        until(lambda: answers(runtime, answered))
+        until(lambda: try_decide(runtime, answered))
     assert "No space left" in caplog.text
-    assert [own["id"] for own in entries(trace)] == answered
+    assert [entry["id"] for entry in entries(trace)] == answered
     assert verify(trace, "--sealed")["passed"]
 
 
-def test_a_full_queue_refuses(bundle, trace, disk):
+def test_a_full_queue_rejects_requests(bundle, trace, disk):
     disk[1].clear()
     with Runtime.load(bundle(), trace_dir=trace, trace_queue_rows=10) as runtime:
         runtime.decide_many(np.ones((10, 1)))
@@ -348,7 +348,7 @@ def test_a_full_queue_refuses(bundle, trace, disk):
     assert len(entries(trace)) == 10
 
 
-def test_or_it_drops_and_counts(bundle, trace, disk, caplog):
+def test_drop_mode_counts_the_dropped_decisions(bundle, trace, disk, caplog):
     disk[0].set()
     with Runtime.load(
         bundle(), trace_dir=trace, trace_queue_rows=10, trace_when_full="drop"
@@ -357,22 +357,22 @@ def test_or_it_drops_and_counts(bundle, trace, disk, caplog):
             runtime.decide_many(np.ones((5, 1)))
         assert values(runtime, "trace_dropped_total") == {"": 15}
         disk[0].clear()
-    found = verify(trace)
-    assert (found["decisions"], found["dropped"]) == (10, 15)
+    result = verify(trace)
+    assert (result["decisions"], result["dropped"]) == (10, 15)
     assert "left out" in caplog.text
 
 
-def test_a_write_that_fails_as_it_closes_is_tried_again(bundle, trace, monkeypatch):
+def test_a_write_that_fails_during_close_is_retried(bundle, trace, monkeypatch):
     real, has_begun = os.pwrite, threading.Event()
 
     def fail_once(*_):
         monkeypatch.setattr(os, "pwrite", real)
         has_begun.set()
-        until(lambda: own._is_closing)
+        until(lambda: trace_writer._is_closing)
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with Runtime.load(bundle(), trace_dir=trace) as runtime:
-        [own] = [own for own in writer._writers.values() if own.folder == trace]
+        [trace_writer] = [w for w in writer._writers.values() if w.folder == trace]
         monkeypatch.setattr(os, "pwrite", fail_once)
         runtime.decide({"amount": 1})
         until(has_begun.is_set)
@@ -397,13 +397,13 @@ def test_only_what_a_bundle_uses_is_archived(bundle, trace):
     onnx.save(model, folder / "model.onnx", save_as_external_data=True, **options)
     (folder / ".#rules.laya").symlink_to("nowhere")
     with Runtime.load(folder, trace_dir=trace) as runtime:
-        kept = {path.name for path in (trace / "bundles" / runtime.digest).iterdir()}
-    assert kept == {"laya.toml", "model.onnx", "weights", ".provenance.json"}
+        archived = {path.name for path in (trace / "bundles" / runtime.digest).iterdir()}
+    assert archived == {"laya.toml", "model.onnx", "weights", ".provenance.json"}
 
 
 def test_the_files_of_a_python_model_are_in_its_digest(bundle):
-    folders = [bundle(**KEYWORDS | {"files": {"words.txt": own}}) for own in ("1", "1", "2")]
-    digests = [Runtime.load(own, model="tests.texts:Keywords").digest for own in folders]
+    folders = [bundle(**KEYWORDS | {"files": {"words.txt": text}}) for text in ("1", "1", "2")]
+    digests = [Runtime.load(folder, model="tests.texts:Keywords").digest for folder in folders]
     assert digests[0] == digests[1] != digests[2]
 
 
@@ -418,5 +418,5 @@ def test_windows_are_audited_by_their_recorded_totals(bundle, trace, is_secret, 
     assert (entry["counts"]["logins[60m]"], "spent[1d]" in entry["counts"]) == (5, not is_secret)
     assert entry["counted_at"] > 1.7e9
     assert verify(trace)["decided_again"] == {kind: 5}
-    told = run("audit", "find", trace, last.id, "--explain").stdout
-    assert is_secret or "logins[60m] > 3    (logins[60m] = 5)" in told
+    output = run("audit", "find", trace, last.id, "--explain").stdout
+    assert is_secret or "logins[60m] > 3    (logins[60m] = 5)" in output

@@ -15,17 +15,17 @@ from tests.bundles import AMOUNT, constant, feature, rule_only, spy
 from tests.platforms.servers import serve
 from tests.tools.cli.test_commands import run
 
-BRIEF = ["--seconds", "0.2", "--warm-up", "0.05", "--json"]
+SHORT_RUN = ["--seconds", "0.2", "--warm-up", "0.05", "--json"]
 
 
 @pytest.fixture(autouse=True)
 def few_records(monkeypatch):
-    monkeypatch.setattr("laya_plugins.cli.bench.MOST_VALUES", 500)
+    monkeypatch.setattr("laya_plugins.cli.bench.MAX_SYNTHETIC_VALUES", 500)
     monkeypatch.setattr("laya_plugins.analysis.bench.targets.STAGE_SECONDS", 0.01)
 
 
 def test_a_bundle_in_an_open_loop(bundle):
-    report = json.loads(run("bench", bundle(), "--rate", "200", "--batch", "2", *BRIEF).stdout)
+    report = json.loads(run("bench", bundle(), "--rate", "200", "--batch", "2", *SHORT_RUN).stdout)
     assert (report["requests"], report["errors"], report["sources"]) == (40, 0, {"model": 80})
     assert 0 < report["p50_ms"] <= report["p99_ms"] <= report["p99.9_ms"]
     assert all(spent > 0 for spent in report["microseconds_a_request_by_stage"].values())
@@ -35,8 +35,8 @@ def test_a_server_in_both_loops_with_errors(bundle, tmp_path):
     folder, data = bundle(), tmp_path / "data.jsonl"
     data.write_text('{"amount": 1}\n{"amount": "x"}\n')
     with serve("in-process", Plan.private(folder)) as server:
-        open_loop = run("bench", server.address, "--data", data, "--rate", "100", *BRIEF)
-        closed = run("bench", server.address, "--bundle", folder, "--concurrency", "4", *BRIEF)
+        open_loop = run("bench", server.address, "--data", data, "--rate", "100", *SHORT_RUN)
+        closed = run("bench", server.address, "--bundle", folder, "--concurrency", "4", *SHORT_RUN)
         unknown = run("bench", server.address, "--bundle", folder, "--model", "other")
     assert json.loads(open_loop.stdout)["errors_by_kind"] == {"InvalidInput": 10}
     assert json.loads(closed.stdout)["errors"] == 0 < json.loads(closed.stdout)["requests"]
@@ -44,48 +44,50 @@ def test_a_server_in_both_loops_with_errors(bundle, tmp_path):
 
 
 def test_a_stall_counts_against_the_requests_behind_it():
-    tally = load_generator.on_schedule(lambda n: time.sleep(0.05 * (n == 0)), np.arange(10) / 1000)
+    tally = load_generator.run_open_loop(
+        lambda n: time.sleep(0.05 * (n == 0)), np.arange(10) / 1000
+    )
     assert min(tally.latencies) > 0.04
 
 
-def test_bursts():
+def test_a_burst_concentrates_arrivals_in_a_tenth_of_each_second():
     times = load_generator.arrivals(1000, 10, 9, np.random.default_rng(0))
     assert len(times) == 10_000
     assert np.mean(times % 1 < 0.1) == pytest.approx(0.5, abs=0.02)
 
 
-def test_made_up_records_are_valid_and_follow_the_statistics(bundle):
+def test_synthetic_records_are_valid_and_follow_the_statistics(bundle):
     features = [AMOUNT | {"optional": True}, rule_only("c", "category", values=[1, 2])]
     features += [rule_only(kind, kind) for kind in ("bool", "text", "time", "id")]
     features += [rule_only("a.v", "vector", size=2, default=0)]
-    known = {
+    stats_by_name = {
         "amount": {"quantiles": [10, 20], "missing": 0.3},
         "c": {"shares": {"1": 0.1, "2": 0.9}},
     }
     statistics = {"format": 1, "rows": 1, "actions": {}}
-    statistics["features"] = {name: own | {"effect": 0} for name, own in known.items()}
+    statistics["features"] = {name: stats | {"effect": 0} for name, stats in stats_by_name.items()}
     folder = bundle(
         features=features, fallback_actions=["review"], files={"stats.json": json.dumps(statistics)}
     )
-    made = records.made_up(folder, 2000, np.random.default_rng(0))
-    assert None not in Runtime.load(folder).decide_many(made).actions
-    amounts = np.array([record["amount"] for record in made], float)
+    generated = records.synthetic_records(folder, 2000, np.random.default_rng(0))
+    assert None not in Runtime.load(folder).decide_many(generated).actions
+    amounts = np.array([record["amount"] for record in generated], float)
     assert np.isnan(amounts).mean() == pytest.approx(0.3, abs=0.03)
     assert np.nanmean(amounts) == pytest.approx(15, abs=0.3)
-    assert np.mean([record["c"] == "2" for record in made]) == pytest.approx(0.9, abs=0.03)
-    assert any(record["a.v"] is None for record in made)
+    assert np.mean([record["c"] == "2" for record in generated]) == pytest.approx(0.9, abs=0.03)
+    assert any(record["a.v"] is None for record in generated)
 
 
-def test_the_choice():
-    tried = [
+def test_tune_chooses_the_simplest_fast_trial_within_the_limit():
+    trials = [
         Trial("compiled", 1, 32, 1, 2, 960),
         Trial("compiled", 2, 128, 2, 3, 1000),
         Trial("cpu", 1, 1024, 20, 40, 2000),
     ]
-    assert [tuner.choose(tried, limit) for limit in (0.1, 32.8, 50)] == [
-        tried[0],
-        tried[0],
-        tried[2],
+    assert [tuner.choose(trials, limit) for limit in (0.1, 32.8, 50)] == [
+        trials[0],
+        trials[0],
+        trials[2],
     ]
 
 
@@ -110,9 +112,9 @@ def test_a_profile_is_used_only_on_its_machine_and_for_its_model(
     assert (largest_call(), largest_call(batch_rows=50)) == (printed["choice"]["batch_rows"], 50)
     assert not logged()
 
-    here = Machine.here
+    real_here = Machine.here
     with monkeypatch.context() as patch:
-        patch.setattr(Machine, "here", lambda settings: replace(here(settings), cpu="another"))
+        patch.setattr(Machine, "here", lambda settings: replace(real_here(settings), cpu="another"))
         assert largest_call() == 256
     assert "none is for this machine: another" in caplog.text
     (folder / "model.onnx").write_bytes(constant(0.5, 0.5))

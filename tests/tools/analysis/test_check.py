@@ -20,9 +20,11 @@ def faults(*arguments):
     result = run("check", *arguments, "--json")
     report = json.loads(result.stdout)
     assert result.exit_code == (not report["passed"])
-    found = [" ".join(own.values()) for own in report["findings"] if own["level"] != "ok"]
-    assert report["passed"] == all(own.startswith("warning") for own in found)
-    return found
+    problems = [
+        " ".join(finding.values()) for finding in report["findings"] if finding["level"] != "ok"
+    ]
+    assert report["passed"] == all(finding.startswith("warning") for finding in problems)
+    return problems
 
 
 def rules(*pairs):
@@ -35,7 +37,7 @@ def gates(*whens):
     return [{"when": when, "action": "review"} for when in whens]
 
 
-def test_a_sound_bundle(bundle):
+def test_a_correct_bundle_passes(bundle):
     parts = {"rules": rules(("amount > 9", "only allow"), ("amount < 9", "only block"))}
     folder = bundle(gate=gates("confidence < 0.4", "margin < 0.2"), **parts)
     assert faults(folder) == []
@@ -68,40 +70,40 @@ def test_a_sound_bundle(bundle):
         ({"onnx": bundles.fragile(), "fallback_actions": ["review"]}, "the model fails on"),
     ],
 )
-def test_each_fault(bundle, parts, finding):
-    (found,) = faults(bundle(**parts))
-    assert finding in found
+def test_each_fault_is_reported(bundle, parts, finding):
+    (problem,) = faults(bundle(**parts))
+    assert finding in problem
 
 
-def test_strict_and_the_budget(bundle, monkeypatch):
+def test_strict_fails_on_warnings_and_the_latency_budget_is_enforced(bundle, monkeypatch):
     folder = bundle(rules=rules(("amount > 9", "force allow"), ("amount > 99", "force block")))
     assert [run("check", folder, *flags).exit_code for flags in ([], ["--strict"])] == [0, 1]
     monkeypatch.setenv("LAYA_PLUGINS_BUDGET_MS", "0.000001")
     assert faults(bundle())[0].startswith("error latency")
 
 
-def test_batch_mates_that_show_only_on_real_records(bundle, tmp_path):
+def test_batch_dependence_is_found_on_real_records(bundle, tmp_path):
     coupled = bundles.graph("""g (float[N, 1] x) => (float[N, 1] p) <float k = {50}> {
         most = ReduceMax<keepdims = 0>(x)  over = Sub(most, k)  more = Relu(over)
         y = Sub(x, more)  p = Sigmoid(y) }""")
     (tmp_path / "data.csv").write_text("amount\n1\n2\n100\n")
-    (found,) = faults(bundle(onnx=coupled), "--data", tmp_path / "data.csv")
-    assert found.startswith("error batch-mates")
+    (problem,) = faults(bundle(onnx=coupled), "--data", tmp_path / "data.csv")
+    assert problem.startswith("error batch-mates")
 
 
-def test_rungs_that_disagree(bundle, monkeypatch):
-    mount = Rung.__post_init__
+def test_rungs_that_disagree_are_an_error(bundle, monkeypatch):
+    real_post_init = Rung.__post_init__
 
     def skewed(rung):
-        mount(rung)
+        real_post_init(rung)
         score, factor = rung.score, np.float32(0.999 if rung.name == "reference" else 1)
-        rung.score = lambda *given: score(*given) * factor
+        rung.score = lambda *arguments: score(*arguments) * factor
 
     monkeypatch.setattr(Rung, "__post_init__", skewed)
     assert faults(bundle())[0].startswith("error rungs cpu and reference differ")
 
 
-def test_what_changes_and_why(bundle, tmp_path):
+def test_against_lists_each_change_with_its_cause(bundle, tmp_path):
     (data := tmp_path / "data.csv").write_text("amount,tier\n1,0\n90,0\n2,1\n90,2\n900,0\n")
     new = bundle(
         onnx=linear([[0, 0.05]], [0, -4]),
@@ -117,8 +119,10 @@ def test_what_changes_and_why(bundle, tmp_path):
         ([5], "block", "both"),
         ([6], "[InvalidInput]", "schema"),
     ]
-    moved = bundle(onnx=linear([[0, 0.05]], [0, -4]))
-    assert [run("check", moved, *flags, "--max-disagreement", n).exit_code for n in (0.4, 0.3)] == [
+    retrained = bundle(onnx=linear([[0, 0.05]], [0, -4]))
+    assert [
+        run("check", retrained, *flags, "--max-disagreement", n).exit_code for n in (0.4, 0.3)
+    ] == [
         0,
         1,
     ]

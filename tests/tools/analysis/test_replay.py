@@ -18,7 +18,7 @@ def log(tmp_path):
     return tmp_path / "log.csv"
 
 
-def test_the_figures(bundle, log):
+def test_replay_reports_hit_rates_and_disagreement(bundle, log):
     summary = json.loads(
         run("replay", bundle(), log, "--json", "--max-disagreement", "0.01").stdout
     )
@@ -33,7 +33,7 @@ def test_the_figures(bundle, log):
     assert [row["action"] for row in summary["by_action"][:2]] == ["allow", "block"]
 
 
-def test_the_page_stands_alone_and_keeps_text_as_text(bundle, log, tmp_path):
+def test_the_html_report_is_self_contained_and_escapes_text(bundle, log, tmp_path):
     folder = bundle(version=HOSTILE, actions=None, model={"classes": [HOSTILE, "退款"]})
     result = run("replay", folder, log, "--report", tmp_path / "r.html", "--limit", "500")
     page = (tmp_path / "r.html").read_text(encoding="utf-8")
@@ -54,9 +54,13 @@ def test_the_page_stands_alone_and_keeps_text_as_text(bundle, log, tmp_path):
         ((1.1, 1.5, 1.5), 0, 'mode = "off"'),
     ],
 )
-def test_the_recommendation(seconds, changed, advice):
-    runs = replay.settings(CacheSection(), [0.001, 0.005], 0)
-    for own, spent in zip(runs, (1, seconds[0], 0.1, *seconds[1:]), strict=True):
-        own.seconds, own.hits, own.answers = spent, [False] * 1000, [("allow", None)] * 1000
+def test_the_recommendation_follows_time_saved_and_disagreement(seconds, changed, advice):
+    runs = replay.plan_runs(CacheSection(), [0.001, 0.005], 0)
+    for cache_run, spent in zip(runs, (1, seconds[0], 0.1, *seconds[1:]), strict=True):
+        cache_run.seconds, cache_run.hits, cache_run.answers = (
+            spent,
+            [False] * 1000,
+            [("allow", None)] * 1000,
+        )
     runs[3].answers[:changed] = [("block", None)] * changed
     assert advice in replay.summary(runs, np.zeros(1000, bool), CacheSection())["recommendation"]

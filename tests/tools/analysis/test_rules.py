@@ -37,19 +37,19 @@ def test_explain(folder, tmp_path):
 
 def labels(dot, only=""):
     return [
-        found[1]
-        for found in re.finditer(r'n\d+ \[label="(.*?)" shape(.*)', dot)
-        if only in found[2]
+        match[1]
+        for match in re.finditer(r'n\d+ \[label="(.*?)" shape(.*)', dot)
+        if only in match[2]
     ]
 
 
-def test_a_records_path_is_lit(folder):
+def test_the_conditions_that_a_record_matches_are_highlighted(folder):
     dot = run("rules", "graph", folder, "--record", '{"amount": 60, "country": "CN"}').stdout
     assert [label.split("\\n")[0] for label in labels(dot, "#dcebfb")] == [
         *('country == \\"CN\\"', "!trusted", "AND", "risky"),
         *('risk == \\"HIGH\\"', "amount > 50", "AND", "strict", "confidence < 0.6", "gate[0]"),
     ]
-    assert labels(dot).count("!trusted") == 1, "what rules share is drawn once"
+    assert labels(dot).count("!trusted") == 1, "a test that rules share is drawn once"
 
 
 def test_edges_are_weighted_by_traffic(folder, tmp_path):
@@ -61,7 +61,7 @@ def test_edges_are_weighted_by_traffic(folder, tmp_path):
     }
 
 
-def test_each_kind_of_test_has_words_and_stays_text(bundle, tmp_path):
+def test_each_kind_of_condition_is_labelled_in_rule_syntax_and_escaped(bundle, tmp_path):
     need_program("dot")
     conditions = [
         "amount != 3",
@@ -88,7 +88,9 @@ def test_each_kind_of_test_has_words_and_stays_text(bundle, tmp_path):
         features=[*FEATURES, feature("card", "id")], rules=rules, files={"stolen.txt": "c1"}
     )
     assert run("rules", "graph", folder, "--out", tmp_path / "g.svg").exit_code == 0
-    texts = {own.text for own in ElementTree.parse(tmp_path / "g.svg").iterfind(".//{*}text")}
+    texts = {
+        element.text for element in ElementTree.parse(tmp_path / "g.svg").iterfind(".//{*}text")
+    }
     assert set(conditions) <= texts
 
 
@@ -97,13 +99,16 @@ def test_examples_and_coverage(folder, tmp_path):
     file.write_text(
         "amount,country,note,expected\n1,,wire,block\n60,CN,,review\nx,,,InvalidInput\n"
     )
-    found = report("rules", "test", folder, file)
-    assert (found["passed"], found["coverage"]) == (True, 0.8)
-    assert found["matches"][0] == {"rule": "young", "examples": 0}
+    result = report("rules", "test", folder, file)
+    assert (result["passed"], result["coverage"]) == (True, 0.8)
+    assert result["matches"][0] == {"rule": "young", "examples": 0}
     assert not report("rules", "test", folder, file, "--min-coverage", 1)["passed"]
     file.write_text("amount,note,expected\n1,wire,allow\n1,,\n")
     failures = report("rules", "test", folder, file)["failures"]
-    assert [(own["line"], own["got"]) for own in failures] == [(2, "block"), (3, "allow")]
+    assert [(failure["line"], failure["got"]) for failure in failures] == [
+        (2, "block"),
+        (3, "allow"),
+    ]
     assert failures[0]["why"] == "from the rule; matched: urgent"
 
 
@@ -127,9 +132,9 @@ def rules(**limits):
 def test_diff(bundle, new, changes):
     old = {"rules": rules(a=1, b=2, c=3)}
     folders = bundle(**old), bundle(**old | new)
-    found = report("diff", *folders)
-    assert [f"{own['change']} {own['part']}" for own in found["changes"]] == changes
-    assert (found["old"] == found["new"]) == (not changes)
+    result = report("diff", *folders)
+    assert [f"{change['change']} {change['part']}" for change in result["changes"]] == changes
+    assert (result["old"] == result["new"]) == (not changes)
     assert run("diff", *folders).stdout.count(": ") >= max(len(changes), 1)
 
 
@@ -145,37 +150,37 @@ def test_drift_on_bank_marketing(tmp_path):
         frame.drop(columns="label"), frame["label"]
     )
     cases = {"time": (frame[:tenth], frame[-tenth:]), "chance": (shuffled[::2], shuffled[1::2])}
-    found = {}
+    results = {}
     for name, (before, after) in cases.items():
         folder = pack(model, data=before, label="label", out=tmp_path / name)
         after.to_csv(file := tmp_path / "after.csv", index=False)
-        found[name] = report("drift", folder, file, "--report", tmp_path / f"{name}.html")
-    drifted = {own["name"] for own in found["time"]["features"] if own["drifted"]}
+        results[name] = report("drift", folder, file, "--report", tmp_path / f"{name}.html")
+    drifted = {row["name"] for row in results["time"]["features"] if row["drifted"]}
     assert {"euribor3m", "month", "(actions)"} <= drifted
-    assert not found["chance"]["drifted"]
-    assert found["chance"]["features"][0]["psi"] < 0.05
+    assert not results["chance"]["drifted"]
+    assert results["chance"]["features"][0]["psi"] < 0.05
     assert "Drifted: " in (tmp_path / "time.html").read_text()
 
 
 def test_statistics_can_come_from_traffic(folder, tmp_path):
-    usual = lines(tmp_path / "usual", [{"amount": n % 120, "country": "CN"} for n in range(600)])
-    other = lines(tmp_path / "other", [{"amount": n % 120, "age": 30} for n in range(600)] + [{}])
-    assert "--update" in str(run("drift", folder, usual).exception)
+    typical = lines(tmp_path / "usual", [{"amount": n % 120, "country": "CN"} for n in range(600)])
+    shifted = lines(tmp_path / "other", [{"amount": n % 120, "age": 30} for n in range(600)] + [{}])
+    assert "--update" in str(run("drift", folder, typical).exception)
     before = shutil.copytree(folder, tmp_path / "before")
-    assert run("drift", folder, usual, "--update").exit_code == 0
+    assert run("drift", folder, typical, "--update").exit_code == 0
     assert report("diff", before, folder)["changes"] == []
-    assert not report("drift", folder, usual)["drifted"]
-    found = report("drift", folder, other)
-    assert {own["name"] for own in found["features"] if own["drifted"]} == {
+    assert not report("drift", folder, typical)["drifted"]
+    result = report("drift", folder, shifted)
+    assert {row["name"] for row in result["features"] if row["drifted"]} == {
         "country",
         "age",
         "(actions)",
     }
-    assert found["skipped"] == 1
-    calm = lines(tmp_path / "calm", [{"amount": 1}] * 600)
-    run("drift", folder, calm, "--update")
+    assert result["skipped"] == 1
+    confident = lines(tmp_path / "calm", [{"amount": 1}] * 600)
+    run("drift", folder, confident, "--update")
     unsure = report("drift", folder, lines(tmp_path / "unsure", [{"amount": 100}] * 600))
-    assert "(actions)" in {own["name"] for own in unsure["features"] if own["drifted"]}
+    assert "(actions)" in {row["name"] for row in unsure["features"] if row["drifted"]}
 
 
 def test_tools_count_windows_in_the_order_of_a_file(bundle, tmp_path):

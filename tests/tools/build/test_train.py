@@ -35,7 +35,7 @@ def table(rows, seed=0):
     return frame.assign(label=np.where(is_fraud, "fraud", "fine"))
 
 
-HELD = table(2000, seed=1)
+HELD_OUT = table(2000, seed=1)
 
 
 @pytest.fixture(scope="module")
@@ -45,17 +45,17 @@ def trained(tmp_path_factory):
     return folder, train(table(3000), label="label", out=folder, report=page, **SMALL)
 
 
-def scores(folder, frame=HELD):
+def scores(folder, frame=HELD_OUT):
     return Runtime.load(folder).decide_many(frame).probabilities
 
 
 def test_it_learns_is_calibrated_and_gates(trained, tmp_path):
     folder, summary = trained
-    assert roc_auc_score(HELD["label"] == "fraud", scores(folder)[:, 1]) > 0.8
-    HELD.to_json(file := tmp_path / "held.json", orient="records")
-    found = report("evaluate", folder, file, "--label", "label")
-    assert found["calibration_error"] < 0.04
-    assert 0.02 < found["set_aside"] < 0.09
+    assert roc_auc_score(HELD_OUT["label"] == "fraud", scores(folder)[:, 1]) > 0.8
+    HELD_OUT.to_json(file := tmp_path / "held.json", orient="records")
+    result = report("evaluate", folder, file, "--label", "label")
+    assert result["calibration_error"] < 0.04
+    assert 0.02 < result["set_aside"] < 0.09
     manifest = tomllib.loads((folder / "laya.toml").read_text())
     assert manifest["gate"] == [{"when": summary["suggested_gate"], "action": "review"}]
     assert min(summary["expert_usage"]) > 0.05
@@ -66,7 +66,7 @@ def test_it_learns_is_calibrated_and_gates(trained, tmp_path):
 
 
 @pytest.mark.parametrize(("top_k", "iterations"), [(2, 2), (1, 1), (4, 3)])
-def test_the_bundle_is_the_network_whatever_the_batch(trained, tmp_path, top_k, iterations):
+def test_the_bundle_matches_the_network_at_any_batch_size(trained, tmp_path, top_k, iterations):
     import torch
 
     from laya_plugins.build.train import storage
@@ -76,31 +76,34 @@ def test_the_bundle_is_the_network_whatever_the_batch(trained, tmp_path, top_k, 
     train(from_bundle=trained[0], out=(folder := tmp_path / "other"), **routing)
     network, runtime = storage.read(folder)[0], Runtime.load(folder)
     with torch.no_grad():
-        expected = network.served(
-            network.study(NetworkInputs(folder).of(HELD, "")).rounds[-1]
+        expected = network.to_outputs(
+            network.study(NetworkInputs(folder).of(HELD_OUT, "")).iteration_scores[-1]
         ).softmax(1)
     np.testing.assert_allclose(scores(folder), expected, atol=1e-5)
     assert (scores(folder).argmax(1) == expected.argmax(1).numpy()).all()
-    records = HELD[:200].to_dict("records")
+    records = HELD_OUT[:200].to_dict("records")
     alone = [list(runtime.decide(record).probabilities.values()) for record in records]
     np.testing.assert_allclose(alone, expected[:200], atol=1e-5)
-    assert roc_auc_score(HELD["label"] == "fraud", expected[:, 1]) > 0.78
+    assert roc_auc_score(HELD_OUT["label"] == "fraud", expected[:, 1]) > 0.78
     assert runtime.version == "v2"
 
-    # The experts' weights reach a product only through a Gather, of those that were chosen.
+    # The graph reads the experts' weights only through a Gather, so it computes only the chosen
+    # experts.
     graph = onnx.load(folder / "model.onnx").graph
     assert {n.op_type for n in graph.node if {"down", "up"} & set(n.input)} == {"Gather"}
     assert sum(node.op_type == "MatMul" for node in graph.node) == 3 * iterations
 
 
-def test_a_seed_repeats_and_class_weights_shift(tmp_path):
-    found = []
-    for number, more in enumerate([{}, {}, {"seed": 1}, {"class_weights": "fraud=8"}]):
-        train(table(600), label="label", out=tmp_path / str(number), **SMALL | {"epochs": 6} | more)
-        found.append(scores(tmp_path / str(number))[:, 1])
-    assert (found[0] == found[1]).all()
-    assert (found[0] != found[2]).any()
-    assert found[3].mean() > found[0].mean() + 0.15
+def test_a_seed_is_reproducible_and_class_weights_shift_the_scores(tmp_path):
+    fraud_scores = []
+    for number, options in enumerate([{}, {}, {"seed": 1}, {"class_weights": "fraud=8"}]):
+        train(
+            table(600), label="label", out=tmp_path / str(number), **SMALL | {"epochs": 6} | options
+        )
+        fraud_scores.append(scores(tmp_path / str(number))[:, 1])
+    assert (fraud_scores[0] == fraud_scores[1]).all()
+    assert (fraud_scores[0] != fraud_scores[2]).any()
+    assert fraud_scores[3].mean() > fraud_scores[0].mean() + 0.15
 
 
 def test_it_stops_early_on_noise(tmp_path):
@@ -116,10 +119,12 @@ def test_a_score_and_a_continuous_action(tmp_path, head):
     frame = pd.DataFrame({"x": x, "is_noisy": is_noisy})
     frame["limit"] = 1000 + 100 * x**2 + random.normal(0, np.where(is_noisy, 60, 15))
     train(frame, label="limit", out=(folder := tmp_path / "b"), head=head, **SMALL | {"epochs": 20})
-    calm, noisy = Runtime.load(folder).decide_many([{"x": 1, "is_noisy": n} for n in (False, True)])
-    assert next(iter(calm.scores.values())) == pytest.approx(1100, abs=15)
+    quiet, noisy = Runtime.load(folder).decide_many(
+        [{"x": 1, "is_noisy": n} for n in (False, True)]
+    )
+    assert next(iter(quiet.scores.values())) == pytest.approx(1100, abs=15)
     if head:
-        deviations = [own.scores["variance"] ** 0.5 for own in (calm, noisy)]
+        deviations = [decision.scores["variance"] ** 0.5 for decision in (quiet, noisy)]
         assert deviations == pytest.approx([15, 60], rel=0.25)
     frame.to_csv(tmp_path / "data.csv", index=False)
     assert (
@@ -131,14 +136,14 @@ def test_a_score_and_a_continuous_action(tmp_path, head):
 def pairs(frame):
     """Missing a fraud costs 6, and stopping an honest order 1."""
     is_fraud = frame["label"] == "fraud"
-    judged = frame.drop(columns="label").assign(
+    preferences = frame.drop(columns="label").assign(
         better=frame["label"], worse=np.where(is_fraud, "fine", "fraud")
     )
-    return judged[is_fraud | (np.arange(len(frame)) % 6 == 0)]
+    return preferences[is_fraud | (np.arange(len(frame)) % 6 == 0)]
 
 
 def cost(folder):
-    stops, is_fraud = scores(folder)[:, 1] > 0.5, HELD["label"] == "fraud"
+    stops, is_fraud = scores(folder)[:, 1] > 0.5, HELD_OUT["label"] == "fraud"
     return np.mean(6 * (is_fraud & ~stops) + (stops & ~is_fraud))
 
 
@@ -147,29 +152,30 @@ def test_preferences_lower_the_cost_and_keep_what_was_learned(trained, tmp_path)
     (start / "rules.laya").write_text("rule mine { when: amount > 900 then: add flag large }")
     costly = table(3000, seed=2)
     costly.loc[costly["is_new"] & (np.arange(3000) % 3 == 0), "label"] = "fraud"
-    moved = []
+    score_shifts = []
     for anchor in (None, 30):
         out = tmp_path / str(anchor)
         train(preferences=pairs(costly), from_bundle=start, out=out, epochs=25, anchor=anchor)
-        moved.append(np.abs(scores(out) - scores(start)).mean())
+        score_shifts.append(np.abs(scores(out) - scores(start)).mean())
         assert (out / "rules.laya").read_text().startswith("rule mine")
-    assert moved[1] < moved[0] / 4
+    assert score_shifts[1] < score_shifts[0] / 4
     tuned = scores(tmp_path / "None")[:, 1]
     assert (
-        np.mean(tuned[HELD["is_new"]] > 0.5) > np.mean(scores(start)[HELD["is_new"], 1] > 0.5) + 0.3
+        np.mean(tuned[HELD_OUT["is_new"]] > 0.5)
+        > np.mean(scores(start)[HELD_OUT["is_new"], 1] > 0.5) + 0.3
     )
-    assert roc_auc_score(HELD["label"] == "fraud", tuned) > 0.75
+    assert roc_auc_score(HELD_OUT["label"] == "fraud", tuned) > 0.75
 
 
-def test_preferences_alone_will_do(tmp_path):
-    judged = pairs(table(6000))
-    judged.assign(v=judged["v"].map(lambda own: json.dumps(own.tolist()))).to_csv(
+def test_training_on_preferences_alone(tmp_path):
+    preferences = pairs(table(6000))
+    preferences.assign(v=preferences["v"].map(lambda vector: json.dumps(vector.tolist()))).to_csv(
         tmp_path / "p.csv", index=False
     )
     flags = ["--preferences", tmp_path / "p.csv", "--out", tmp_path / "b", "--epochs", 10]
     assert report("train", *flags)["auc"] > 0.75
     assert cost(tmp_path / "b") < 0.7 * min(
-        6 * np.mean(HELD["label"] == "fraud"), np.mean(HELD["label"] == "fine")
+        6 * np.mean(HELD_OUT["label"] == "fraud"), np.mean(HELD_OUT["label"] == "fine")
     )
 
 
@@ -178,11 +184,11 @@ def test_preferences_from_a_cost_matrix_on_bank_marketing(tmp_path):
     from tests import data
 
     frame = data.public("bank_marketing").drop(columns="duration")
-    seen, held = frame[:12_000], frame[-8000:]
-    train(seen, label="label", out=tmp_path / "a", epochs=8)
-    judged = training.judgements(seen, np.random.default_rng(0))
-    train(preferences=judged, from_bundle=tmp_path / "a", out=tmp_path / "b", epochs=15)
-    assert training.cost(tmp_path / "b", held) < 0.9 * training.cost(tmp_path / "a", held)
+    training_rows, held_out = frame[:12_000], frame[-8000:]
+    train(training_rows, label="label", out=tmp_path / "a", epochs=8)
+    preferences = training.judgements(training_rows, np.random.default_rng(0))
+    train(preferences=preferences, from_bundle=tmp_path / "a", out=tmp_path / "b", epochs=15)
+    assert training.cost(tmp_path / "b", held_out) < 0.9 * training.cost(tmp_path / "a", held_out)
 
 
 GOOD = table(200)
@@ -224,19 +230,19 @@ GOOD = table(200)
 )
 def test_bad_data_is_refused_before_training(tmp_path, monkeypatch, frame, options, words):
     monkeypatch.setattr(
-        "laya_plugins.build.train.optimizer.fit", lambda *_: pytest.fail("it began")
+        "laya_plugins.build.train.optimizer.fit", lambda *_: pytest.fail("training started")
     )
     with pytest.raises(LayaError, match=words):
         train(frame, **{"label": "label", "out": tmp_path / "b"} | options)
     assert not list(tmp_path.iterdir())
 
 
-def test_ids_and_leaks_are_named_before_training(tmp_path, caplog, logged):
-    more = {
+def test_ids_and_leaks_are_warned_about(tmp_path, caplog, logged):
+    id_columns = {
         "order_id": [f"o{n}" for n in range(200)],
         "row": np.random.default_rng(0).permutation(200),
     }
-    frame = GOOD.drop(columns="v").assign(**more, charged_back=GOOD["label"].str.upper())
+    frame = GOOD.drop(columns="v").assign(**id_columns, charged_back=GOOD["label"].str.upper())
     frame.to_csv(tmp_path / "data.csv", index=False, sep=";", decimal=",")
     assert (
         run(
@@ -252,24 +258,24 @@ def test_ids_and_leaks_are_named_before_training(tmp_path, caplog, logged):
         == 0
     )
     assert [warning.split("'")[1] for warning in logged()] == [
-        *more,
+        *id_columns,
         "charged_back",
     ]
     assert "'charged_back' alone gives the label away" in caplog.text
     types = {
-        own["name"]: own["type"]
-        for own in tomllib.loads((tmp_path / "b/laya.toml").read_text())["features"]
+        feature["name"]: feature["type"]
+        for feature in tomllib.loads((tmp_path / "b/laya.toml").read_text())["features"]
     }
     assert (types["order_id"], types["row"], types["amount"]) == ("id", "id", "number")
 
 
-def test_a_quantity_with_a_unit_is_named(tmp_path, caplog):
+def test_a_quantity_with_a_unit_is_warned_about(tmp_path, caplog):
     frame = GOOD.assign(amount=GOOD["amount"].map("€{:.0f}".format))
     train(frame, label="label", out=tmp_path / "b", epochs=1)
     assert "'amount' is read as a category" in caplog.text
 
 
-def test_going_on_holds_out_the_same_rows_whatever_the_manifest_gained(trained, tmp_path):
+def test_continued_training_holds_out_the_same_rows_after_manifest_edits(trained, tmp_path):
     start = shutil.copytree(trained[0], tmp_path / "start")
     text = (start / "laya.toml").read_text().replace('"amount"\n', '"amount"\noptional = true\n')
     text += '[[features]]\nname = "vip"\ntype = "bool"\nmodel = false  # for rules\n'
@@ -278,11 +284,11 @@ def test_going_on_holds_out_the_same_rows_whatever_the_manifest_gained(trained, 
     again = train(shuffled, label="label", from_bundle=start, out=tmp_path / "b", epochs=0, seed=3)
     assert again["auc"] == pytest.approx(trained[1]["auc"])
     assert "# for rules" in (tmp_path / "b/laya.toml").read_text()
-    record = HELD.iloc[0].to_dict() | {"amount": None, "vip": True}
+    record = HELD_OUT.iloc[0].to_dict() | {"amount": None, "vip": True}
     assert Runtime.load(tmp_path / "b").decide(record).source == "model"
 
 
-def test_names_that_the_gate_would_clash_with(tmp_path, caplog):
+def test_the_gate_handles_a_review_class_and_a_confidence_column(tmp_path, caplog):
     frame = GOOD.assign(label=GOOD["label"].replace("fraud", "Review"))
     train(frame, label="label", out=tmp_path / "a", epochs=1)
     assert 'action = "Review"' in (tmp_path / "a/laya.toml").read_text()

@@ -33,7 +33,7 @@ def cancer(tmp_path_factory):
     return folder, model, x
 
 
-def test_decide_gives_what_the_model_does(cancer):
+def test_decide_matches_the_original_model(cancer):
     folder, model, x = cancer
     lines = run("decide", folder / "bundle", folder / "data.csv").stdout.splitlines()
     assert [json.loads(line)["action"] for line in lines] == list(map(str, model.predict(x)))
@@ -102,14 +102,16 @@ def network(cancer, bundle):
 
 def assert_an_outlier_changes_nothing(folder, x):
     runtime, rows = Runtime.load(folder), x.to_numpy()
-    crowded = runtime.decide_many(np.vstack([rows, 100 * rows[:1]]))
+    with_outlier = runtime.decide_many(np.vstack([rows, 100 * rows[:1]]))
     np.testing.assert_allclose(
-        crowded.probabilities[:-1], runtime.decide_many(rows).probabilities, atol=1e-6
+        with_outlier.probabilities[:-1], runtime.decide_many(rows).probabilities, atol=1e-6
     )
 
 
 @pytest.mark.parametrize("to", ["int8", "fp16"])
-def test_case_14_our_variants(cancer, network, tmp_path, caplog, to):
+def test_case_14_an_outlier_does_not_affect_a_quantised_bundle(
+    cancer, network, tmp_path, caplog, to
+):
     folder, _, x = cancer
     flags = ["--to", to, "--out", tmp_path / to, "--max-disagreement", 0.02, "--json"]
     result = run("quantize", network, folder / "data.csv", *flags)
@@ -124,7 +126,7 @@ def test_case_14_a_dynamically_quantised_model(cancer, network):
     assert_an_outlier_changes_nothing(network, cancer[2])
 
 
-def test_quantize_refuses_past_the_stated_share(bundle, tmp_path):
+def test_quantize_writes_nothing_above_max_disagreement(bundle, tmp_path):
     pd.DataFrame({"amount": np.append(np.linspace(0, 200, 200), [1e6] * 9)}).to_csv(
         tmp_path / "in.csv"
     )

@@ -28,7 +28,7 @@ def test_decide_reports_bad_lines_and_decides_the_rest(bundle):
     assert result.returncode == 1
 
 
-def test_a_mistake_in_a_bundle_is_one_line(bundle):
+def test_a_bundle_error_is_printed_as_one_line(bundle):
     result = run("serve", bundle(rules="rule r { when: amont > 1 then: force block }"))
     assert (
         result.stderr
@@ -37,9 +37,9 @@ def test_a_mistake_in_a_bundle_is_one_line(bundle):
     assert result.returncode == 1
 
 
-def test_a_port_in_use(bundle):
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        result = run("serve", bundle(), "--http-port", taken.getsockname()[1])
+def test_a_port_in_use_is_reported_with_its_flag(bundle):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        result = run("serve", bundle(), "--http-port", listener.getsockname()[1])
     assert "Address already in use); change --http-port" in result.stderr
 
 

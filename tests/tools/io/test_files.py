@@ -52,11 +52,11 @@ def parquet():
     ],
     ids=lambda _: "",
 )
-def test_every_form_reads_alike(read, content, types):
+def test_every_format_gives_the_same_records(read, content, types):
     assert [row.record for row in read(content, types=types)] == RECORDS
 
 
-def test_headers_as_people_type_them(read):
+def test_headers_match_despite_case_and_spaces(read):
     for content in (
         CSV.replace("net_amount,city", " Net Amount ,CITY"),
         LINES.replace("city", "City"),
@@ -68,14 +68,14 @@ def test_chinese_as_excel_saves_it(read):
     assert read("net_amount,city\n1,北京市\n".encode("gbk"))[0].record["city"] == "北京市"
 
 
-def test_what_is_ambiguous_names_its_flag(read):
+def test_an_ambiguity_error_names_the_flag_that_resolves_it(read):
     russian = "net_amount,city\n1,Москва\n".encode("cp1251")
     with pytest.raises(UsageError, match="--encoding"):
         read(russian)
     assert read(russian, encoding="cp1251")[0].record["city"] == "Москва"
-    either = "net_amount;city\n1.234;x\n"
-    assert "--decimal" in read(either)[0].problem
-    assert [read(either, decimal=mark)[0].record["net_amount"] for mark in ".,"] == [1.234, 1234]
+    ambiguous = "net_amount;city\n1.234;x\n"
+    assert "--decimal" in read(ambiguous)[0].problem
+    assert [read(ambiguous, decimal=mark)[0].record["net_amount"] for mark in ".,"] == [1.234, 1234]
 
 
 def test_a_spreadsheets_day_number_is_not_taken_for_seconds(read):
@@ -114,8 +114,8 @@ def test_a_file_that_cannot_be_read(read, content, words):
         read(content)
 
 
-def test_a_long_json_list_is_read_in_pieces(read, monkeypatch):
-    monkeypatch.setattr(documents, "CHUNK", 7)
+def test_a_long_json_list_is_read_in_chunks(read, monkeypatch):
+    monkeypatch.setattr(documents, "CHUNK_CHARS", 7)
     rows = read(json.dumps(RECORDS * 20, indent=1))
     assert [(row.line, row.record) for row in rows] == list(
         zip(range(2, 162, 4), RECORDS * 20, strict=True)

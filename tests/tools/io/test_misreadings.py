@@ -1,4 +1,4 @@
-"""Values that could be read wrongly in silence: each is read rightly, or refused with its cause."""
+"""Values that could be silently misread. Each is read correctly, or rejected with the reason."""
 
 import gzip
 import json
@@ -19,7 +19,7 @@ OLD = 'rule old { when: at < "2026-01-01T00:00Z" then: add flag old }'
 
 @pytest.fixture
 def decide(bundle, tmp_path):
-    """The command's decisions for a file, and its result."""
+    """A function that runs `decide` on some file content, and returns its decisions and result."""
 
     def decide(content, *flags, **parts):
         (tmp_path / "file").write_bytes(content if isinstance(content, bytes) else content.encode())
@@ -61,7 +61,7 @@ def test_a_time_in_milliseconds_is_traced_and_explained_in_them(load, tmp_path):
 
 
 @pytest.mark.parametrize("test", ["== {}", "!= {}", "in [1, {}]", "in @cards"])
-def test_a_number_cannot_be_compared_with_an_integer_that_it_cannot_hold(load, test):
+def test_a_number_cannot_be_compared_with_an_integer_too_large_for_a_float(load, test):
     rule = f"rule r {{ when: card {test.format(1234567890123456789)} then: force block }}"
     parts = {"rules": rule, "files": {"cards.txt": "1\n1234567890123456789\n"}}
     with pytest.raises(BundleError, match=r'from its neighbours.*`type = "id"`'):
@@ -71,7 +71,7 @@ def test_a_number_cannot_be_compared_with_an_integer_that_it_cannot_hold(load, t
     assert runtime.decide_many(records).actions == ["allow", "block"][:: -1 if "!" in test else 1]
 
 
-def test_a_list_may_have_comments_and_is_told_that_a_range_will_not_match(load, logged):
+def test_a_list_may_have_comments_and_a_range_causes_a_warning(load, logged):
     runtime = load(
         features=[AMOUNT, feature("key", "id")],
         rules="rule r { when: key in @bad then: force block }",
@@ -139,25 +139,25 @@ def test_a_record_with_none_of_the_fields_is_refused(decide, load):
     runtime = load(**OPTIONAL)
     with pytest.raises(InvalidInput, match="none of the bundle's fields"):
         runtime.decide({"Amount": 500})
-    given = [{}, {"amount": None, "x": 1}, b'{"x": 1}', b'{"x": "\xe9"}']
-    assert runtime.decide_many(given, "keep").actions == ["allow", "allow", None, None]
+    records = [{}, {"amount": None, "x": 1}, b'{"x": 1}', b'{"x": "\xe9"}']
+    assert runtime.decide_many(records, "keep").actions == ["allow", "allow", None, None]
 
 
 def test_a_header_cannot_send_codes_to_the_terminal(bundle, tmp_path):
     (tmp_path / "file").write_text("a,b,q\x1b[31m\n1,2,3\n")
-    said = subprocess.run([PROGRAM, "decide", bundle(), tmp_path / "file"], capture_output=True)
-    assert b"q\\x1b[31m" in said.stderr
-    assert b"\x1b" not in said.stderr + said.stdout
+    process = subprocess.run([PROGRAM, "decide", bundle(), tmp_path / "file"], capture_output=True)
+    assert b"q\\x1b[31m" in process.stderr
+    assert b"\x1b" not in process.stderr + process.stdout
 
 
 def test_a_huge_line_is_refused_before_it_is_read(decide):
     content = gzip.compress(b"1," * 5_000_000) * 30
     tracemalloc.start()
     _, result = decide(content)
-    _, most_bytes = tracemalloc.get_traced_memory()
+    _, peak_bytes = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert "line 1 is longer than the limit of 16,777,216 characters" in str(result.exception)
-    assert most_bytes < 100e6
+    assert peak_bytes < 100e6
 
 
 @pytest.mark.parametrize(
@@ -175,7 +175,7 @@ def test_a_huge_line_is_refused_before_it_is_read(decide):
         ("04.04.2026", "2026-04-04T00:00Z"),
     ],
 )
-def test_times_with_one_meaning(decide, cell, time):
+def test_unambiguous_time_formats(decide, cell, time):
     rule = f'rule then_ {{ when: at == "{time}" then: add flag same }}'
     features = [AMOUNT, feature("at", "time")]
     for content in (f'amount,at\n1,"{cell}"\n', json.dumps({"amount": 1, "at": cell})):
@@ -183,14 +183,14 @@ def test_times_with_one_meaning(decide, cell, time):
         assert decision["flags"] == ["same"]
 
 
-def test_a_date_that_reads_two_ways_waits_for_its_option(decide):
+def test_an_ambiguous_date_needs_date_order(decide):
     parts = {"features": [AMOUNT, feature("at", "time")]}
     parts["rules"] = 'rule april { when: at == "2026-04-03" then: force block }'
     content = "amount,at\n1,03/04/2026\n1,24/03/2026\n1,31/02/2026\n"
     decisions, _ = decide(content, **parts)
     assert "--date-order dmy or mdy" in decisions[0]["error"]
-    found = [decide(content, "--date-order", order, **parts)[0] for order in ("dmy", "mdy")]
-    assert [[decision["action"] for decision in each] for each in found] == [
+    by_order = [decide(content, "--date-order", order, **parts)[0] for order in ("dmy", "mdy")]
+    assert [[decision["action"] for decision in ordered] for ordered in by_order] == [
         ["block", "allow", None],
         ["allow", None, None],
     ]
@@ -200,12 +200,12 @@ def test_a_date_that_reads_two_ways_waits_for_its_option(decide):
     ("cell", "number"),
     [("－７．２５", -7.25), ("(12.50)", -12.5), ("12.50-", -12.5), ("(1,234.50)", -1234.5)],
 )
-def test_numbers_with_one_meaning(decide, cell, number):
+def test_unambiguous_number_formats(decide, cell, number):
     rule = f"rule r {{ when: amount == {number} then: add flag same }}"
     [decision], _ = decide(f'amount\n"{cell}"\n', rules=rule)
     assert decision["flags"] == ["same"]
 
 
 @pytest.mark.parametrize("cell", ["10²", "(-5)", "-5-", "5-3", "()"])
-def test_what_is_no_number_stays_refused(decide, cell):
+def test_malformed_numbers_are_rejected(decide, cell):
     assert "expected a finite number" in decide(f"amount\n{cell}\n")[0][0]["error"]
