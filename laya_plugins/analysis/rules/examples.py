@@ -34,17 +34,17 @@ def run(pipeline: Pipeline, rows: Iterator[Row], column: str) -> dict[str, Any]:
             cell = row.record.get(column) if isinstance(row.record, dict) else None
             expected = "" if scalars.is_missing(cell) else str(cell).strip()
             if row.problem or fold(expected) != fold(_answer(decision)):
-                reason = (
+                cause = (
                     row.problem
                     or (decision.error or "").partition(": ")[2]
                     or _describe_source(decision)
                 )
                 if expected and decision.action and fold(expected) not in valid_answers:
-                    reason = (
+                    cause = (
                         f"it is not an action; {suggest(expected, pipeline.manifest.all_actions)}"
                     )
                 failure = {"expected": expected or f"(no {column!r})", "got": _answer(decision)}
-                failures.append({"line": row.line, **failure, "why": reason})
+                failures.append({"line": row.line, **failure, "why": cause})
         total += len(chunk)
     names += [f"gate[{index}]" for index in range(len(gate_counts))]
     matches = dict(zip(names, [*rule_counts.tolist(), *gate_counts.tolist()], strict=True))

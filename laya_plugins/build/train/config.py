@@ -8,7 +8,7 @@ from msgspec import Meta
 from laya_plugins.errors import UsageError
 
 Head = Literal["classes", "score", "continuous"]
-ConfigT = TypeVar("Chosen", bound=msgspec.Struct)
+ConfigT = TypeVar("ConfigT", bound=msgspec.Struct)
 
 
 class NetworkConfig(msgspec.Struct, frozen=True, kw_only=True):

@@ -261,7 +261,7 @@ def test_ids_and_leaks_are_warned_about(tmp_path, caplog, logged):
         *id_columns,
         "charged_back",
     ]
-    assert "'charged_back' alone gives the label away" in caplog.text
+    assert "'charged_back' alone predicts the label almost perfectly" in caplog.text
     types = {
         feature["name"]: feature["type"]
         for feature in tomllib.loads((tmp_path / "b/laya.toml").read_text())["features"]
