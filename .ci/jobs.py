@@ -26,11 +26,13 @@ def base():
 
 
 def served(platform):
-    from laya_plugins.cli.options import On
+    from laya_plugins.cli.options import PlatformName
     from laya_plugins.deploy.serve.plan import Plan
     from laya_plugins.deploy.serve.server import launch
 
-    with launch(On(platform).platform(), Plan.private(Path("payments").absolute())) as server:
+    with launch(
+        PlatformName(platform).platform(), Plan.on_loopback(Path("payments").absolute())
+    ) as server:
         assert laya.Client(server.address, "payments").decide(RECORDS[-1]).action == "block"
     exported = run("export", platform, "payments", f"on-{platform}")
     assert exported.returncode == 0, exported.stderr
@@ -84,7 +86,7 @@ def train():
 
 
 JOBS = {
-    own.__name__: own for own in (base, demo, pack, text, report, parquet, redis, checkpoint, train)
+    job.__name__: job for job in (base, demo, pack, text, report, parquet, redis, checkpoint, train)
 }
 JOBS |= {platform: partial(served, platform) for platform in ("ray", "bento", "triton")}
 JOBS |= {f"demo,{platform}": partial(demo, platform) for platform in ("ray", "bento")}

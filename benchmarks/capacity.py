@@ -12,7 +12,7 @@ from benchmarks import workload
 from benchmarks.measure import batches, interleave, rate, report, run
 from benchmarks.servers import Target
 from laya_plugins import Runtime
-from laya_plugins.cli.options import On
+from laya_plugins.cli.options import PlatformName
 from laya_plugins.deploy.serve.plan import Plan
 from laya_plugins.deploy.serve.server import launch
 from tests.redis_server import Redis
@@ -24,8 +24,8 @@ WINDOW_FEATURES += [{"name": "orders", "type": "count", "by": "user", "id": "eve
 
 def server_cpu(folder: Path, records: list[dict]) -> None:
     print("\nServer CPU for a decision, in us, and its ratio to a lone record's")
-    for platform in On:
-        with launch(platform.platform(), Plan.private(folder, threads=1)) as server:
+    for platform in PlatformName:
+        with launch(platform.platform(), Plan.on_loopback(folder, threads=1)) as server:
             target, costs = Target(server, "table"), []
             for size in (1, 64, 1024):
                 requests, cpu_before = target.requests(batches(records, size)), target.cpu_seconds()

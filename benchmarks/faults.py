@@ -11,7 +11,7 @@ import numpy as np
 from benchmarks.measure import run
 from laya_plugins import AsyncClient, LayaError
 from laya_plugins.analysis.bench import load_generator
-from laya_plugins.cli.options import On
+from laya_plugins.cli.options import PlatformName
 from laya_plugins.deploy.serve.plan import Plan
 from laya_plugins.deploy.serve.server import Server, launch
 from tests import bundles
@@ -135,7 +135,7 @@ async def overload(server: Server, control: Path) -> None:
         for load, seconds in ((0.25, 3), (3, 8), (0.25, 3)):
             rate, random = load * HEAVY_CAPACITY / len(records), np.random.default_rng(0)
             summary = (
-                await load_generator.on_schedule_async(
+                await load_generator.run_open_loop_async(
                     send, load_generator.arrivals(rate, seconds, 1, random)
                 )
             ).summary(4)
@@ -149,7 +149,7 @@ async def overload(server: Server, control: Path) -> None:
 
 
 def main(data: Path, work: Path) -> None:
-    for platform in On:
+    for platform in PlatformName:
         root = work / f"faults-{platform}-{time.time_ns()}"
         control, changing, candidate = root / "fault", root / "changing", root / "candidate"
         write_version(changing, 0)
@@ -158,7 +158,7 @@ def main(data: Path, work: Path) -> None:
         rollouts = {"watch": True, "candidate": candidate, "rollout": "canary"}
         print(f"\n{platform}")
         with launch(
-            platform.platform(), Plan.private(failing, changing, **settings, **rollouts)
+            platform.platform(), Plan.on_loopback(failing, changing, **settings, **rollouts)
         ) as server:
             asyncio.run(faults(server, control))
             asyncio.run(reloads(server, changing, candidate))

@@ -14,7 +14,7 @@ from tritonclient.grpc import service_pb2
 
 from benchmarks import servers, text, workload
 from benchmarks.measure import batches, interleave, report, run
-from laya_plugins.analysis.bench.load_generator import Tally
+from laya_plugins.analysis.bench.load_generator import LoadResult
 
 PLATFORMS = ("ray-default", "ray", "bento", "triton")
 IN_FLIGHT = 16
@@ -22,11 +22,11 @@ ROUNDS = 21  # many short rounds, so that a burst of other work on the machine a
 OPEN_SECONDS = 6
 
 
-def per_second(tally: Tally) -> float:
+def per_second(tally: LoadResult) -> float:
     return len(tally.latencies) / tally.seconds
 
 
-def print_latency(title: str, tally: Tally) -> None:
+def print_latency(title: str, tally: LoadResult) -> None:
     summary = tally.summary(1)
     print(
         f"  {title:44} {per_second(tally):7,.0f} /s  p50 {summary['p50_ms']:6.1f} ms  "

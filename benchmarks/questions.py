@@ -16,7 +16,7 @@ import numpy as np
 from benchmarks import streams
 from benchmarks.measure import interleave, report, run
 from laya_plugins import pack
-from laya_plugins.cli.options import On
+from laya_plugins.cli.options import PlatformName
 from laya_plugins.deploy.serve.plan import Command, Plan
 from laya_plugins.deploy.serve.server import launch
 from tests import checkpoints
@@ -99,9 +99,9 @@ def main(data: Path, work: Path) -> None:
     folder = pack(source, question=checkpoints.CHOICE, out=work / "team", overwrite=True)
     texts = list(dict.fromkeys(streams.read(data, "banking77")["text"]))
     with (
-        launch(partial(upstream, source), Plan.private()) as peer,
-        launch(On.BENTO.platform(), Plan.private(folder)) as bento,
-        launch(On.RAY.platform(), Plan.private(folder)) as ray,
+        launch(partial(upstream, source), Plan.on_loopback()) as peer,
+        launch(PlatformName.BENTO.platform(), Plan.on_loopback(folder)) as bento,
+        launch(PlatformName.RAY.platform(), Plan.on_loopback(folder)) as ray,
     ):
         compare({"laya-serve": peer.url, "BentoML": bento.url, "Ray Serve": ray.url}, texts)
 

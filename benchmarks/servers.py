@@ -15,7 +15,7 @@ from laya_plugins.analysis.bench import load_generator
 from laya_plugins.deploy.serve import bento, ray, triton
 from laya_plugins.deploy.serve.plan import Command, Plan
 from laya_plugins.deploy.serve.server import Server, launch
-from shared_core.protocol import calls, open_inference
+from shared_core.protocol import client_codec, open_inference
 
 ROOT = Path(__file__).parents[1]
 
@@ -27,7 +27,7 @@ class Target:
     application: str | None = None
 
     def requests(self, batches: list[list[dict]]) -> list[bytes]:
-        return [calls.request(self.model, batch, ["action"]) for batch in batches]
+        return [client_codec.encode_request(self.model, batch, ["action"]) for batch in batches]
 
     @contextlib.asynccontextmanager
     async def connect(self):
@@ -41,15 +41,17 @@ class Target:
 
     def closed_loop(
         self, requests: list[bytes], in_flight: int, seconds: float
-    ) -> load_generator.Tally:
-        return self._drive(requests, load_generator.flat_out_async, in_flight, seconds)
+    ) -> load_generator.LoadResult:
+        return self._drive(requests, load_generator.run_closed_loop_async, in_flight, seconds)
 
-    def open_loop(self, requests: list[bytes], rate: float, seconds: float) -> load_generator.Tally:
+    def open_loop(
+        self, requests: list[bytes], rate: float, seconds: float
+    ) -> load_generator.LoadResult:
         times = load_generator.arrivals(rate, seconds, 1, np.random.default_rng(0))
-        return self._drive(requests, load_generator.on_schedule_async, times)
+        return self._drive(requests, load_generator.run_open_loop_async, times)
 
-    def _drive(self, requests: list[bytes], driver, *arguments) -> load_generator.Tally:
-        async def send() -> load_generator.Tally:
+    def _drive(self, requests: list[bytes], driver, *arguments) -> load_generator.LoadResult:
+        async def send() -> load_generator.LoadResult:
             async with self.connect() as call:
                 await call(requests[0])
                 return await driver(
@@ -87,7 +89,7 @@ def _triton_with_no_op(plan: Plan, folder: Path) -> Command:
 @contextlib.contextmanager
 def start(platform: str, *bundles: Path) -> Iterator[dict[str, Target]]:
     """Start a platform and yield its targets by name. The first bundle must be named `table`."""
-    plan = Plan.private(*bundles)
+    plan = Plan.on_loopback(*bundles)
     if platform == "ray-default":
         with launch(_ray("default"), plan) as server:
             yield {"tutorial": Target(server, "table")}
@@ -98,7 +100,7 @@ def start(platform: str, *bundles: Path) -> Iterator[dict[str, Target]]:
     elif platform == "bento":
         with (
             launch(bento.command, plan) as laya,
-            launch(_bento_no_op, Plan.private(*bundles)) as peer,
+            launch(_bento_no_op, Plan.on_loopback(*bundles)) as peer,
         ):
             yield {"no-op": Target(peer, "table"), "laya": Target(laya, "table")}
     else:

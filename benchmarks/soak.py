@@ -29,7 +29,7 @@ async def soak(server: Server, records: list[dict]) -> None:
             )
 
         for minute in range(1, 11):
-            tally = await load_generator.on_schedule_async(
+            tally = await load_generator.run_open_loop_async(
                 send, load_generator.arrivals(RATE, 60, 3, random)
             )
             print(
@@ -45,7 +45,7 @@ def main(data: Path, work: Path) -> None:
     keys = 'mode = "similar", size = 10000, bypass = "never"'
     (folder / "laya.toml").write_text(manifest.replace('mode = "similar"', keys))
     print("\nSoak")
-    with launch(bento.command, Plan.private(folder, watch=True)) as server:
+    with launch(bento.command, Plan.on_loopback(folder, watch=True)) as server:
         asyncio.run(soak(server, records))
 
 

@@ -16,7 +16,7 @@ from laya_plugins import Runtime, offline, train
 from laya_plugins.analysis import evaluate
 from laya_plugins.build.train import optimizer, storage, targets
 from laya_plugins.build.train.inputs import NetworkInputs
-from laya_plugins.build.train.network import DROPOUT, Pass
+from laya_plugins.build.train.network import DROPOUT, ForwardPass
 from shared_core.pipeline.executor import run_stages
 
 TABLES = ("bank_marketing", "shuttle", "phishing_websites")
@@ -36,12 +36,14 @@ class PlainMlp(torch.nn.Module):
         width = round(max(np.roots([1, inputs + 4, -count])))
         layers = [routed.ramps, torch.nn.Linear(inputs, width), torch.nn.ReLU()]
         layers += [torch.nn.Dropout(DROPOUT), torch.nn.Linear(width, width), torch.nn.ReLU()]
-        self.layers = torch.nn.Sequential(*layers, torch.nn.Linear(width, routed.design.outputs))
-        self.design = routed.design
+        self.layers = torch.nn.Sequential(*layers, torch.nn.Linear(width, routed.config.outputs))
+        self.config = routed.config
         self.register_buffer("temperature", torch.ones(()))
 
-    def study(self, inputs, _=None) -> Pass:
-        return Pass([self.layers(inputs)], torch.ones(1, 1), torch.zeros(1, 1, dtype=torch.int64))
+    def forward_dense(self, inputs, _=None) -> ForwardPass:
+        return ForwardPass(
+            [self.layers(inputs)], torch.ones(1, 1), torch.zeros(1, 1, dtype=torch.int64)
+        )
 
 
 def train_test_split(data: Path, name: str) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -61,14 +63,16 @@ def xgboost_scores(train_rows: pd.DataFrame, test_rows: pd.DataFrame) -> np.ndar
 def plain_mlp_scores(folder: Path, train_rows: pd.DataFrame, test_rows: pd.DataFrame) -> np.ndarray:
     inputs, network = NetworkInputs(folder), PlainMlp(storage.read(folder)[0])
     labels = torch.tensor(np.unique(train_rows["label"], return_inverse=True)[1])
-    rows = map(torch.tensor, targets.split(inputs.of(train_rows, "").numpy(), labels.numpy(), 0.15))
-    batch = optimizer.TrainingBatch(
-        "", inputs.of(train_rows, ""), optimizer.of_labels(network, labels, None), *rows
+    rows = map(
+        torch.tensor, targets.split(inputs.encode(train_rows, "").numpy(), labels.numpy(), 0.15)
+    )
+    batch = optimizer.TrainingPhase(
+        "", inputs.encode(train_rows, ""), optimizer.label_loss(network, labels, None), *rows
     )
     optimizer.fit(network, batch, 60)
     optimizer.calibrate(network, batch, labels)
     return (
-        (optimizer.raw_scores(network, inputs.of(test_rows, "")) / network.temperature)
+        (optimizer.raw_scores(network, inputs.encode(test_rows, "")) / network.temperature)
         .softmax(1)
         .numpy()
     )

@@ -40,7 +40,7 @@ def save(folder, encoder, tokenizer, spread=None, **config):
     from safetensors.torch import save_file
 
     model = DecisionModel(encoder, config.setdefault("head_layers", 1))
-    for weights in (own for own in model.parameters() if spread and own.ndim > 1):
+    for weights in (tensor for tensor in model.parameters() if spread and tensor.ndim > 1):
         torch.nn.init.normal_(weights, std=spread)
     encoder.config.save_pretrained(folder / "encoder")
     tokenizer.save_pretrained(folder / "tokenizer")

@@ -330,14 +330,14 @@ def _catboost(**keys):
     return ClonableCatBoost(iterations=20, depth=4, **quiet, **keys)
 
 
-def differing(runtime, model, given, records=None, tolerance=1e-4):
+def differing(runtime, model, inputs, records=None, tolerance=1e-4):
     """For each row: whether a bundle's action or probabilities are not the original's."""
     if records is None:
-        records = given.toarray() if sparse.issparse(given) else given
+        records = inputs.toarray() if sparse.issparse(inputs) else inputs
     decisions = runtime.decide_many(records, errors="keep")
-    wrong = np.array(decisions.actions) != np.ravel(model.predict(given)).astype(str)
+    wrong = np.array(decisions.actions) != np.ravel(model.predict(inputs)).astype(str)
     if hasattr(model, "predict_proba"):
-        gaps = np.abs(decisions.probabilities - model.predict_proba(given))
+        gaps = np.abs(decisions.probabilities - model.predict_proba(inputs))
         wrong |= ~(gaps <= tolerance).all(axis=1)
     return wrong
 
@@ -348,10 +348,10 @@ def trial(seed, folder, warnings_so_far):
     recipe = Recipe(seed)
     frame, labels = recipe.table(TRAINING_ROWS, is_fresh=False)
     fresh, _ = recipe.table(FRESH_ROWS, is_fresh=True)
-    model, given = recipe.model(), recipe.shaped(fresh)
+    model, inputs = recipe.model(), recipe.shaped(fresh)
     with warnings.catch_warnings(action="ignore"):
         try:
-            model.fit(recipe.shaped(frame), labels).predict(given)
+            model.fit(recipe.shaped(frame), labels).predict(inputs)
         except Exception:
             return None
         sample = recipe.shaped(frame[: recipe.pick("sample", {"all": None, "part": 60})])
@@ -365,9 +365,9 @@ def trial(seed, folder, warnings_so_far):
             return Result(seed, description, refusal=str(error))
         with Runtime.load(out) as runtime:
             records = fresh if recipe.form == "typed" else None
-            wrong = differing(runtime, model, given, records, tolerance=1e-3)
+            wrong = differing(runtime, model, inputs, records, tolerance=1e-3)
             if any("follows the probabilities" in line for line in warnings_so_far()):
-                best = model.classes_[model.predict_proba(given).argmax(axis=1)]
-                wrong &= best == np.ravel(model.predict(given))
+                best = model.classes_[model.predict_proba(inputs).argmax(axis=1)]
+                wrong &= best == np.ravel(model.predict(inputs))
             rung = next(name for name, state in runtime.rungs.items() if state == "up")
     return Result(seed, description, wrong=int(wrong.sum()), rung=rung)

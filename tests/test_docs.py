@@ -32,7 +32,7 @@ def workspace(tmp_path_factory):
     files = {"laya.toml": blocks("toml", ROOT / "docs/bundles.md")[0]}
     rules = "".join(blocks("laya", ROOT / "docs/rules.md"))
     folder = bundles.write(root / "payments", onnx=bundles.by_amount(4), rules=rules, files=files)
-    with serve("in-process", Plan.private(folder)) as server:
+    with serve("in-process", Plan.on_loopback(folder)) as server:
         yield root, server.address
 
 

@@ -24,36 +24,42 @@ PACKAGES = ("laya_plugins", "ray_deployment", "bento_service", "triton_backend")
 
 def arguments(function):
     names, has_star = [], False
-    for own in inspect.signature(function).parameters.values():
-        if own.kind == own.KEYWORD_ONLY and not has_star:
+    for parameter in inspect.signature(function).parameters.values():
+        if parameter.kind == parameter.KEYWORD_ONLY and not has_star:
             names.append("*")
-        has_star |= own.kind in (own.KEYWORD_ONLY, own.VAR_POSITIONAL)
-        stars = {own.VAR_POSITIONAL: "*", own.VAR_KEYWORD: "**"}.get(own.kind, "")
-        names += [stars + own.name] * (own.name not in ("self", "cls") and own.name[0] != "_")
+        has_star |= parameter.kind in (parameter.KEYWORD_ONLY, parameter.VAR_POSITIONAL)
+        stars = {parameter.VAR_POSITIONAL: "*", parameter.VAR_KEYWORD: "**"}.get(parameter.kind, "")
+        names += [stars + parameter.name] * (
+            parameter.name not in ("self", "cls") and parameter.name[0] != "_"
+        )
     return f"({', '.join(names)})"
 
 
 def python():
     for package in map(importlib.import_module, PACKAGES):
         for name in package.__all__:
-            own, path = getattr(package, name), f"{package.__name__}.{name}"
-            yield path + (arguments(own) if inspect.isfunction(own) else "")
-            own = getattr(own, "func_or_class", own)  # a deployment's
+            value, path = getattr(package, name), f"{package.__name__}.{name}"
+            yield path + (arguments(value) if inspect.isfunction(value) else "")
+            value = getattr(value, "func_or_class", value)  # a deployment's
             ours = [
                 c
-                for c in getattr(own, "__mro__", ())
+                for c in getattr(value, "__mro__", ())
                 if c.__module__.startswith((*PACKAGES, "shared_core"))
             ]
-            for member, value in {k: v for c in reversed(ours) for k, v in vars(c).items()}.items():
-                value = getattr(value, "__func__", value)
+            for member, attribute in {
+                k: v for c in reversed(ours) for k, v in vars(c).items()
+            }.items():
+                attribute = getattr(attribute, "__func__", attribute)
                 if member == "__init__" or not member.startswith("_"):
-                    yield f"{path}.{member}{arguments(value) if inspect.isfunction(value) else ''}"
+                    signature = arguments(attribute) if inspect.isfunction(attribute) else ""
+                    yield f"{path}.{member}{signature}"
 
 
 def commands(command, path):
     yield path
-    for own in command.params:
-        yield f"{path} {own.opts[0] if own.opts[0].startswith('-') else own.name.upper()}"
+    for parameter in command.params:
+        flag = parameter.opts[0]
+        yield f"{path} {flag if flag.startswith('-') else parameter.name.upper()}"
     for name, inner in getattr(command, "commands", {}).items():
         yield from commands(inner, f"{path} {name}")
 
@@ -73,7 +79,9 @@ def surface():
     yield from commands(typer.main.get_command(app), "laya-plugins")
     yield from keys(msgspec.inspect.type_info(Manifest), "manifest")
     yield from (f"setting {name}" for name in Settings.__struct_fields__)
-    yield from (f"metric {name} {' '.join(own.labels)}".strip() for name, own in METRICS.items())
+    yield from (
+        f"metric {name} {' '.join(metric.labels)}".strip() for name, metric in METRICS.items()
+    )
     yield from (f"{method} {path}" for path, (method, _) in http.ROUTES.items())
     yield from (
         f"grpc {name}"

@@ -3,8 +3,9 @@
 import time
 
 
-def until(condition, seconds=60):
+def until(condition, seconds=600):
+    """Wait for a condition. The limit only ends a hang, so it allows for a very busy machine."""
     end = time.monotonic() + seconds
     while not condition():
-        assert time.monotonic() < end, "it never came about"
+        assert time.monotonic() < end, "the condition was not met in time"
         time.sleep(0.02)

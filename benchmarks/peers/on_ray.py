@@ -53,7 +53,7 @@ class Handles:
     async def ModelInfer(self, request: bytes):  # noqa: N802
         record = record_of(request)
         decide = self.handles[record.pop("whom")].decide
-        tally = await load_generator.flat_out_async(lambda _: decide.remote(record), 16, 1)
+        tally = await load_generator.run_closed_loop_async(lambda _: decide.remote(record), 16, 1)
         return response_of(str(len(tally.latencies) / tally.seconds))
 
 

@@ -47,7 +47,7 @@ def decide_labelled(pipeline: Pipeline, rows: Iterator[Row], label: str) -> Labe
         batch = pipeline.parser.records([row.record for row in chunk])
         run_stages(pipeline, batch)
         valid = []
-        truths = [next(documents.reach(row.record, label), None) for row in chunk]
+        truths = [next(documents.find_values(row.record, label), None) for row in chunk]
         if pipeline.manifest.model.kind == "labels":  # an empty cell means no labels
             truths = [[] if truth == "" else truth for truth in truths]
         for index, row in enumerate(chunk):

@@ -68,7 +68,7 @@ def _shuffled(batch: Batch, field: Field, random: np.random.Generator) -> Batch:
 
 def _scores(pipeline: Pipeline, parsed: Batch) -> NDArray[np.float32]:
     """Return the model's scores for every row, ignoring the rules. Unscored rows are NaN."""
-    batch = pipeline.parser.again(parsed)
+    batch = pipeline.parser.fresh_copy(parsed)
     pipeline.ladder.score(batch, np.arange(len(batch)))
     batch.scores[batch.outcome["state"] == PENDING] = np.nan
     return batch.scores

@@ -21,8 +21,8 @@ from shared_core.toolkit.batches import (
     Scores,
     Shape,
     accept,
+    make_selector,
     open_cache,
-    weigher,
     work_lock,
 )
 from shared_core.toolkit.bundles import CacheSection, ModelSection, digest_of
@@ -52,7 +52,7 @@ class _LayoutCache:
         names = model.classes
         slots, width = parsed.values.shape[1], len(names)
         self._shape = Shape(slots, width, width, 0, 0, 0, 0)
-        self._choose_actions = weigher(model, names)
+        self._choose_actions = make_selector(model, names)
         space = partial(_space, parsed, sample)
         spec = CacheSpec(digest_of(), np.arange(slots), model, names, self._judge, space)
         self.cache, _ = open_cache(section, spec)

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shared_core.toolkit.batches import Matrix, Rows
-from shared_core.toolkit.similarity import NUMBER, OPEN, ScaledColumn
+from shared_core.toolkit.similarity import NUMBER, OPEN_VOCABULARY, ScaledColumn
 
 MAX_PLAIN_WIDTH = 1024
 FOLDED_WIDTH = 256
@@ -43,7 +43,7 @@ class PredictInputs(NamedTuple):
         slots = range(self.values.shape[1])
         if self.form == "cells":
             return [
-                ScaledColumn(OPEN, slot, 8) if slot % 2 else ScaledColumn(NUMBER, slot)
+                ScaledColumn(OPEN_VOCABULARY, slot, 8) if slot % 2 else ScaledColumn(NUMBER, slot)
                 for slot in slots
             ]
         return [

@@ -7,7 +7,7 @@ import numpy as np
 
 from laya_plugins.classifier import inputs
 from shared_core.toolkit.batches import Scores
-from shared_core.toolkit.similarity import ScaleSample, observed
+from shared_core.toolkit.similarity import ScaleSample, sample_from_scores
 
 SAMPLE_ROWS = 2048
 SHUFFLED_ROWS = 200
@@ -34,7 +34,7 @@ def sample_of(
     width = values.shape[1] // slots_per_column
     is_table = hasattr(data, "iloc") or (isinstance(data, np.ndarray) and data.ndim == 2)
     if not is_table or parsed.form == "folded" or width > MAX_SHUFFLED_COLUMNS:
-        return observed(parsed.columns, values, scores)
+        return sample_from_scores(parsed.columns, values, scores)
     probe_rows, baseline = data[:SHUFFLED_ROWS], scores[:SHUFFLED_ROWS]
     effects = [
         np.nan_to_num(np.abs(score(_shuffled(probe_rows, column), len(probe_rows)) - baseline))

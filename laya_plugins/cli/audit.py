@@ -46,12 +46,12 @@ def verify(
     LAYA_PLUGINS_TRACE_KEY.
     """
     from laya_plugins.analysis.audit import chains, verification
-    from laya_plugins.analysis.audit.bundles import Bundles
+    from laya_plugins.analysis.audit.bundles import TraceBundles
     from shared_core.api.settings import Settings
 
     settings = Settings.resolve()
-    trace_chains = chains.Chains(chains.files_of(trace), settings.trace_key, trace.is_dir())
-    report = verification.verify(trace_chains, Bundles(trace, bundles or [], settings))
+    trace_chains = chains.ChainVerifier(chains.files_of(trace), settings.trace_key, trace.is_dir())
+    report = verification.verify(trace_chains, TraceBundles(trace, bundles or [], settings))
     report["passed"] &= not (sealed and report["unsealed"])
     tables.show(report, as_json)
     raise typer.Exit(0 if report["passed"] else 1)
@@ -75,13 +75,13 @@ def find(
     import msgspec
 
     from laya_plugins.analysis.audit import chains, lookup
-    from laya_plugins.analysis.audit.bundles import Bundles
+    from laya_plugins.analysis.audit.bundles import TraceBundles
     from laya_plugins.analysis.audit.verification import record_of, with_counts
     from shared_core.api.settings import Settings
     from shared_core.toolkit.pipelines import explainer
 
     settings, count = Settings.resolve(), 0
-    bundles = Bundles(trace, [], settings)
+    bundles = TraceBundles(trace, [], settings)
     for place, entry in lookup.find(chains.files_of(trace), wanted, settings.trace_key):
         count += 1
         print(json.dumps({**msgspec.to_builtins(entry), "place": str(place)}))

@@ -10,7 +10,7 @@ import typer
 from laya_plugins.cli import tables
 from laya_plugins.cli.options import Data, Json, progress
 from laya_plugins.errors import UsageError
-from laya_plugins.io.options import Options
+from laya_plugins.io.options import ReadOptions
 
 MAX_RECORDS = 50_000
 MAX_SYNTHETIC_VALUES = 2_000_000
@@ -104,7 +104,7 @@ def bench(
 def records_for(
     bundle: Path | None,
     data: Path | None,
-    options: Options | None = None,
+    options: ReadOptions | None = None,
     max_records: int = MAX_RECORDS,
 ) -> list[Any]:
     """Read up to `max_records` from `data`, or else generate synthetic records for `bundle`."""
@@ -114,7 +114,7 @@ def records_for(
     from laya_plugins.io import chunks, reader
 
     if data:
-        options = options or Options()
+        options = options or ReadOptions()
         rows = reader.read_rows(
             data, chunks.with_schema(fields_of(bundle), options) if bundle else options
         )

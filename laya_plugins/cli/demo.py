@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from laya_plugins.cli.options import Json, On, PlatformOption, progress
+from laya_plugins.cli.options import Json, PlatformName, PlatformOption, progress
 
 if TYPE_CHECKING:
     from shared_core.api.decision import Decision
 
 
 def demo(
-    on: PlatformOption = On.RAY,
+    on: PlatformOption = PlatformName.RAY,
     out: Annotated[
         Path | None, typer.Option(help="Keep the demo's bundle, in this new folder.")
     ] = None,
@@ -38,7 +38,7 @@ def demo(
         progress(f"Starting {on} (the first start also compiles the kernels) ...")
         decisions, seconds = [], []
         with (
-            launch(on.platform(), Plan.private(bundle)) as server,
+            launch(on.platform(), Plan.on_loopback(bundle)) as server,
             Client(server.address, "phishing") as client,
         ):
             if server.warning:
@@ -70,7 +70,7 @@ def _summarise(
     }
 
 
-def _describe(decisions: Sequence["Decision"], summary: dict[str, Any], on: On) -> str:
+def _describe(decisions: Sequence["Decision"], summary: dict[str, Any], on: PlatformName) -> str:
     def counts(name: str) -> str:
         return ", ".join(f"{key} {count}" for key, count in summary[name].items())
 

@@ -59,7 +59,7 @@ def drift(
     from laya_plugins.build import statistics
     from laya_plugins.io.chunks import decide_batches, records_of, rows_for
     from laya_plugins.offline import load
-    from shared_core.toolkit.pipelines import FEWEST_RECORDS, Baseline, DriftWindow
+    from shared_core.toolkit.pipelines import MIN_DRIFT_RECORDS, Baseline, DriftWindow
 
     check_report_path(report, file)
     pipeline = load(bundle)
@@ -88,13 +88,15 @@ def drift(
     baseline = Baseline(pipeline.bundle.statistics, manifest, pipeline.fields)
     window, skipped = DriftWindow(baseline, limit), 0
     for batch in decide_batches(pipeline, rows):
-        skipped += len(batch) - window.keep(batch)
+        skipped += len(batch) - window.add_rows(batch)
     if next(all_rows, None):
         progress(f"comparing the first {limit:,} records; raise --limit to use more")
     if not len(observations := window.observations()):
         raise UsageError(no_record_message)
-    if min(len(observations), pipeline.bundle.statistics.rows) < FEWEST_RECORDS:
-        progress(f"with under {FEWEST_RECORDS} records on either side, chance can look like drift")
+    if min(len(observations), pipeline.bundle.statistics.rows) < MIN_DRIFT_RECORDS:
+        progress(
+            f"with under {MIN_DRIFT_RECORDS} records on either side, chance can look like drift"
+        )
     drifts = list(baseline.features(observations).items())
     drifts += [(ACTIONS, actions)] if (actions := baseline.actions(observations)) else []
     drifts.sort(key=lambda pair: -pair[1].psi)

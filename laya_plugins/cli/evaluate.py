@@ -71,7 +71,7 @@ def evaluate(
     if model.kind == "classes":
         report = evaluate.for_classes(results, model, positive, target_error, review_share)
     elif model.kind == "labels":
-        report = evaluate.for_labels(results, model.classes, model.each_threshold)
+        report = evaluate.for_labels(results, model.classes, model.label_thresholds)
     else:
         report = evaluate.for_scores(results, model.classes)
     tables.show(

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from laya_plugins.errors import UsageError
-from laya_plugins.io.options import Options
+from laya_plugins.io.options import ReadOptions
 from shared_core.api.errors import printable
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from shared_core.toolkit.pipelines import Pipeline
 
 
-class On(enum.StrEnum):
+class PlatformName(enum.StrEnum):
     """The serving platforms that `--on` accepts."""
 
     RAY = "ray"
@@ -32,7 +32,7 @@ class On(enum.StrEnum):
 
 
 Bundle = Annotated[Path, typer.Argument(metavar="BUNDLE", help="The bundle's folder.")]
-PlatformOption = Annotated[On, typer.Option(help="The serving platform.")]
+PlatformOption = Annotated[PlatformName, typer.Option(help="The serving platform.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 File = Annotated[
     Path,
@@ -73,18 +73,18 @@ Overwrite = Annotated[
 
 def read_options(
     encoding: str | None, delimiter: str | None, decimal: str | None, date_order: str | None = None
-) -> Options:
-    """Validate the file-format options, and return them as the reader's `Options`."""
+) -> ReadOptions:
+    """Validate the file-format options, and return them as the reader's `ReadOptions`."""
     delimiter = "\t" if delimiter in ("tab", "\\t") else delimiter
     if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n '):
         raise typer.BadParameter("give one character, or tab", param_hint="--delimiter")
     if decimal not in (None, ".", ","):
         raise typer.BadParameter("give . or ,", param_hint="--decimal")
-    return Options(encoding, delimiter, decimal, date_order)
+    return ReadOptions(encoding, delimiter, decimal, date_order)
 
 
 def parse_one_record(
-    pipeline: "Pipeline", source: str, line: int | None, options: Options
+    pipeline: "Pipeline", source: str, line: int | None, options: ReadOptions
 ) -> "Batch":
     """Parse one record into a batch. `source` is a JSON object, or the path of a file.
 

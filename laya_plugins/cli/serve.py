@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from laya_plugins.cli.options import On, PlatformOption, progress
+from laya_plugins.cli.options import PlatformName, PlatformOption, progress
 
 _ANNOUNCED_SETTINGS = ("api_key", "trace_dir", "watch")
 
@@ -16,7 +16,7 @@ def serve(
     bundles: Annotated[
         list[Path], typer.Argument(metavar="BUNDLE...", help="The folder of each bundle to serve.")
     ],
-    on: PlatformOption = On.RAY,
+    on: PlatformOption = PlatformName.RAY,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     http_port: Annotated[int, typer.Option(min=1, max=65535, help="The HTTP port.")] = 8000,
     grpc_port: Annotated[

@@ -14,7 +14,7 @@ from laya_plugins.client.retries import RetryState, ServerPool
 from shared_core.api.decision import Decision, Decisions, keeps_errors
 from shared_core.api.explanation import Explanation
 from shared_core.api.settings import ENV_PREFIX
-from shared_core.toolkit.wire import calls, forms, open_inference
+from shared_core.toolkit.wire import client_codec, forms, open_inference
 
 _SINGLE_OUTPUTS = ("details",)
 _BATCH_OUTPUTS = ("details", "probabilities")
@@ -89,10 +89,10 @@ class _BaseClient:
 
     def _decide_request(self, records: Any, outputs: tuple[str, ...], errors: str) -> bytes | None:
         rows, flag = forms.rows(records), "partial" if keeps_errors(errors) else None
-        return calls.request(self._model, rows, outputs, flag) if len(rows) else None
+        return client_codec.encode_request(self._model, rows, outputs, flag) if len(rows) else None
 
     def _explain_request(self, record: Any) -> bytes:
-        return calls.request(
+        return client_codec.encode_request(
             self._model, forms.rows(forms.single(record)), _SINGLE_OUTPUTS, "explain"
         )
 
@@ -130,7 +130,7 @@ class Client(_BaseClient):
             Unavailable: The server could not be reached, or could not answer.
             DeadlineExceeded: The timeout passed.
         """
-        return calls.parse_decision(
+        return client_codec.parse_decision(
             self._send(
                 self._decide_request(forms.single(record), _SINGLE_OUTPUTS, "raise"), timeout
             )
@@ -158,7 +158,11 @@ class Client(_BaseClient):
             LayaError: As for `decide`. An error about one record names its row.
         """
         request = self._decide_request(records, _BATCH_OUTPUTS, errors)
-        return calls.parse_decisions(self._send(request, timeout)) if request else _no_decisions()
+        return (
+            client_codec.parse_decisions(self._send(request, timeout))
+            if request
+            else _no_decisions()
+        )
 
     def explain(
         self, record: Mapping[str, Any] | Any, *, timeout: float | None = None
@@ -176,7 +180,7 @@ class Client(_BaseClient):
             InvalidInput: The server's `allow_explain` setting is off.
             LayaError: The call itself failed, as for `decide`.
         """
-        return calls.parse_explanation(self._send(self._explain_request(record), timeout))
+        return client_codec.parse_explanation(self._send(self._explain_request(record), timeout))
 
     def _send(self, request: Any, timeout: float | None) -> bytes:
         retry = self._retry_state(timeout)
@@ -184,7 +188,9 @@ class Client(_BaseClient):
             try:
                 return self._call(request, retry)  # type: ignore[no-any-return]
             except grpc.RpcError as rpc_error:
-                time.sleep(retry.backoff_after(calls.error_from_rpc(rpc_error, retry.address)))
+                time.sleep(
+                    retry.backoff_after(client_codec.error_from_rpc(rpc_error, retry.address))
+                )
 
     def close(self) -> None:
         """Close the connections. A later call opens them again."""
@@ -218,7 +224,7 @@ class AsyncClient(_BaseClient):
             LayaError: As for `Client.decide`.
         """
         request = self._decide_request(forms.single(record), _SINGLE_OUTPUTS, "raise")
-        return calls.parse_decision(await self._send(request, timeout))
+        return client_codec.parse_decision(await self._send(request, timeout))
 
     async def decide_many(
         self,
@@ -243,7 +249,7 @@ class AsyncClient(_BaseClient):
         """
         request = self._decide_request(records, _BATCH_OUTPUTS, errors)
         return (
-            calls.parse_decisions(await self._send(request, timeout))
+            client_codec.parse_decisions(await self._send(request, timeout))
             if request
             else _no_decisions()
         )
@@ -264,7 +270,9 @@ class AsyncClient(_BaseClient):
             InvalidInput: The server's `allow_explain` setting is off.
             LayaError: The call itself failed, as for `Client.decide`.
         """
-        return calls.parse_explanation(await self._send(self._explain_request(record), timeout))
+        return client_codec.parse_explanation(
+            await self._send(self._explain_request(record), timeout)
+        )
 
     async def _send(self, request: Any, timeout: float | None) -> bytes:
         retry = self._retry_state(timeout)
@@ -272,7 +280,7 @@ class AsyncClient(_BaseClient):
             try:
                 return await self._call(request, retry)  # type: ignore[no-any-return]
             except grpc.RpcError as rpc_error:
-                error = calls.error_from_rpc(rpc_error, retry.address)
+                error = client_codec.error_from_rpc(rpc_error, retry.address)
                 await asyncio.sleep(retry.backoff_after(error))
 
     async def close(self) -> None:

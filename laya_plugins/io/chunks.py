@@ -9,7 +9,7 @@ import msgspec
 
 from laya_plugins.errors import UsageError
 from laya_plugins.io.numbers import MISSING_TO_PANDAS
-from laya_plugins.io.options import Options, Row
+from laya_plugins.io.options import ReadOptions, Row
 from laya_plugins.io.reader import read_rows
 from shared_core.api.decision import Decision
 from shared_core.api.errors import at_place
@@ -22,7 +22,7 @@ CHUNK_ROWS = 2048
 
 
 def rows_for(
-    pipeline: Pipeline, path: Path, options: Options, extra_columns: Mapping[str, str] = {}
+    pipeline: Pipeline, path: Path, options: ReadOptions, extra_columns: Mapping[str, str] = {}
 ) -> Iterator[Row]:
     """Read a file's rows, with the bundle's features as the schema.
 
@@ -33,10 +33,10 @@ def rows_for(
 
 def with_schema(
     fields: Sequence[Field],
-    options: Options,
+    options: ReadOptions,
     extra_columns: Mapping[str, str] = {},
     policies: Sequence[Policy] = (),
-) -> Options:
+) -> ReadOptions:
     """Return `options` with the column types, required columns and missing values of `fields`."""
     required = [f.name for f in fields if not f.feature.optional and f.feature.default is None]
     types = {**extra_columns, **{field.name: field.type for field in fields}}

@@ -12,7 +12,7 @@ from typing import Any, TextIO
 from laya_plugins.errors import UsageError
 from laya_plugins.io import encodings, numbers
 from laya_plugins.io.lines import MAX_LINE_CHARS, bounded_lines
-from laya_plugins.io.options import Options, Row, column_renamer
+from laya_plugins.io.options import ReadOptions, Row, column_renamer
 from laya_plugins.io.times import read_time
 from shared_core.api.errors import suggest
 
@@ -24,7 +24,7 @@ HEADER_WITHIN_ROWS = 30
 csv.field_size_limit(MAX_LINE_CHARS)
 
 
-def read(text: TextIO, options: Options) -> Iterator[Row]:
+def read(text: TextIO, options: ReadOptions) -> Iterator[Row]:
     """Yield each data row. A row that cannot be read has a `problem` and no record."""
     lines = bounded_lines(text)
     head = _sample_lines(lines)
@@ -104,7 +104,7 @@ def _rows(lines: Iterator[str], delimiter: str) -> Iterator[tuple[int, list[str]
 
 
 def _cell_reader(
-    name: str, kind: str, mark: str | None, options: Options
+    name: str, kind: str, mark: str | None, options: ReadOptions
 ) -> Callable[[str], object]:
     if kind == "number":
         return lambda cell: numbers.read_number(cell, mark)
@@ -118,7 +118,7 @@ def _cell_reader(
     return lambda cell: None if cell.strip().lower() in numbers.NOT_AVAILABLE else read_cell(cell)
 
 
-def _detect_layout(head: list[str], options: Options) -> tuple[str, int, list[list[str]]]:
+def _detect_layout(head: list[str], options: ReadOptions) -> tuple[str, int, list[list[str]]]:
     """Detect the layout. Returns the delimiter, the header row's index, and the first rows."""
     declared = head and re.fullmatch(r'"?sep=(.)"?\s*', head[0])
     delimiters = options.delimiter or (declared[1] if declared else ",;\t|")
@@ -153,7 +153,7 @@ def _detect_layout(head: list[str], options: Options) -> tuple[str, int, list[li
     return max(candidates, key=lambda candidate: candidate[0])[1:]
 
 
-def _column_names(header: list[str], options: Options) -> list[str]:
+def _column_names(header: list[str], options: ReadOptions) -> list[str]:
     names = [column_renamer(options.types)(cell.strip()) for cell in header]
     while names and not names[-1]:
         names.pop()
@@ -164,7 +164,7 @@ def _column_names(header: list[str], options: Options) -> list[str]:
     return names
 
 
-def check_columns(names: list[str], options: Options) -> None:
+def check_columns(names: list[str], options: ReadOptions) -> None:
     """Raise `UsageError` if a required column or every column is absent. Warn about the others."""
     absent = [n for n in options.types if n not in names and n.split(".")[0] not in names]
     for name in absent:

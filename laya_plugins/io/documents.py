@@ -11,7 +11,7 @@ import msgspec
 from laya_plugins.errors import UsageError
 from laya_plugins.io import encodings
 from laya_plugins.io.lines import bounded_lines
-from laya_plugins.io.options import Options, Row, column_renamer
+from laya_plugins.io.options import ReadOptions, Row, column_renamer
 from laya_plugins.io.times import read_time
 from shared_core.toolkit.records import parents
 
@@ -27,7 +27,7 @@ class _SplitTable(msgspec.Struct):
     data: list[list[Any]]
 
 
-def read(text: TextIO, head: str, options: Options) -> Iterator[Row]:
+def read(text: TextIO, head: str, options: ReadOptions) -> Iterator[Row]:
     """Yield each record. `head` is the start of the file, which tells JSON from JSON Lines."""
     rename = functools.lru_cache(4096)(column_renamer(options.types))
     times = [name for name, kind in options.types.items() if kind == "time"]
@@ -68,7 +68,7 @@ def _is_json_lines(head: str) -> bool:
     return not opens_container and any(re.fullmatch(r'\{\s*".*\},?', line) for line in lines)
 
 
-def _unwrap(value: Any, options: Options, line: int) -> list[Any]:
+def _unwrap(value: Any, options: ReadOptions, line: int) -> list[Any]:
     """Return the records in a JSON value, which is either one record or a wrapper around many.
 
     A wrapper is `{"records": [...]}`, or a table in the "split" layout of pandas and MLflow.

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 
 @dataclass(frozen=True)
-class Options:
+class ReadOptions:
     """How to read a file. The first four options override what is otherwise detected."""
 
     encoding: str | None = None
@@ -29,7 +29,7 @@ class Row(NamedTuple):
     """Why the row could not be read. If this is set, `record` is `None`."""
 
 
-def plain(name: str) -> str:
+def normalize_column_name(name: str) -> str:
     """Normalise a column name's case and character width, and turn spaces and dashes into `_`."""
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
 
@@ -39,5 +39,7 @@ def column_renamer(expected: Mapping[str, str]) -> Any:
 
     For example, it maps "Net Amount" to "net_amount". A name with no match is returned unchanged.
     """
-    by_normalized_name = {plain(name): name for name in expected}
-    return lambda name: name if name in expected else by_normalized_name.get(plain(name), name)
+    by_normalized_name = {normalize_column_name(name): name for name in expected}
+    return lambda name: (
+        name if name in expected else by_normalized_name.get(normalize_column_name(name), name)
+    )

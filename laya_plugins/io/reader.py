@@ -16,14 +16,14 @@ from rich.progress import wrap_file
 
 from laya_plugins.errors import UsageError
 from laya_plugins.io import delimited, documents, encodings
-from laya_plugins.io.options import Options, Row, column_renamer
+from laya_plugins.io.options import ReadOptions, Row, column_renamer
 from shared_core.api.extras import require
 
 HEAD_BYTES = 1 << 18
 PROGRESS_FROM_BYTES = 1 << 20
 
 
-def read_rows(path: Path, options: Options) -> Iterator[Row]:
+def read_rows(path: Path, options: ReadOptions) -> Iterator[Row]:
     """Yield the rows of a CSV, TSV, JSON, JSON Lines or Parquet file, which may be gzipped.
 
     The path `-` means standard input. Raises `UsageError` if the file cannot be read.
@@ -47,7 +47,7 @@ def read_rows(path: Path, options: Options) -> Iterator[Row]:
         ) from None
 
 
-def _read_text(head: bytes, stream: IO[bytes], options: Options) -> Iterator[Row]:
+def _read_text(head: bytes, stream: IO[bytes], options: ReadOptions) -> Iterator[Row]:
     if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise UsageError("this is a workbook or an archive; save the sheet as CSV")
     encoding = encodings.detect(head, options.encoding)
@@ -58,7 +58,7 @@ def _read_text(head: bytes, stream: IO[bytes], options: Options) -> Iterator[Row
     return delimited.read(text, options)
 
 
-def _read_parquet(stream: IO[bytes], options: Options) -> Iterator[Row]:
+def _read_parquet(stream: IO[bytes], options: ReadOptions) -> Iterator[Row]:
     require("parquet", "pyarrow")
     import pyarrow.parquet
 

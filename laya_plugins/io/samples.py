@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from laya_plugins.errors import UsageError
-from laya_plugins.io.options import Options
+from laya_plugins.io.options import ReadOptions
 from laya_plugins.io.reader import read_rows
 
 MAX_SAMPLE_ROWS = 50_000
 
 
-def read_sample(path: Path, options: Options, max_rows: int = MAX_SAMPLE_ROWS) -> Any:
+def read_sample(path: Path, options: ReadOptions, max_rows: int = MAX_SAMPLE_ROWS) -> Any:
     """Return up to `max_rows` records, or rows of a .npy array. A bad row raises `UsageError`."""
     if path.suffix == ".npy":
         try:

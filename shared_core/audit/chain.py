@@ -62,7 +62,9 @@ def hasher(key: str | None, purpose: bytes = b"chain") -> Callable[[bytes], byte
     return digest
 
 
-def linked(documents: list[bytes], last_hash: bytes, digest: Callable[[bytes], bytes]) -> bytes:
+def chain_lines(
+    documents: list[bytes], last_hash: bytes, digest: Callable[[bytes], bytes]
+) -> bytes:
     """Turn JSON objects into hash-chained lines, continuing the chain from `last_hash`."""
     parts: list[bytes] = []
     for document in documents:

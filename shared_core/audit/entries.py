@@ -44,7 +44,7 @@ class Entry(Decision, frozen=True, omit_defaults=True, tag_field="type", tag="de
 _encode = msgspec.json.Encoder().encode
 
 
-def hidden(value: Any, key: str | None) -> str | None:
+def redacted_value(value: Any, key: str | None) -> str | None:
     """Return what the trace stores for a sensitive value: a keyed hash, or None without a key."""
     if key is None or value is None:
         return None
@@ -120,8 +120,8 @@ class Tracer:
                     if keys is not None and is_stored
                     else None,
                     self._format_cache_key(batch.origins[row]) if state == SIMILAR else None,
-                    self._counts(batch, row) if batch.stamp else None,
-                    batch.stamp or None,
+                    self._counts(batch, row) if batch.counted_at else None,
+                    batch.counted_at or None,
                 )
                 lines.append(_encode_entry(entry))
         return lines
@@ -130,7 +130,7 @@ class Tracer:
         records = plain.records(batch, fields)
         for name in (field.name for field in fields if field.feature.sensitive):
             for record in records:
-                record[name] = hidden(record[name], self._key)
+                record[name] = redacted_value(record[name], self._key)
         return records
 
     def _counts(self, batch: Batch, row: int) -> dict[str, float | None]:
@@ -146,7 +146,7 @@ class Tracer:
 
         The cache's hash function is not secret, so the key could reveal the sensitive input.
         """
-        return hidden(int(key), self._key) if self._redacts_cache_keys else f"{key:016x}"
+        return redacted_value(int(key), self._key) if self._redacts_cache_keys else f"{key:016x}"
 
     def _error_text(self, batch: Batch, row: int) -> str:
         """Return a row's error without its row number.

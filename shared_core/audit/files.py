@@ -64,7 +64,7 @@ class TraceFiles:
         return self._file
 
     def _write(self, file: int, documents: list[bytes], last_hash: bytes) -> None:
-        lines, written = chain.linked(documents, last_hash, self._digest), 0
+        lines, written = chain.chain_lines(documents, last_hash, self._digest), 0
         try:
             while written < len(lines):
                 written += os.pwrite(file, memoryview(lines)[written:], self._size + written)

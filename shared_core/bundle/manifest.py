@@ -55,7 +55,7 @@ class ModelSection(Section, frozen=True, kw_only=True):
     """
 
     @property
-    def own_actions(self) -> tuple[str, ...]:
+    def output_actions(self) -> tuple[str, ...]:
         """The actions that the model's output can give, without any rule or gate."""
         bands = tuple(dict.fromkeys(band.action for band in self.bands))
         return bands if self.kind == "scores" else self.classes
@@ -66,7 +66,7 @@ class ModelSection(Section, frozen=True, kw_only=True):
         return self.kind == "classes" or bool(self.bands)
 
     @property
-    def each_threshold(self) -> list[float]:
+    def label_thresholds(self) -> list[float]:
         """The threshold of each label, in the order of `classes`."""
         thresholds = self.thresholds
         return [
@@ -161,7 +161,7 @@ class Manifest(Section, frozen=True, kw_only=True):
     @property
     def all_actions(self) -> tuple[str, ...]:
         """Every action that the bundle can give: `actions`, or by default those of the model."""
-        return self.actions or self.model.own_actions
+        return self.actions or self.model.output_actions
 
     def __post_init__(self) -> None:
         if not self.name.isprintable() or self.name.startswith(".") or set(self.name) & set('/\\"'):
@@ -172,7 +172,7 @@ class Manifest(Section, frozen=True, kw_only=True):
         check_unique("actions", self.all_actions)
         check_unique("features", (feature.name for feature in self.features))
         model_key = "model.bands" if self.model.kind == "scores" else "model.classes"
-        references = [(model_key, name) for name in self.model.own_actions]
+        references = [(model_key, name) for name in self.model.output_actions]
         references += [("fallback_actions", name) for name in self.fallback_actions]
         references += [(f"gate[{i}].action", g.action) for i, g in enumerate(self.gate) if g.action]
         references += [("cache.never_reuse", name) for name in self.cache.never_reuse]

@@ -22,12 +22,12 @@ from shared_core.native.arrays import Rows, Scores
 from shared_core.stages.batch import Batch
 from shared_core.stages.ladder.base import RungDownError, Scorer, slots_of
 from shared_core.stages.parse.fields import Field
-from shared_core.stages.parse.strings import Turns
+from shared_core.stages.parse.strings import JsonListText
 from shared_core.system import forks
 from shared_core.system.cpus import threads_for
 from shared_core.system.timeouts import TimeoutWorker
 
-NEEDED = ("rl_agent_config.json", "model.safetensors", "encoder/config.json")
+CHECKPOINT_FILES = ("rl_agent_config.json", "model.safetensors", "encoder/config.json")
 TOKENIZER = "tokenizer"
 
 _INPUTS = ("input_ids", "attention_mask", "marker_pos", "marker_mask", "qtype")
@@ -111,7 +111,10 @@ def _digest(folder: Folder, path: str) -> str:
     names code to run.
     """
     tokenizer_files = sorted(file.name for file in (folder.root / path / TOKENIZER).glob("[!.]*"))
-    names = [*NEEDED, *(f"{TOKENIZER}/{name}" for name in tokenizer_files or ["tokenizer.json"])]
+    names = [
+        *CHECKPOINT_FILES,
+        *(f"{TOKENIZER}/{name}" for name in tokenizer_files or ["tokenizer.json"]),
+    ]
     for name in (name for name in names if name.endswith("config.json")):
         if '"auto_map"' in folder.text(f"{path}/{name}"):
             raise BundleError(
@@ -184,4 +187,4 @@ def _to_upstream_state(state: str) -> Any:
     surrogates are replaced, because they are valid in JSON but not in the Rust tokenizer.
     """
     text = state if state.isascii() else state.encode(errors="replace").decode()
-    return json.loads(text) if isinstance(state, Turns) else text
+    return json.loads(text) if isinstance(state, JsonListText) else text

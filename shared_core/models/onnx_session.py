@@ -39,7 +39,9 @@ def open_run(
     """
     session, outputs = open_session(graph.serialized, provider, threads, device), [graph.output]
     if provider != CPU:
-        return timeouts.TimeoutWorker(_bound(session, graph), timeouts.elements, hang_ms / 1000)
+        return timeouts.TimeoutWorker(
+            _run_with_io_binding(session, graph), timeouts.elements, hang_ms / 1000
+        )
     run = getattr(session, "_sess", session).run  # the wrapper's checks cost a fifth of a call
     return timeouts.interruptible(
         lambda inputs, options: run(outputs, inputs, options)[0],
@@ -48,7 +50,7 @@ def open_run(
     )
 
 
-def _bound(session: Any, graph: OnnxGraph) -> Run:
+def _run_with_io_binding(session: Any, graph: OnnxGraph) -> Run:
     """Return a `Run` with I/O binding: inputs go to the device once, and only scores come back."""
     if any(tensor.dtype.kind == "O" for tensor in graph.inputs):  # strings cannot be bound
         return lambda inputs: session.run([graph.output], inputs)[0]

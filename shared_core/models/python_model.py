@@ -24,7 +24,7 @@ from shared_core.stages.parse.fields import Field
 from shared_core.system.timeouts import TimeoutWorker
 
 
-def make(spec: str, bundle: Path) -> Any:
+def call_factory(spec: str, bundle: Path) -> Any:
     """Call the factory "package.module:factory", and return the model that it makes.
 
     The factory is passed the bundle's folder if it has a required argument.
@@ -81,7 +81,7 @@ class PythonModel:
     ) -> None:
         spec = _allowed_factory(section, allowed)
         files = {name: folder.digest(name) for name in section.files}
-        factory_result = make(spec, folder.root)
+        factory_result = call_factory(spec, folder.root)
         models = factory_result if isinstance(factory_result, dict) else {"cpu": factory_result}
         if not models or not models.keys() <= RUNG_CODES.keys():
             raise BundleError(f"setting model: {spec} returns a dict, so its keys must be rungs")

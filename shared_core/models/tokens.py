@@ -26,8 +26,8 @@ class Tokenizer:
         self.digest = hashlib.sha256(path.read_bytes()).hexdigest()
         self._max_tokens = max_tokens
         try:
-            self._encode = load(path, max_tokens, side)
-            self._encode_one_more = load(path, max_tokens + 1, side)
+            self._encode = load_encode_function(path, max_tokens, side)
+            self._encode_one_more = load_encode_function(path, max_tokens + 1, side)
         except Exception as error:
             raise BundleError(f"{path.name}: not a Hugging Face tokenizer.json: {error}") from None
 
@@ -42,7 +42,7 @@ class Tokenizer:
         ]
 
 
-def load(path: Path, max_tokens: int, side: str) -> Any:
+def load_encode_function(path: Path, max_tokens: int, side: str) -> Any:
     """Return the `encode` of a tokenizer that does not pad, and truncates on the given `side`."""
     import tokenizers
 

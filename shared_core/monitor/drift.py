@@ -13,7 +13,7 @@ from shared_core.bundle.statistics import FeatureStatistics, Statistics
 from shared_core.native.arrays import Floats, Matrix
 from shared_core.stages.parse.fields import Field
 
-FEWEST_RECORDS = 500
+MIN_DRIFT_RECORDS = 500
 """With fewer records than this, sampling noise alone can look like drift."""
 MAX_CATEGORY_BINS = 20
 MAX_VECTOR_ELEMENTS = 32
@@ -54,7 +54,7 @@ class Baseline:
         # If the statistics are of the model alone, leave out actions that only rules or gates give.
         shares = statistics.actions
         baseline_actions = (
-            manifest.all_actions if statistics.with_rules else manifest.model.own_actions
+            manifest.all_actions if statistics.with_rules else manifest.model.output_actions
         )
         codes = {
             a: code

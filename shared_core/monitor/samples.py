@@ -10,7 +10,7 @@ import numpy as np
 
 from shared_core.monitor import kernels
 from shared_core.monitor.catalogue import Readings
-from shared_core.monitor.drift import FEWEST_RECORDS, Baseline
+from shared_core.monitor.drift import MIN_DRIFT_RECORDS, Baseline
 from shared_core.native.arrays import Flags, Matrix
 from shared_core.stages.batch import FALLBACK, MODEL, Batch
 from shared_core.system import forks
@@ -41,10 +41,10 @@ class DriftWindow:
             step = math.ceil(len(batch) / max(1 + (now - start) * MAX_RECORDS_PER_SECOND, 1))
             first = int(random.random() * step)
             self.next_sample_at = (
-                start + self.keep(batch, first, max(step, 1)) / MAX_RECORDS_PER_SECOND
+                start + self.add_rows(batch, first, max(step, 1)) / MAX_RECORDS_PER_SECOND
             )
 
-    def keep(self, batch: Batch, first: int = 0, step: int = 1) -> int:
+    def add_rows(self, batch: Batch, first: int = 0, step: int = 1) -> int:
         """Add every `step`th row, from `first`, if it was answered. Return how many were added."""
         count = self._sample_rows(batch.values, batch.outcome, first, step)
         if texts := self._baseline.texts:
@@ -62,7 +62,7 @@ class DriftWindow:
     def read(self) -> Readings:
         """Return the drift gauges, or nothing while there are too few records."""
         observations = self.observations()
-        if len(observations) < min(FEWEST_RECORDS, len(self._ring)):
+        if len(observations) < min(MIN_DRIFT_RECORDS, len(self._ring)):
             return {}
         features, actions = (
             self._baseline.features(observations),

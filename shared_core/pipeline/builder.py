@@ -31,7 +31,7 @@ from shared_core.stages.ladder.base import Model
 from shared_core.stages.ladder.ladder import Ladder
 from shared_core.stages.ladder.self_test import SelfTest
 from shared_core.stages.parse.fields import Field
-from shared_core.stages.parse.layout import lay_out
+from shared_core.stages.parse.layout import build_fields
 from shared_core.stages.parse.parser import Parser
 from shared_core.stages.rules.compiler import SIGNALS
 from shared_core.stages.rules.policy import Policy
@@ -64,10 +64,10 @@ def build_pipeline(
     settings, folder = resources.settings, Folder(path)
     manifest, statistics = read_manifest(folder), read_statistics(folder)
     is_python_model = manifest.model.path is None
-    fields = lay_out(manifest.record_features, folder, settings, is_python_model)
+    fields = build_fields(manifest.record_features, folder, settings, is_python_model)
     if for_audit:
         for field in fields:
-            field.take_anything()
+            field.disable_strict_checks()
     policy = Policy(folder, manifest, fields, settings)
     parser = Parser(fields, _batch_shape(manifest, fields, policy), settings)
 
@@ -84,7 +84,7 @@ def build_pipeline(
         slots=model.slots,
         model=manifest.model,
         actions=manifest.all_actions,
-        judge=arbiter.judge,
+        choose_actions=arbiter.choose_actions,
         space=partial(_similarity_space, folder, manifest, fields, settings),
         space_key="" if manifest.cache.encoder else digest_of(manifest.record_features),
     )

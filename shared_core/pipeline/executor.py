@@ -111,7 +111,7 @@ class _JoinedBatch:
                         break
 
     def decide(self) -> None:
-        if not self._drop_failed_requests(self._batch.withdraw):
+        if not self._drop_failed_requests(self._batch.mark_invalid):
             return
         run_stages(self._pipeline, self._batch)
         if self._batch.failures:

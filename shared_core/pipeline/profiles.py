@@ -13,7 +13,7 @@ from shared_core.api.settings import Positive, Settings
 from shared_core.bundle.digest import digest_of
 from shared_core.models import onnx_session
 from shared_core.native import host_cpu
-from shared_core.system.cpus import cpus_a_replica
+from shared_core.system.cpus import cpus_per_replica
 
 log = logging.getLogger("laya_plugins")
 
@@ -41,7 +41,7 @@ class Machine(msgspec.Struct, frozen=True):
         return cls(
             f"{name.strip().lstrip(': ')} ({host_cpu.name()})",
             tuple(feature for feature in host_cpu.features() if feature.startswith(_SIMD_PREFIXES)),
-            cpus_a_replica(settings),
+            cpus_per_replica(settings),
             tuple(onnx_session.providers()),
         )
 

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from shared_core.api.errors import InvalidInput, LayaError, Unavailable
-from shared_core.protocol import calls, messages
+from shared_core.protocol import client_codec, messages
 from shared_core.serving.limits import RequestLimits
 from shared_core.stages.parse import documents
 
@@ -42,7 +42,7 @@ async def rewrite(
             records[row] = record
     try:
         for row, record in zip(records, await prepare(list(records.values())), strict=True):
-            texts[row] = calls.to_json(record, row)
+            texts[row] = client_codec.to_json(record, row)
     except LayaError:
         raise
     except Exception:

@@ -21,7 +21,7 @@ WINDOW_RECORDS = 2000
 NEGLIGIBLE_SECONDS = 0.001
 
 
-def differ(old: Decision | None, new: Decision | None) -> bool:
+def decisions_differ(old: Decision | None, new: Decision | None) -> bool:
     """Return whether two decisions disagree.
 
     They disagree if either is missing, or if their actions or labels differ. When there is no
@@ -74,7 +74,7 @@ class CanaryAnalysis:
         self._seconds.append((old.seconds, new.seconds))
         for row in np.flatnonzero(old.is_answered).tolist():
             self._comparisons.append(
-                (not new.is_answered[row], differ(old.answers[row], new.answers[row]))
+                (not new.is_answered[row], decisions_differ(old.answers[row], new.answers[row]))
             )
             self.compared += 1
 

@@ -100,7 +100,7 @@ def recheck(pipeline: Pipeline) -> None:
 
 
 def _agrees(pipeline: Pipeline, served: Batch) -> bool:
-    repeated = pipeline.parser.again(served)
+    repeated = pipeline.parser.fresh_copy(served)
     run_stages(pipeline.with_counts(served.counts), repeated)
     return pipeline.reporter.answer(served, 0) == pipeline.reporter.answer(repeated, 0)
 

@@ -150,7 +150,9 @@ class Rollout:
                 values = record[self._slots].tolist()
             else:
                 key_values = (
-                    value for name in self._key_names for value in documents.reach(record, name)
+                    value
+                    for name in self._key_names
+                    for value in documents.find_values(record, name)
                 )
                 values = [item for value in key_values for item in np.ravel(value).tolist()]
             key = "\0".join(

@@ -175,7 +175,9 @@ class Service(RequestLimits):
     def _model_named_in(self, field: str, record: Any) -> str:
         if isinstance(record, bytes):
             record = documents.load(record, self.settings.max_json_depth)
-        name = next((value for value in documents.reach(record, field) if value is not None), None)
+        name = next(
+            (value for value in documents.find_values(record, field) if value is not None), None
+        )
         if not isinstance(name, str) or not name:
             actual = "missing" if name is None else show(name)
             raise InvalidInput(f"field {field!r} is {actual}; expected the name of a model")

@@ -102,7 +102,7 @@ class Batch:
 
         # From `windows`.
         self.counts: Matrix = np.empty((rows, shape.counts))
-        self.stamp = 0.0
+        self.counted_at = 0.0
         """When the windows stage counted this batch, in seconds since 1970."""
 
         # From `rules`.
@@ -153,7 +153,7 @@ class Batch:
         snapshot.cells = [self.cells[row] for row in rows.tolist()] if self.cells else []
         return snapshot
 
-    def withdraw(self, rows: int | slice) -> None:
+    def mark_invalid(self, rows: int | slice) -> None:
         """Mark rows as invalid, so that later stages do not decide them."""
         self.outcome["state"][rows] = INVALID
 

@@ -19,10 +19,10 @@ _core_locks: list[socket.socket] = []
 
 def threads_for(settings: Settings) -> int:
     """Return the number of threads for a model: the setting `threads`, or one for each CPU."""
-    return settings.threads or cpus_a_replica(settings)
+    return settings.threads or cpus_per_replica(settings)
 
 
-def cpus_a_replica(settings: Settings) -> int:
+def cpus_per_replica(settings: Settings) -> int:
     """Return how many CPUs one replica has: its pinned cores, or else an equal share."""
     return len(_core_locks) or max(1, usable_cpus() // settings.replicas)
 
@@ -51,7 +51,7 @@ def pin(settings: Settings) -> None:
     if not hasattr(os, "sched_setaffinity"):
         log.warning("pin_cores works only on Linux, and is ignored")
         return
-    core_count, cores = cpus_a_replica(settings), set()
+    core_count, cores = cpus_per_replica(settings), set()
     for core in sorted(os.sched_getaffinity(0)):
         # A socket bound to an abstract name serves as a lock with no file, which is released
         # however the process ends. Nothing listens on it.

@@ -19,7 +19,7 @@ from shared_core.system.tasks import PeriodicTask, supervisor
 
 POLL_SECONDS = 0.05
 TIMEOUT_FACTOR = 10
-CALLS_TIMED = 6
+WARM_UP_CALLS_TIMED = 6
 FORK_WAIT_SECONDS = 5
 """How long a fork waits for running calls of ONNX Runtime to end."""
 
@@ -29,15 +29,15 @@ class HangError(Exception):
 
 
 class AdaptiveTimeout:
-    """A timeout that grows with the size of a call, and is never below `least` seconds.
+    """A timeout that grows with the size of a call, and is never below `min_seconds` seconds.
 
     `pace` is the usual number of seconds per unit of size, and a call may take `TIMEOUT_FACTOR`
-    times as long as usual. The first `CALLS_TIMED` calls, which are the warm-up, set the pace and
+    times as long as usual. The first `WARM_UP_CALLS_TIMED` calls set the usual time and
     have no deadline. Real records may be slower, so later calls that succeed can raise it.
     """
 
-    def __init__(self, least: float) -> None:
-        self._min_seconds = least
+    def __init__(self, min_seconds: float) -> None:
+        self._min_seconds = min_seconds
         self._warm_up_paces: list[float] = []
         self._initial_pace = 0.0
         self.pace: float | None = None
@@ -46,17 +46,17 @@ class AdaptiveTimeout:
         """Return `call(*arguments)`, and record how long it took."""
         start = time.perf_counter()
         result = call(*arguments)
-        self.note(time.perf_counter() - start, size)
+        self.record(time.perf_counter() - start, size)
         return result
 
-    def note(self, seconds: float, size: float) -> None:
+    def record(self, seconds: float, size: float) -> None:
         """Update the pace with the duration of a call that succeeded."""
         pace = seconds / max(size, 1)
         if self.pace is not None:
             self.pace += (max(pace, self._initial_pace) - self.pace) / 16
             return
         self._warm_up_paces.append(pace)
-        if len(self._warm_up_paces) >= CALLS_TIMED:
+        if len(self._warm_up_paces) >= WARM_UP_CALLS_TIMED:
             self.pace = self._initial_pace = statistics.median(self._warm_up_paces)
 
     def seconds(self, size: float) -> float:
@@ -70,11 +70,13 @@ class TimeoutWorker:
     Args:
         function: The function to call.
         size: Takes the same arguments, and returns the size of the call.
-        least: The shortest timeout, in seconds.
+        min_seconds: The shortest timeout, in seconds.
     """
 
-    def __init__(self, function: Callable[..., Any], size: Callable[..., float], least: float):
-        self._function, self._size, self._timeout = function, size, AdaptiveTimeout(least)
+    def __init__(
+        self, function: Callable[..., Any], size: Callable[..., float], min_seconds: float
+    ):
+        self._function, self._size, self._timeout = function, size, AdaptiveTimeout(min_seconds)
         self._has_thread = self._is_stuck = False
         self._call_lock = forks.work_lock()
         forks.reset_in_child(self._forget_thread)
@@ -189,7 +191,7 @@ def elements(inputs: dict[str, Any]) -> float:
 
 
 def interruptible(
-    run: Callable[[dict[str, Any], Any], Any], new_options: Callable[[], Any], least: float
+    run: Callable[[dict[str, Any], Any], Any], new_options: Callable[[], Any], min_seconds: float
 ) -> Callable[[dict[str, Any]], Any]:
     """Wrap an ONNX Runtime call so that the watchdog stops it, with `HangError`, on timeout.
 
@@ -197,12 +199,12 @@ def interruptible(
         run: Takes the graph's inputs and a `RunOptions`. It stops between two operators once the
             options' `terminate` is set.
         new_options: Makes a `RunOptions`.
-        least: The shortest timeout, in seconds.
+        min_seconds: The shortest timeout, in seconds.
 
     Returns:
         A function that takes the graph's inputs and returns its outputs.
     """
-    timeout, running, pool = AdaptiveTimeout(least), _watchdog.running, list[Any]()
+    timeout, running, pool = AdaptiveTimeout(min_seconds), _watchdog.running, list[Any]()
     _watchdog.task.start()
 
     def watched(inputs: dict[str, Any]) -> Any:
@@ -228,6 +230,6 @@ def interruptible(
             if not call[2]:  # the watchdog never saw these options, so they are safe to reuse
                 pool.append(options)
             elif not options.terminate:
-                timeout.note((call[2] - 1) * POLL_SECONDS, elements(inputs))
+                timeout.record((call[2] - 1) * POLL_SECONDS, elements(inputs))
 
     return watched

@@ -1,7 +1,7 @@
 """For tools: a batch's columns, and the stages that work on them without a bundle."""
 
 from shared_core.native.arrays import Floats, Matrix, Rows, Scores
-from shared_core.stages.arbiter.arbiter import best_classes, weigher
+from shared_core.stages.arbiter.arbiter import best_classes, make_selector
 from shared_core.stages.arbiter.report import BatchDecisions
 from shared_core.stages.batch import (
     CONFLICT,
@@ -49,7 +49,7 @@ __all__ = [
     "Shape",
     "accept",
     "best_classes",
+    "make_selector",
     "open_cache",
-    "weigher",
     "work_lock",
 ]

@@ -2,7 +2,7 @@
 
 from shared_core.bundle.vocabularies import Analyzer, Vocabulary, Weighting, write_vocabularies
 from shared_core.models import categories, onnx_session, python_model, tokens
-from shared_core.models.checkpoint_model import NEEDED, TOKENIZER
+from shared_core.models.checkpoint_model import CHECKPOINT_FILES, TOKENIZER
 from shared_core.models.kernels import to_probabilities
 from shared_core.models.onnx_graph import OnnxGraph
 from shared_core.models.onnx_model import OnnxModel
@@ -13,8 +13,8 @@ from shared_core.stages.ladder.rung import Rung
 from shared_core.stages.ladder.self_test import SelfTest
 
 __all__ = [
+    "CHECKPOINT_FILES",
     "CPU",
-    "NEEDED",
     "TOKENIZER",
     "Analyzer",
     "OnnxGraph",

@@ -1,7 +1,7 @@
 """For tools: loading a bundle and deciding records with it."""
 
 from shared_core.explain import explainer
-from shared_core.monitor.drift import FEWEST_RECORDS, Baseline, Drift
+from shared_core.monitor.drift import MIN_DRIFT_RECORDS, Baseline, Drift
 from shared_core.monitor.samples import DriftWindow
 from shared_core.pipeline import profiles
 from shared_core.pipeline.builder import build_pipeline
@@ -10,13 +10,13 @@ from shared_core.pipeline.pipeline import Pipeline
 from shared_core.pipeline.profiles import Machine, Trial
 from shared_core.pipeline.resources import SharedResources
 from shared_core.protocol.tensors import TensorSpec, inputs_of, outputs_of
-from shared_core.runtime.canary import differ
+from shared_core.runtime.canary import decisions_differ
 from shared_core.runtime.runtime import Runtime
 from shared_core.serving.service import Service
 from shared_core.system.cpus import threads_for
 
 __all__ = [
-    "FEWEST_RECORDS",
+    "MIN_DRIFT_RECORDS",
     "Baseline",
     "Drift",
     "DriftWindow",
@@ -28,7 +28,7 @@ __all__ = [
     "TensorSpec",
     "Trial",
     "build_pipeline",
-    "differ",
+    "decisions_differ",
     "explainer",
     "inputs_of",
     "outputs_of",

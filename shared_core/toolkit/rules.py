@@ -3,7 +3,7 @@
 from shared_core.explain.checks import leaves
 from shared_core.stages.rules import formatter, kernels, probes
 from shared_core.stages.rules.compiler import SIGNALS
-from shared_core.stages.rules.graph import Condition, Operand, Term, both
+from shared_core.stages.rules.graph import Condition, Operand, Term, intersect_terms
 from shared_core.stages.rules.kernels import SIGNAL
 from shared_core.stages.rules.lists import Lists
 from shared_core.stages.rules.policy import Policy
@@ -25,8 +25,8 @@ __all__ = [
     "RuleProgram",
     "Term",
     "Value",
-    "both",
     "formatter",
+    "intersect_terms",
     "kernels",
     "leaves",
     "probes",

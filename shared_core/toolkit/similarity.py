@@ -1,17 +1,22 @@
 """For tools: the parts of the similarity cache."""
 
-from shared_core.stages.cache.similar.scale import OPEN, ScaledColumn, ScaleSample, observed
+from shared_core.stages.cache.similar.scale import (
+    OPEN_VOCABULARY,
+    ScaledColumn,
+    ScaleSample,
+    sample_from_scores,
+)
 from shared_core.stages.cache.similar.scale_kernels import NUMBER
 from shared_core.stages.cache.similar.space import Space
 from shared_core.stages.cache.similar.texts import MinHashes, TextColumn
 
 __all__ = [
     "NUMBER",
-    "OPEN",
+    "OPEN_VOCABULARY",
     "MinHashes",
     "ScaleSample",
     "ScaledColumn",
     "Space",
     "TextColumn",
-    "observed",
+    "sample_from_scores",
 ]

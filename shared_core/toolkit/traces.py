@@ -2,7 +2,7 @@
 
 from shared_core.audit import chain
 from shared_core.audit.chain import Dropped, Header, Seal
-from shared_core.audit.entries import Entry, hidden
+from shared_core.audit.entries import Entry, redacted_value
 from shared_core.runtime.history import BUNDLES
 
-__all__ = ["BUNDLES", "Dropped", "Entry", "Header", "Seal", "chain", "hidden"]
+__all__ = ["BUNDLES", "Dropped", "Entry", "Header", "Seal", "chain", "redacted_value"]

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from laya_plugins import LayaError, Runtime
 from shared_core.pipeline.executor import run_stages
-from shared_core.protocol import calls, open_inference
+from shared_core.protocol import client_codec, open_inference
 from shared_core.protocol.endpoint import Endpoint
 from shared_core.serving.service import Service
 from tests.bundles import AMOUNT, SAMPLES, feature, linear, rule_only, write
@@ -149,9 +149,9 @@ def test_fuzzed_manifest_values_load_or_are_refused(load_with_file, data):
 
 RECORD = {"amount": 1.5, "a": {"v": [1, 2]}, "note": "é", "at": "2026-01-01"}
 REQUESTS = [
-    calls.request("payments", [RECORD, RECORD], ["details"], "partial"),
-    calls.request("", [RECORD], []),
-    calls.request("numbers", np.ones((2, 1)), ["action", "confidence"]),
+    client_codec.encode_request("payments", [RECORD, RECORD], ["details"], "partial"),
+    client_codec.encode_request("", [RECORD], []),
+    client_codec.encode_request("numbers", np.ones((2, 1)), ["action", "confidence"]),
 ]
 
 
@@ -188,7 +188,7 @@ def test_fuzzed_grpc_requests_cause_no_internal_error(endpoint, method, payload)
 
 def _record_replacement(raw):
     """Return a record's JSON, and `raw` cut or padded to the same length to replace it with."""
-    original = calls.to_json(RECORD, 0)
+    original = client_codec.to_json(RECORD, 0)
     return original, raw[: len(original)].ljust(len(original))
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from laya_plugins import Decision, Explanation, InvalidInput, LayaClassifier, Runtime
-from laya_plugins.analysis.audit.bundles import Bundles
-from laya_plugins.analysis.audit.chains import Chains, files_of
+from laya_plugins.analysis.audit.bundles import TraceBundles
+from laya_plugins.analysis.audit.chains import ChainVerifier, files_of
 from laya_plugins.analysis.audit.verification import verify
 from shared_core.api.settings import Settings
 from shared_core.bundle.folder import Folder
@@ -49,7 +49,9 @@ def test_a_profile_of_format_1_still_applies(tmp_path):
 def test_a_trace_of_format_1_still_verifies():
     """This also pins how digests are computed, because a trace finds its bundle by digest."""
     trace, settings = SAMPLES / "trace-format-1", Settings(trace_key="the key of the sample")
-    report = verify(Chains(files_of(trace), settings.trace_key, True), Bundles(trace, [], settings))
+    report = verify(
+        ChainVerifier(files_of(trace), settings.trace_key, True), TraceBundles(trace, [], settings)
+    )
     assert (report["passed"], report["unsealed"], report["decided_again"]["same"]) == (True, 0, 3)
 
 

@@ -15,7 +15,7 @@ import pytest
 import tritonclient.grpc as triton
 
 from bento_service.grpc_server import GrpcServer
-from laya_plugins.cli.options import On
+from laya_plugins.cli.options import PlatformName
 from laya_plugins.deploy.serve import triton_wheel
 from laya_plugins.deploy.serve.server import launch
 from laya_plugins.errors import LaunchError
@@ -43,7 +43,11 @@ def need(platform):
 
 def serve(platform, plan):
     need(platform)
-    return _in_process(plan) if platform == "in-process" else launch(On(platform).platform(), plan)
+    return (
+        _in_process(plan)
+        if platform == "in-process"
+        else launch(PlatformName(platform).platform(), plan)
+    )
 
 
 @contextlib.contextmanager

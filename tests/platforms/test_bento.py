@@ -37,7 +37,7 @@ def test_none_of_5000_calls_through_depends_is_lost(phishing):
         async with aiohttp.ClientSession(raise_for_status=True) as session:
             return await asyncio.gather(*map(call, pages))
 
-    with launch(platform, Plan.private()) as server:
+    with launch(platform, Plan.on_loopback()) as server:
         answers = asyncio.run(send(server.url))
     enriched = [page | {"https": 1, "ip_in_url": False} for page in pages]
     assert [a["action"] for a in answers] == Runtime.load(folder).decide_many(
@@ -66,7 +66,10 @@ def test_an_exported_bento_serves_from_another_folder(phishing, tmp_path):
         command = bento.command(plan, scratch, "phishing:latest")
         return dataclasses.replace(command, environment={**command.environment, **store})
 
-    with launch(platform, Plan.private()) as server, Client(server.address, "phishing") as client:
+    with (
+        launch(platform, Plan.on_loopback()) as server,
+        Client(server.address, "phishing") as client,
+    ):
         assert essence(client.decide(records[0])) == essence(
             Runtime.load(folder).decide(records[0])
         )

@@ -22,10 +22,10 @@ def test_calls_are_balanced_across_servers_and_survive_one_stopping(bundle):
             return {(await client.decide(RECORD)).version for _ in range(6)}
 
     with (
-        serve("in-process", Plan.private(bundle(version="a"))) as first,
+        serve("in-process", Plan.on_loopback(bundle(version="a"))) as first,
         contextlib.ExitStack() as stack,
     ):
-        second = stack.enter_context(serve("in-process", Plan.private(bundle(version="b"))))
+        second = stack.enter_context(serve("in-process", Plan.on_loopback(bundle(version="b"))))
         addresses = [first.address, second.address]
         with Client(addresses, retries=1) as client:
             assert {client.decide(RECORD).version for _ in range(6)} == {"a", "b"}
@@ -38,7 +38,7 @@ def test_invalid_input_is_not_retried_and_unavailable_backs_off_exponentially(bu
     pauses = []
     monkeypatch.setattr("laya_plugins.client.clients.time", type("", (), {"sleep": pauses.append}))
     with (
-        serve("in-process", Plan.private(bundle())) as server,
+        serve("in-process", Plan.on_loopback(bundle())) as server,
         Client(server.address) as client,
         pytest.raises(InvalidInput),
     ):
@@ -57,7 +57,9 @@ def test_a_backoff_past_the_deadline_raises_instead():
 
 
 def test_shutdown_waits_for_calls_in_flight(bundle, tmp_path, monkeypatch):
-    plan = Plan.private(bundle(**faulty.parts(tmp_path / "fault")), model=f"{faulty.__name__}:load")
+    plan = Plan.on_loopback(
+        bundle(**faulty.parts(tmp_path / "fault")), model=f"{faulty.__name__}:load"
+    )
     with ThreadPoolExecutor(1) as pool:
         with serve("in-process", plan) as server:
             client, model_calls = Client(server.address, retries=0), []

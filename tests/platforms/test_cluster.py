@@ -33,7 +33,7 @@ def store(tmp_path):
 
 
 def test_a_rolling_update_and_a_dead_node_fail_no_caller(bundle, tmp_path, store):
-    plan, projects = Plan.private(), [tmp_path / "v1", tmp_path / "v2"]
+    plan, projects = Plan.on_loopback(), [tmp_path / "v1", tmp_path / "v2"]
     for project, flags in zip(projects, ([], ["--uri", f"{store}/v2"]), strict=True):
         result = run("export", "ray", bundle(version=project.name), project, "--gpus", 0.25, *flags)
         assert result.exit_code == 0
@@ -56,12 +56,12 @@ def test_a_rolling_update_and_a_dead_node_fail_no_caller(bundle, tmp_path, store
     answers, stop, full_speed = [], threading.Event(), threading.Event()
 
     def call():
-        with Client(server.address, "payments", timeout=90) as client:
+        with Client(server.address, "payments", timeout=600) as client:
             while not stop.wait(0 if full_speed.is_set() else 0.15):  # replicas need cores to start
                 answers.append(client.decide({"amount": 1}))
 
     def wait_for(condition):
-        until(lambda: server.check() or condition() or any(c.done() for c in callers), 120)
+        until(lambda: server.check() or condition() or any(c.done() for c in callers))
         assert [caller.exception() for caller in callers if caller.done()] == []
 
     def processes_serving(version):

@@ -38,7 +38,7 @@ def server(phishing, tmp_path_factory):
     newer = bundles.write(
         root / "newer", name="north", version="north 2", onnx=bundles.constant(0.9, 0.1)
     )
-    plan = Plan.private()
+    plan = Plan.on_loopback()
     config = yaml.safe_load((EXAMPLES / "serve.yaml").read_text())
     config["http_options"]["port"] = plan.http_port
     config["grpc_options"]["port"] = plan.settings.grpc_port

@@ -42,7 +42,7 @@ def on_ray(plan, folder):
 def test_an_export_of_the_release_serves(platform):
     need(platform.__name__.removeprefix("on_"))
     with (
-        launch(platform, Plan.private()) as server,
+        launch(platform, Plan.on_loopback()) as server,
         Client(server.address, "payments", timeout=60) as client,
     ):
         decision = client.decide({"amount": 150, "country": "US"})

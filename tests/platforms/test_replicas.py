@@ -18,8 +18,8 @@ def test_replicas_share_hits_and_counts_and_survive_a_redis_outage(bundle, redis
     folder, trace = bundle(**PARTS, cache={"bypass": "never"}), tmp_path / "trace"
     settings = redis.settings | {"trace_dir": trace, "snapshot_dir": tmp_path / "snapshots"}
     with (
-        serve("bento", Plan.private(folder, **settings)) as first,
-        serve("triton", Plan.private(folder, **settings)) as second,
+        serve("bento", Plan.on_loopback(folder, **settings)) as first,
+        serve("triton", Plan.on_loopback(folder, **settings)) as second,
         Client(first.address, "payments", retries=0, timeout=60) as bento_client,
         Client(second.address, "payments", retries=0, timeout=60) as triton_client,
         ThreadPoolExecutor(8) as pool,

@@ -155,7 +155,7 @@ def test_serve_run_with_an_import_path_has_http_and_grpc(phishing):
             pytest.skip("`serve run` takes port 8000, which is in use")
     folder, records = phishing
     with launch(
-        with_serve_run(f"ray_deployment:build_app|bundle={folder}"), Plan.private()
+        with_serve_run(f"ray_deployment:build_app|bundle={folder}"), Plan.on_loopback()
     ) as server:
         assert run_stock_client(server.address).startswith("block")
         response = httpx.post(
@@ -169,7 +169,7 @@ def test_tls(platform, phishing, tmp_path):
     folder, records = phishing
     certificate, key = self_signed(tmp_path)
     trust = grpc.ssl_channel_credentials(certificate.read_bytes())
-    plan = Plan.private(folder, grpc_tls_cert=str(certificate), grpc_tls_key=str(key))
+    plan = Plan.on_loopback(folder, grpc_tls_cert=str(certificate), grpc_tls_key=str(key))
     with serve(platform, plan) as server:
         with Client(server.address, "phishing", tls=trust) as client:
             assert client.decide(records[0]).action == "allow"

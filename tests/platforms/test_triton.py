@@ -59,7 +59,7 @@ def server(tmp_path_factory):
         return dataclasses.replace(command, arguments=[*command.arguments, *control])
 
     with launch(
-        platform, Plan.private(bundles.write(tmp_path_factory.mktemp("payments")))
+        platform, Plan.on_loopback(bundles.write(tmp_path_factory.mktemp("payments")))
     ) as running:
         running.repository = platform.repository
         yield running
@@ -101,6 +101,6 @@ def test_it_refuses_to_load_where_the_stub_corrupts_tensors(bundle):
 
     with (
         pytest.raises(LaunchError, match="install numpy<2"),
-        launch(with_our_numpy, Plan.private(bundle())),
+        launch(with_our_numpy, Plan.on_loopback(bundle())),
     ):
         pass

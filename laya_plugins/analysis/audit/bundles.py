@@ -16,7 +16,7 @@ _NO_LIMITS = {"max_text_chars": 2**40, "max_rules": 2**40, "max_condition_depth"
 """The server already accepted these records and rules, so the audit must not reject them."""
 
 
-class Bundles:
+class TraceBundles:
     """Finds bundles by digest, first among `bundle_paths` and then in the trace's archive."""
 
     def __init__(self, trace: Path, bundle_paths: Sequence[Path], settings: Settings) -> None:

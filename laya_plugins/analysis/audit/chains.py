@@ -67,7 +67,7 @@ class _FileBoundary(NamedTuple):
 
 
 @dataclass
-class Chains:
+class ChainVerifier:
     """Reads trace files and verifies their hash chains, of which there is one for each writer.
 
     `breaks`, `notes`, `unsealed` and `dropped` are complete only once `entries()` is exhausted.

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from laya_plugins.analysis.audit.chains import TraceLocation, decode, lines_of
 from shared_core.toolkit.records import trim
-from shared_core.toolkit.traces import Entry, chain, hidden
+from shared_core.toolkit.traces import Entry, chain, redacted_value
 
 
 def find(
     files: Sequence[Path], search_id: str, key: str | None
 ) -> Iterator[tuple[TraceLocation, Entry]]:
     """Yield each entry with this id. With the trace's `key`, sensitive ids are matched by hash."""
-    values = {trim(search_id), hidden(trim(search_id), key)} - {None}
+    values = {trim(search_id), redacted_value(trim(search_id), key)} - {None}
     spellings = {
         json.dumps(value, ensure_ascii=is_escaped).encode(errors="replace")
         for value in values

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from laya_plugins.analysis.audit.bundles import Bundles
-from laya_plugins.analysis.audit.chains import Chains, TraceLocation
+from laya_plugins.analysis.audit.bundles import TraceBundles
+from laya_plugins.analysis.audit.chains import ChainVerifier, TraceLocation
 from shared_core.api.decision import Decision
 from shared_core.toolkit.batches import Batch, KnownScores
 from shared_core.toolkit.pipelines import Pipeline, run_stages
@@ -20,7 +20,7 @@ TOLERANCE = 1e-4
 KINDS = ("same", "similar", "fallback", "redacted", "invalid", "no_bundle", "mismatch")
 
 
-def verify(chains: Chains, bundles: Bundles) -> dict[str, Any]:
+def verify(chains: ChainVerifier, bundles: TraceBundles) -> dict[str, Any]:
     """Verify the hash chains, re-decide every record, and return the report of `audit verify`."""
     counts: Counter[str] = Counter(dict.fromkeys(KINDS, 0))
     listed: dict[str, list[dict[str, str]]] = defaultdict(list)

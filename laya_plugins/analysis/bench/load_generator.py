@@ -19,7 +19,7 @@ NOT_SENT = "not sent: too far behind"
 
 
 @dataclass
-class Tally:
+class LoadResult:
     """The duration, latencies and errors of one load run."""
 
     seconds: float = 0.0
@@ -55,9 +55,9 @@ def arrivals(rate: float, seconds: float, burst: float, random: np.random.Genera
     return np.array(whole + np.interp(part, (0, share, 1), (0, 0.1, 1)))
 
 
-def run_open_loop(send: Callable[[int], object], times: Floats) -> Tally:
+def run_open_loop(send: Callable[[int], object], times: Floats) -> LoadResult:
     """Open loop: call `send` at each of `times`, in this thread, so a slow call delays the next."""
-    tally, start = Tally(), time.perf_counter()
+    tally, start = LoadResult(), time.perf_counter()
     for number, due in enumerate((start + times).tolist()):
         if (wait := due - time.perf_counter()) < -max(times[-1], 1):
             tally.errors[NOT_SENT] = len(times) - number
@@ -71,9 +71,9 @@ def run_open_loop(send: Callable[[int], object], times: Floats) -> Tally:
     return tally
 
 
-def run_closed_loop(send: Callable[[int], object], threads: int, seconds: float) -> Tally:
+def run_closed_loop(send: Callable[[int], object], threads: int, seconds: float) -> LoadResult:
     """Closed loop: each thread calls `send` again as soon as its previous call returns."""
-    tally, start, numbers = Tally(), time.perf_counter(), itertools.count()
+    tally, start, numbers = LoadResult(), time.perf_counter(), itertools.count()
 
     def caller(_: int) -> None:
         while (now := time.perf_counter()) < start + seconds and not tally.seconds:
@@ -87,7 +87,7 @@ def run_closed_loop(send: Callable[[int], object], threads: int, seconds: float)
     return tally
 
 
-def _timed_send(send: Callable[[int], object], number: int, due: float, tally: Tally) -> None:
+def _timed_send(send: Callable[[int], object], number: int, due: float, tally: LoadResult) -> None:
     try:
         send(number)
     except LayaError as error:
@@ -96,9 +96,11 @@ def _timed_send(send: Callable[[int], object], number: int, due: float, tally: T
         tally.latencies.append(time.perf_counter() - due)
 
 
-async def on_schedule_async(send: Callable[[int], Awaitable[object]], times: Floats) -> Tally:
+async def run_open_loop_async(
+    send: Callable[[int], Awaitable[object]], times: Floats
+) -> LoadResult:
     """Open loop: send each request at its scheduled time, without waiting for earlier ones."""
-    tally, start = Tally(), time.perf_counter()
+    tally, start = LoadResult(), time.perf_counter()
     in_flight: set[asyncio.Task[None]] = set()
     for number, due in enumerate((start + times).tolist()):
         await asyncio.sleep(max(due - time.perf_counter(), 0))
@@ -112,11 +114,11 @@ async def on_schedule_async(send: Callable[[int], Awaitable[object]], times: Flo
     return tally
 
 
-async def flat_out_async(
+async def run_closed_loop_async(
     send: Callable[[int], Awaitable[object]], callers: int, seconds: float
-) -> Tally:
+) -> LoadResult:
     """Closed loop: each caller sends its next request as soon as the previous one is answered."""
-    tally, start, numbers = Tally(), time.perf_counter(), itertools.count()
+    tally, start, numbers = LoadResult(), time.perf_counter(), itertools.count()
 
     async def caller() -> None:
         while (now := time.perf_counter()) < start + seconds:
@@ -128,7 +130,7 @@ async def flat_out_async(
 
 
 async def _timed_send_async(
-    send: Callable[[int], Awaitable[object]], number: int, due: float, tally: Tally
+    send: Callable[[int], Awaitable[object]], number: int, due: float, tally: LoadResult
 ) -> None:
     try:
         await send(number)

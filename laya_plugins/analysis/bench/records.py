@@ -13,7 +13,7 @@ from shared_core.toolkit.bundles import (
     read_manifest,
     read_statistics,
 )
-from shared_core.toolkit.records import Field, lay_out
+from shared_core.toolkit.records import Field, build_fields
 
 MISSING_SHARE = 0.05
 """How often an optional feature is left out, if the bundle has no statistics for it."""
@@ -24,7 +24,7 @@ _WORDS = "my card was charged again and the order has still to come so please ch
 def fields_of(bundle: BundlePath) -> list[Field]:
     """Return the fields of a bundle's records, without loading its model."""
     folder = Folder(bundle)
-    return lay_out(read_manifest(folder).record_features, folder, Settings.resolve())
+    return build_fields(read_manifest(folder).record_features, folder, Settings.resolve())
 
 
 def synthetic_records(

@@ -13,7 +13,7 @@ from laya_plugins.analysis.bench import load_generator
 from laya_plugins.client.clients import AsyncClient
 from shared_core.api.errors import InvalidInput, RuleConflict
 from shared_core.toolkit.batches import Floats
-from shared_core.toolkit.wire import calls
+from shared_core.toolkit.wire import client_codec
 
 if TYPE_CHECKING:
     from shared_core.toolkit.pipelines import Pipeline
@@ -94,21 +94,25 @@ def on_server(client: AsyncClient, load: LoadPlan) -> dict[str, Any]:
 
     Requests are encoded in advance and ask only for `action`, so the client adds little overhead.
     """
-    encoded = [calls.request(client._model, records, ["action"]) for records in load.requests]
+    encoded = [
+        client_codec.encode_request(client._model, records, ["action"]) for records in load.requests
+    ]
     requests = itertools.cycle(encoded)
 
     async def send(_: int) -> None:
         await client._send(next(requests), None)
 
-    async def run() -> load_generator.Tally:
+    async def run() -> load_generator.LoadResult:
         async with client:
             # Any other error would affect every request, so stop before the run.
             with contextlib.suppress(InvalidInput, RuleConflict):
                 await send(0)
             if load.times is None:
-                await load_generator.flat_out_async(send, load.concurrency, load.warm_up)
-                return await load_generator.flat_out_async(send, load.concurrency, load.seconds)
-            await load_generator.on_schedule_async(send, load.times[load.times < load.warm_up])
-            return await load_generator.on_schedule_async(send, load.times)
+                await load_generator.run_closed_loop_async(send, load.concurrency, load.warm_up)
+                return await load_generator.run_closed_loop_async(
+                    send, load.concurrency, load.seconds
+                )
+            await load_generator.run_open_loop_async(send, load.times[load.times < load.warm_up])
+            return await load_generator.run_open_loop_async(send, load.times)
 
     return asyncio.run(run()).summary(len(load.requests[0]))

@@ -10,7 +10,7 @@ from laya_plugins.io.chunks import records_of
 from laya_plugins.io.options import Row
 from shared_core.api.decision import Decision
 from shared_core.toolkit.batches import INVALID, MODEL, Batch, BatchDecisions, KnownScores
-from shared_core.toolkit.pipelines import Pipeline, differ, run_stages
+from shared_core.toolkit.pipelines import Pipeline, decisions_differ, run_stages
 
 LINES_SHOWN = 5
 
@@ -64,7 +64,7 @@ def _answer_text(decision: Decision) -> str:
 
 
 def _differ(old: Decision, new: Decision) -> bool:
-    return _answer_text(old) != _answer_text(new) or differ(old, new)
+    return _answer_text(old) != _answer_text(new) or decisions_differ(old, new)
 
 
 def _answers(pipeline: Pipeline, batch: Batch) -> list[Decision]:

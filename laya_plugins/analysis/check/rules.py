@@ -13,7 +13,15 @@ from collections.abc import Iterator
 from laya_plugins.analysis.check import Finding
 from shared_core.api.errors import show
 from shared_core.toolkit.pipelines import Pipeline
-from shared_core.toolkit.rules import SIGNAL, SIGNALS, Condition, Region, Rule, Term, both
+from shared_core.toolkit.rules import (
+    SIGNAL,
+    SIGNALS,
+    Condition,
+    Region,
+    Rule,
+    Term,
+    intersect_terms,
+)
 
 MAX_SHOWN = 20
 MAX_PAIRS = 500_000
@@ -87,7 +95,9 @@ def _conflicts(pipeline: Pipeline) -> Iterator[Finding]:
         pairs, MAX_PAIRS
     ):
         if any(
-            both(a, b) is not None for a in first_condition.terms for b in second_condition.terms
+            intersect_terms(a, b) is not None
+            for a in first_condition.terms
+            for b in second_condition.terms
         ):
             names = f"{rule.place} and {second_rule.place}"
             yield clash._replace(detail=f"{names} can both match, and then {clash.detail}")

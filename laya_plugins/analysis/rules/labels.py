@@ -65,7 +65,7 @@ class NodeLabels:
     def _probe(
         self,
         name: str,
-        probe: probes.Codes | probes.Member | probes.Same | probes.TextSearch,
+        probe: probes.Codes | probes.Member | probes.FieldsEqual | probes.TextSearch,
         region: Region,
     ) -> str:
         if isinstance(probe, probes.Codes):
@@ -74,8 +74,8 @@ class NodeLabels:
             )
         if isinstance(probe, probes.Member):
             text = f"{name} in @{self._lists.name_of(probe.keys)}"
-        elif isinstance(probe, probes.Same):
-            text = f"{name} == {formatter.name(probe.other.name)}"
+        elif isinstance(probe, probes.FieldsEqual):
+            text = f"{name} == {formatter.name(probe.second_field.name)}"
         else:
             first_needle = min(probe.needles)
             verb = {probes.START: "starts_with"}.get(first_needle[0], "contains")

@@ -14,11 +14,11 @@ from laya_plugins.build import statistics
 from laya_plugins.build.pack import templates
 from laya_plugins.build.pack.options import PackOptions
 from laya_plugins.errors import UsageError
-from laya_plugins.io.options import Options
+from laya_plugins.io.options import ReadOptions
 from laya_plugins.io.samples import read_sample
 from shared_core.api.settings import Settings
 from shared_core.toolkit.bundles import KnownAnswers, Question, self_test
-from shared_core.toolkit.models import NEEDED, TOKENIZER
+from shared_core.toolkit.models import CHECKPOINT_FILES, TOKENIZER
 from shared_core.toolkit.pipelines import Runtime
 
 QUESTION = "question.json"
@@ -49,7 +49,7 @@ def write(draft: Path, options: PackOptions, name: str, version: str) -> None:
     checkpoint_folder = _find_checkpoint(os.fspath(checkpoint))
     path = re.sub(r"[^\w.-]", "_", Path(checkpoint).resolve().name).lstrip(".") or "checkpoint"
     for file in [
-        *map(Path, NEEDED),
+        *map(Path, CHECKPOINT_FILES),
         *(f.relative_to(checkpoint_folder) for f in checkpoint_folder.glob(f"{TOKENIZER}/[!.]*")),
     ]:
         if not (checkpoint_folder / file).is_file():
@@ -102,7 +102,7 @@ def _parse_question(spec: Any) -> Question:
     return question
 
 
-def _read_states(data: Any, read_options: Options) -> list[Any]:
+def _read_states(data: Any, read_options: ReadOptions) -> list[Any]:
     """Return the `state` column of a file, a DataFrame or records. A list may hold plain texts."""
     if isinstance(data, str | os.PathLike):
         data = read_sample(Path(data), read_options, MAX_STATES)
@@ -128,7 +128,7 @@ def _find_checkpoint(name: str) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(name, allow_patterns=[*NEEDED, f"{TOKENIZER}/*"]))
+        return Path(snapshot_download(name, allow_patterns=[*CHECKPOINT_FILES, f"{TOKENIZER}/*"]))
     except Exception as error:
         reason = str(error).partition("\n")[0]
         raise UsageError(

@@ -56,7 +56,7 @@ def copy_files(location: str | os.PathLike[str], draft: Path) -> list[str]:
 
 def source(spec: str, draft: Path, files: Sequence[str], kind: Kind | None) -> SourceModel:
     """Call the factory that `spec` names ("package.module:factory"), and wrap its model."""
-    model = python_model.make(spec, draft)
+    model = python_model.call_factory(spec, draft)
     if isinstance(model, dict) and model:  # a dict from rung name to model
         model = model.get("cpu", next(iter(model.values())))
     if not hasattr(model, "predict_proba") and not hasattr(model, "predict"):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from laya_plugins.io.options import Options
+from laya_plugins.io.options import ReadOptions
 from shared_core.toolkit.bundles import Kind
 
 FilePath = str | os.PathLike[str]
@@ -23,5 +23,5 @@ class PackOptions(NamedTuple):
     encoder: FilePath | None
     question: Any
     files: FilePath | None
-    reading: Options = Options()
+    reading: ReadOptions = ReadOptions()
     """How to read `data`, if it is a file."""

@@ -18,7 +18,7 @@ from scipy import sparse
 from laya_plugins.build.pack.columns import InferredColumn
 from laya_plugins.errors import UsageError
 from laya_plugins.io.numbers import MISSING_TO_PANDAS
-from laya_plugins.io.options import Options
+from laya_plugins.io.options import ReadOptions
 from laya_plugins.io.samples import MAX_SAMPLE_ROWS, read_sample
 
 MAX_UNNAMED_COLUMNS = 100
@@ -44,7 +44,7 @@ class DataSample:
     """For a file: its cells before type inference, in which "NA" is still a string."""
 
     @classmethod
-    def open(cls, data: Any, names: Sequence[str] | None, options: Options) -> "DataSample":
+    def open(cls, data: Any, names: Sequence[str] | None, options: ReadOptions) -> "DataSample":
         """Read `data` in any form that `pack` accepts. `names` are the model's input names."""
         if is_file := isinstance(data, str | os.PathLike):
             is_typed = Path(data).suffix == ".parquet" and Path(data).is_file()
@@ -53,7 +53,7 @@ class DataSample:
             data = data.tocsr()[: min(MAX_SAMPLE_ROWS, max(1, MAX_CELLS // data.shape[1]))]
         elif isinstance(data, list) and data and not isinstance(data[0], dict | str):
             data = _array(data)
-        frame = open_frame(data, names)
+        frame = to_frame(data, names)
         if sparse.issparse(data) or (isinstance(data, np.ndarray) and data.ndim == 2):
             return cls(frame, data[: len(frame)], True, sparse.issparse(data))
         if not isinstance(data, list):
@@ -143,10 +143,10 @@ class DataSample:
         return cells
 
 
-def open_frame(data: Any, names: Any, max_rows: int = MAX_SAMPLE_ROWS) -> pd.DataFrame:
+def to_frame(data: Any, names: Any, max_rows: int = MAX_SAMPLE_ROWS) -> pd.DataFrame:
     """Convert records, an array or a file to a DataFrame. Nested objects become dotted columns."""
     if isinstance(data, str | os.PathLike):
-        data = read_sample(Path(data), Options(), max_rows)
+        data = read_sample(Path(data), ReadOptions(), max_rows)
     if hasattr(data, "toarray"):
         data = data.toarray()
     if isinstance(data, list) and data and not isinstance(data[0], dict):
@@ -183,7 +183,7 @@ def _array(rows: list[Any]) -> Any:
 
 def _read_parquet(path: Path) -> Any:
     """Read a Parquet file with the dtypes that pandas saved, unless it has nested objects."""
-    records = read_sample(path, Options())
+    records = read_sample(path, ReadOptions())
     import pyarrow.parquet
 
     with pyarrow.parquet.ParquetFile(path) as file:

@@ -11,7 +11,7 @@ from laya_plugins.build.pack.columns import InferredColumn, infer, is_named_as_i
 from laya_plugins.build.pack.sample import DataSample
 from laya_plugins.build.pack.source import SourceModel
 from laya_plugins.errors import UsageError
-from laya_plugins.io.options import plain
+from laya_plugins.io.options import normalize_column_name
 from shared_core.api.errors import suggest
 
 log = logging.getLogger("laya_plugins")
@@ -29,7 +29,11 @@ def match(
     columns = {name: infer(name, frame[name]) for name in frame if name != label}
     inputs = [_find_column(name, columns) for name in source.names or ()]
     if label is None:  # drop columns named like a label, unless the model reads them
-        columns = {n: c for n, c in columns.items() if plain(n) not in _LABEL_NAMES or c in inputs}
+        columns = {
+            n: c
+            for n, c in columns.items()
+            if normalize_column_name(n) not in _LABEL_NAMES or c in inputs
+        }
     inputs = inputs or _positional_inputs(source, list(columns.values()))
     if sample.raw_cells is not None and any(re.fullmatch(r"-?\d+\.\d+", name) for name in frame):
         log.warning("some of the data's column names are numbers; does the file lack a header?")
@@ -96,7 +100,7 @@ def _find_column(name: str, columns: dict[str, InferredColumn]) -> InferredColum
     """
 
     def normalise(text: str) -> str:
-        return re.sub(r"\W", "_", plain(text))
+        return re.sub(r"\W", "_", normalize_column_name(text))
 
     found = columns.get(name) or next(
         (c for n, c in columns.items() if normalise(n) == normalise(name)), None
@@ -117,7 +121,8 @@ def _positional_inputs(source: SourceModel, columns: list[InferredColumn]) -> li
         strings = [c for c in columns if c.type == "text"] or [
             c
             for c in columns
-            if c.type in ("category", "id") and (len(columns) == 1 or plain(c.name) == "text")
+            if c.type in ("category", "id")
+            and (len(columns) == 1 or normalize_column_name(c.name) == "text")
         ]
         if len(strings) != 1:
             raise UsageError(
@@ -129,7 +134,9 @@ def _positional_inputs(source: SourceModel, columns: list[InferredColumn]) -> li
     usable = [c for c in columns if c.type not in ("id", "time", "other")]
     numeric = [c for c in usable if c.type != "category" and (c.type != "text" or source.text)]
     texts = [c for c in usable if c.type == "text"] or [
-        c for c in columns if plain(c.name) == "text" and c.type in ("category", "id")
+        c
+        for c in columns
+        if normalize_column_name(c.name) == "text" and c.type in ("category", "id")
     ]
     for choice in (texts if source.width is None else [], usable, numeric, columns):
         if choice and source.width in (None, sum(column.size for column in choice)):

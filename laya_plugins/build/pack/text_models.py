@@ -106,7 +106,7 @@ class TextModel:
 
     def _check_case(self) -> None:
         if self._read_json("sentence_bert_config.json").get("do_lower_case"):
-            encode = tokens.load(self._tokenizer, self.keys["max_tokens"], "right")
+            encode = tokens.load_encode_function(self._tokenizer, self.keys["max_tokens"], "right")
             if encode("Word").ids != encode("word").ids:
                 raise self._unsupported("lower-cases each text before tokenising it")
 
@@ -137,7 +137,9 @@ class TextModel:
 
             tokenizer = AutoTokenizer.from_pretrained(self._folder)
             return lambda text: tokenizer(text, truncation=True, max_length=max_tokens)["input_ids"]
-        encode = tokens.load(self._tokenizer, max_tokens, self.keys.get("truncation", "right"))
+        encode = tokens.load_encode_function(
+            self._tokenizer, max_tokens, self.keys.get("truncation", "right")
+        )
         return lambda text: encode(text).ids
 
     @cached_property

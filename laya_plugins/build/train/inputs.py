@@ -15,7 +15,7 @@ from laya_plugins.errors import UsageError
 from shared_core.api.settings import Settings
 from shared_core.toolkit.batches import Shape
 from shared_core.toolkit.bundles import Folder, read_manifest
-from shared_core.toolkit.records import NumberEncoder, Parser, lay_out
+from shared_core.toolkit.records import NumberEncoder, Parser, build_fields
 
 RAMPS_PER_NUMBER = 8
 VECTOR_RANGE_STDS = 4
@@ -28,13 +28,13 @@ class NetworkInputs:
         folder, settings = Folder(bundle), Settings.resolve()
         self.manifest = read_manifest(folder)
         model_features = [feature for feature in self.manifest.record_features if feature.in_model]
-        self._fields = fields = lay_out(model_features, folder, settings)
+        self._fields = fields = build_fields(model_features, folder, settings)
         self._parser = Parser(fields, Shape(fields[-1].slots.stop, 0, 0, 0, 0, 0, 0), settings)
         self._encode = NumberEncoder(self._fields, np.float32, {})
         self.width = self._encode.width
         self.categories = {field.name: field.listed for field in fields if field.listed}
 
-    def of(self, frame: pd.DataFrame, source: str) -> torch.Tensor:
+    def encode(self, frame: pd.DataFrame, source: str) -> torch.Tensor:
         """Encode `frame`. An invalid record raises `UsageError`, with `source` in the message."""
         batch = self._parser.many(frame)
         for row, problem in sorted(batch.problems.items())[:1]:

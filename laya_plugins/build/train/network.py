@@ -45,7 +45,7 @@ class Ramps(nn.Module):
         return torch.cat([ramps, is_missing], 1)
 
 
-class Pass(NamedTuple):
+class ForwardPass(NamedTuple):
     """The results of one forward pass."""
 
     iteration_scores: list[Tensor]
@@ -60,54 +60,56 @@ class Network(nn.Module):
     temperature: Tensor
     target: Tensor
 
-    def __init__(self, ramps: Ramps, design: NetworkConfig) -> None:
+    def __init__(self, ramps: Ramps, config: NetworkConfig) -> None:
         super().__init__()
-        self.design, self.ramps = design, ramps
-        width, experts, inner = design.width, design.num_experts, design.width // 2
+        self.config, self.ramps = config, ramps
+        width, experts, inner = config.width, config.num_experts, config.width // 2
         # Only classifiers use dropout, because a predicted variance would learn its noise.
-        dropout = nn.Dropout(DROPOUT * (design.head == "classes"))
+        dropout = nn.Dropout(DROPOUT * (config.head == "classes"))
         self.stem = nn.Sequential(nn.Linear(ramps.width, width), nn.ReLU(), dropout)
         self.router = nn.Linear(width, experts)
-        self.feedback = nn.Linear(design.outputs, width, bias=False)
+        self.feedback = nn.Linear(config.outputs, width, bias=False)
         self.norm = nn.LayerNorm(width)
         self.down = nn.Parameter(torch.randn(experts, width, inner) / width**0.5)
         self.bias = nn.Parameter(torch.zeros(experts, 1, inner))
         self.up = nn.Parameter(torch.randn(experts, inner, width) / width)
-        self.head = nn.Linear(width, design.outputs)
+        self.head = nn.Linear(width, config.outputs)
         self.register_buffer("temperature", torch.ones(()))
         self.register_buffer("target", torch.tensor([0.0, 1.0]))  # the label's mean and std
 
     def forward(self, inputs: Tensor) -> Tensor:
         """The pass that is exported to ONNX. It computes only the chosen experts."""
         return self.to_outputs(
-            self.run(inputs, self.design.router_top_k, self._sparse_experts).iteration_scores[-1]
+            self.run(inputs, self.config.router_top_k, self._sparse_experts).iteration_scores[-1]
         )
 
-    def study(self, inputs: Tensor, top_k: int | None = None) -> Pass:
+    def forward_dense(self, inputs: Tensor, top_k: int | None = None) -> ForwardPass:
         """The pass for training. It computes every expert, which is faster, for the same result."""
-        return self.run(inputs, top_k or self.design.router_top_k, self._dense_experts)
+        return self.run(inputs, top_k or self.config.router_top_k, self._dense_experts)
 
-    def run(self, inputs: Tensor, top_k: int, mix: Callable[[Tensor, Tensor], Experts]) -> Pass:
+    def run(
+        self, inputs: Tensor, top_k: int, mix: Callable[[Tensor, Tensor], Experts]
+    ) -> ForwardPass:
         state = self.stem(self.ramps(inputs))
         router_probabilities = self.router(state).softmax(1)
         # An expert's weight is its lead over the best expert that was not chosen. The weight is
         # thus zero where one expert replaces another, so a rounding error cannot make a score jump.
-        if top_k < self.design.num_experts:
+        if top_k < self.config.num_experts:
             best, chosen = router_probabilities.topk(top_k + 1, 1)
             weights, chosen = best[:, :top_k] - best[:, top_k:], chosen[:, :top_k]
         else:
             weights, chosen = router_probabilities.topk(top_k, 1)
         experts = mix(chosen, weights / (weights.sum(1, keepdim=True) + WEIGHT_SMOOTHING))
         iteration_scores = [self.head(state)]
-        for _ in range(self.design.num_iterations):
+        for _ in range(self.config.num_iterations):
             last = (
                 iteration_scores[-1].softmax(1)
-                if self.design.head == "classes"
+                if self.config.head == "classes"
                 else iteration_scores[-1].tanh()
             )
             state = state + experts(self.norm(state + self.feedback(last)))
             iteration_scores.append(self.head(state))
-        return Pass(iteration_scores[1:], router_probabilities, chosen)
+        return ForwardPass(iteration_scores[1:], router_probabilities, chosen)
 
     def to_outputs(self, raw: Tensor) -> Tensor:
         """Convert raw scores to the model's outputs.
@@ -115,10 +117,10 @@ class Network(nn.Module):
         Depending on the head, these are calibrated logits, or else a score or a mean and a variance
         in the label's units.
         """
-        if self.design.head == "classes":
+        if self.config.head == "classes":
             return raw / self.temperature
         mean = raw[:, :1] * self.target[1] + self.target[0]
-        if self.design.head == "score":
+        if self.config.head == "score":
             return mean
         return torch.cat([mean, variance(raw[:, 1:]) * self.temperature * self.target[1] ** 2], 1)
 
@@ -139,7 +141,7 @@ def variance(raw: Tensor) -> Tensor:
     return functional.softplus(raw) + 1e-6
 
 
-def imbalance(result: Pass) -> Tensor:
+def imbalance(result: ForwardPass) -> Tensor:
     """The load-balancing loss: 1 if all experts get equal shares of the rows, otherwise more."""
     experts = result.router_probabilities.shape[1]
     load = torch.bincount(result.chosen.flatten(), minlength=experts) / result.chosen.numel()

@@ -28,7 +28,7 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 """A loss function. It takes the raw scores of some rows, and the indices of those rows."""
 
 
-class TrainingBatch(NamedTuple):
+class TrainingPhase(NamedTuple):
     """All the inputs of one training phase, with its loss and its training and validation rows."""
 
     name: str
@@ -64,12 +64,12 @@ def repeatable(seed: int) -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def of_labels(network: Network, labels: Tensor, weights: Tensor | None) -> Loss:
+def label_loss(network: Network, labels: Tensor, weights: Tensor | None) -> Loss:
     """Return the head's loss: cross-entropy, mean squared error or Gaussian log-likelihood."""
-    if network.design.head == "classes":
+    if network.config.head == "classes":
         return lambda raw, rows: functional.cross_entropy(raw, labels[rows], weights)
     scaled = ((labels - network.target[0]) / network.target[1]).float()
-    if network.design.head == "score":
+    if network.config.head == "score":
         return lambda raw, rows: functional.mse_loss(raw[:, 0], scaled[rows])
     return lambda raw, rows: functional.gaussian_nll_loss(
         raw[:, 0], scaled[rows], variance(raw[:, 1])
@@ -97,11 +97,14 @@ def raw_scores(network: Network, inputs: Tensor) -> Tensor:
     network.eval()
     with torch.no_grad():
         return torch.cat(
-            [network.study(part).iteration_scores[-1] for part in inputs.split(SCORING_BATCH_ROWS)]
+            [
+                network.forward_dense(part).iteration_scores[-1]
+                for part in inputs.split(SCORING_BATCH_ROWS)
+            ]
         )
 
 
-def fit(network: Network, phase: TrainingBatch, epochs: int) -> LearningCurve:
+def fit(network: Network, phase: TrainingPhase, epochs: int) -> LearningCurve:
     """Train for up to `epochs`, with early stopping, and return the learning curve.
 
     The network ends with the running average of its weights that had the lowest validation loss.
@@ -135,7 +138,7 @@ def fit(network: Network, phase: TrainingBatch, epochs: int) -> LearningCurve:
 
 def _epoch(
     network: Network,
-    phase: TrainingBatch,
+    phase: TrainingPhase,
     optimizer: torch.optim.Optimizer,
     average: AveragedModel,
 ) -> float:
@@ -146,10 +149,10 @@ def _epoch(
     """
     network.train()
     order = phase.training[torch.randperm(len(phase.training))]
-    losses, experts = [], network.design.num_experts
+    losses, experts = [], network.config.num_experts
     for rows in order.split(min(max(len(order) // 64, 32), 512)):
         draw = int(torch.randint(2 * experts, ()))
-        result = network.study(phase.inputs[rows], draw + 1 if draw < experts else None)
+        result = network.forward_dense(phase.inputs[rows], draw + 1 if draw < experts else None)
         loss = torch.stack([phase.loss(raw, rows) for raw in result.iteration_scores]).mean()
         optimizer.zero_grad()
         (loss + BALANCE_LOSS_WEIGHT * imbalance(result)).backward()
@@ -166,15 +169,15 @@ def _update_average(averages: list[Tensor], latest: list[Tensor], count: Tensor 
             average.lerp_(new, max(0.01, 9 / (10 + int(count))))
 
 
-def calibrate(network: Network, phase: TrainingBatch, labels: Tensor) -> None:
+def calibrate(network: Network, phase: TrainingPhase, labels: Tensor) -> None:
     """Fit the temperature on the validation rows. It divides the logits, or scales the variance."""
     rows = phase.validation
     raw = raw_scores(network, phase.inputs[rows])
-    if network.design.head == "classes":
+    if network.config.head == "classes":
         candidates = torch.logspace(-math.log10(4), math.log10(4), 121).tolist()
         network.temperature.fill_(
             min(candidates, key=lambda temperature: float(phase.loss(raw / temperature, rows)))
         )
-    elif network.design.head == "continuous":
+    elif network.config.head == "continuous":
         errors = (labels[rows] - network.target[0]) / network.target[1] - raw[:, 0]
         network.temperature.fill_(float((errors**2 / variance(raw[:, 1])).mean()))

@@ -16,20 +16,20 @@ def summary(trainer: Trainer) -> dict[str, Any]:
     """Return what `train` reports. If no data was given, it only describes the network."""
     network = trainer.network
     report: dict[str, Any] = {
-        "head": network.design.head,
+        "head": network.config.head,
         "parameters": sum(parameter.numel() for parameter in network.parameters()),
-        "router_top_k": network.design.router_top_k,
-        "num_iterations": network.design.num_iterations,
+        "router_top_k": network.config.router_top_k,
+        "num_iterations": network.config.num_iterations,
     }
     if not trainer.held_out:
         return report
     inputs, truth = trainer.held_out[0], trainer.held_out[1].numpy()
     scores = trainer.scores(inputs)
     with torch.no_grad():
-        chosen = network.study(inputs).chosen.flatten().numpy()
+        chosen = network.forward_dense(inputs).chosen.flatten().numpy()
     report["validation_rows"] = len(truth)
     report |= (
-        _classification_metrics if network.design.head == "classes" else _regression_metrics
+        _classification_metrics if network.config.head == "classes" else _regression_metrics
     )(scores, truth)
     return report | {
         "suggested_gate": trainer.gate and trainer.gate["when"],

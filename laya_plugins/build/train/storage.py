@@ -32,8 +32,8 @@ def write(folder: Path, network: Network, example: torch.Tensor) -> None:
     """Write the ONNX graph and the weights. `example` is a batch of inputs for the export."""
     export_torch(network.eval(), {"features": example}, folder / MODEL)
     weights = {name: tensor.numpy() for name, tensor in network.state_dict().items()}
-    design = msgspec.json.encode(network.design).decode()
-    np.savez(folder / WEIGHTS, format=FORMAT, design=design, inputs=example.shape[1], **weights)
+    config = msgspec.json.encode(network.config).decode()
+    np.savez(folder / WEIGHTS, format=FORMAT, design=config, inputs=example.shape[1], **weights)
 
 
 def read(folder: Path) -> tuple[Network, int]:
@@ -47,11 +47,11 @@ def read(folder: Path) -> tuple[Network, int]:
             arrays = dict(archive)
         if (version := arrays.pop("format").item()) != FORMAT:
             raise ValueError(f"its format is {version}, and this release reads {FORMAT}")
-        design = msgspec.json.decode(arrays.pop("design").item(), type=NetworkConfig)
+        config = msgspec.json.decode(arrays.pop("design").item(), type=NetworkConfig)
         inputs = int(arrays.pop("inputs"))
         weights = {name: torch.from_numpy(array) for name, array in arrays.items()}
         tables = {k.removeprefix("ramps."): v for k, v in weights.items() if k.startswith("ramps.")}
-        network = Network(Ramps(**tables), design)
+        network = Network(Ramps(**tables), config)
         network.load_state_dict(weights)
     except (OSError, ValueError, KeyError, EOFError, RuntimeError, zipfile.BadZipFile) as error:
         raise UsageError(f"{folder / WEIGHTS} cannot be read: {error}") from None

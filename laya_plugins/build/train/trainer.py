@@ -20,7 +20,7 @@ from laya_plugins.build.train import features, optimizer, storage, targets
 from laya_plugins.build.train.config import NetworkConfig, TrainingConfig, with_overrides
 from laya_plugins.build.train.inputs import NetworkInputs
 from laya_plugins.build.train.network import Network
-from laya_plugins.build.train.optimizer import LearningCurve, TrainingBatch
+from laya_plugins.build.train.optimizer import LearningCurve, TrainingPhase
 from laya_plugins.deploy.export.files import copy_bundle
 from laya_plugins.errors import UsageError
 from shared_core.toolkit.bundles import Folder
@@ -80,7 +80,7 @@ class Trainer:
         self._new_manifest = name, version, model, [column.feature() for column in columns]
         templates.write(self._draft, *self._new_manifest)
         self._inputs = NetworkInputs(self._draft)
-        ramps = self._inputs.ramps(self._inputs.of(frame, LABELLED))
+        ramps = self._inputs.ramps(self._inputs.encode(frame, LABELLED))
         self.network = Network(ramps, with_overrides(network_config, outputs=len(classes)))
         if labelled is not None:
             labels = self._labels(labelled)
@@ -93,7 +93,7 @@ class Trainer:
     ) -> None:
         """Load the network from `bundle`, and copy its manifest and rules to the draft."""
         self.network, width = storage.read(root := Folder(bundle).root)
-        self.network.design = network_config = with_overrides(self.network.design, **architecture)
+        self.network.config = network_config = with_overrides(self.network.config, **architecture)
         copy_bundle(root, self._draft)
         self._inputs = NetworkInputs(self._draft)
         manifest = self._inputs.manifest
@@ -111,16 +111,16 @@ class Trainer:
         starts.
         """
         labelled, paired = self._labelled, self._preferences
-        if self.network.design.head != "classes" and (class_weights or paired is not None):
+        if self.network.config.head != "classes" and (class_weights or paired is not None):
             raise UsageError(
                 "class weights and preferences can only be used with the head `classes`"
             )
         if paired is not None:
             pairs = torch.from_numpy(targets.pairs(paired, self._inputs.manifest.model.classes))
-            pair_inputs = self._inputs.of(paired, PAIRED)
+            pair_inputs = self._inputs.encode(paired, PAIRED)
         if labelled is not None:
             labels = torch.from_numpy(self._labels(labelled))
-            self._fit_labels(self._inputs.of(labelled, LABELLED), labels, class_weights)
+            self._fit_labels(self._inputs.encode(labelled, LABELLED), labels, class_weights)
         if paired is not None:
             self._fit_preferences(pair_inputs, pairs)
 
@@ -136,7 +136,7 @@ class Trainer:
             return
         frame = frame.iloc[np.sort(self._random.permutation(len(frame))[:PARITY_ROWS])]
         with storage.model_only_copy(self._draft) as model_only:
-            expected = self.scores(self._inputs.of(frame, ""))
+            expected = self.scores(self._inputs.encode(frame, ""))
             parity.prove(Predictions(expected), offline.load(model_only, rungs=["cpu"]), frame)
         if self._new_manifest or self._labelled is not None:
             statistics.write(self._draft, pipeline, frame, with_rules=False)
@@ -144,7 +144,7 @@ class Trainer:
     def scores(self, inputs: Tensor) -> Any:
         """Return the scores as a decision reports them. A classifier's are probabilities."""
         outputs = self.network.to_outputs(optimizer.raw_scores(self.network, inputs))
-        return (outputs.softmax(1) if self.network.design.head == "classes" else outputs).numpy()
+        return (outputs.softmax(1) if self.network.config.head == "classes" else outputs).numpy()
 
     def _fit_labels(self, inputs: Tensor, labels: Tensor, class_weights: ClassWeights) -> None:
         network, model, weights = self.network, self._inputs.manifest.model, None
@@ -152,8 +152,8 @@ class Trainer:
             weight_values = targets.weights(class_weights, labels.numpy(), model.classes)
             weights = torch.tensor(weight_values).float()
         rows = self._split(inputs, labels * (model.kind == "classes"))
-        phase = TrainingBatch(
-            "labels", inputs, optimizer.of_labels(network, labels, weights), *rows
+        phase = TrainingPhase(
+            "labels", inputs, optimizer.label_loss(network, labels, weights), *rows
         )
         self.curves.append(optimizer.fit(network, phase, self._config.epochs))
         optimizer.calibrate(network, phase, labels)
@@ -165,7 +165,7 @@ class Trainer:
             self.network, inputs, pairs, self._config.anchor * has_learned
         )
         rate = optimizer.TUNING_RATE if has_learned else optimizer.LEARNING_RATE
-        phase = TrainingBatch("preferences", inputs, loss, *self._split(inputs, pairs[:, 0]), rate)
+        phase = TrainingPhase("preferences", inputs, loss, *self._split(inputs, pairs[:, 0]), rate)
         self.curves.append(optimizer.fit(self.network, phase, self._config.epochs))
         self.held_out = self.held_out or (inputs[phase.validation], pairs[phase.validation, 0])
 
@@ -182,7 +182,7 @@ class Trainer:
         return torch.from_numpy(training), torch.from_numpy(validation)
 
     def _suggested_gate(self) -> dict[str, str] | None:
-        share, head = self._config.review_share, self.network.design.head
+        share, head = self._config.review_share, self.network.config.head
         if not (self.held_out and share) or head == "score":
             return None
         scores, truth = self.scores(self.held_out[0]), self.held_out[1].numpy()
@@ -205,4 +205,4 @@ class Trainer:
 def _table(data: Any, names: Sequence[str], source: str) -> pd.DataFrame | None:
     if data is None:
         return None
-    return targets.with_columns(sample.open_frame(data, None, sys.maxsize), names, source)
+    return targets.with_columns(sample.to_frame(data, None, sys.maxsize), names, source)

@@ -37,7 +37,7 @@ class Plan:
     """Used by the platforms that serve metrics on a separate port: Ray and Triton."""
 
     @classmethod
-    def private(cls, *bundles: Path, **settings: Any) -> Self:
+    def on_loopback(cls, *bundles: Path, **settings: Any) -> Self:
         """Return a plan that listens on loopback, on free ports."""
         loopback = {"grpc_host": "127.0.0.1", "grpc_port": free_port()}
         return cls(bundles, Settings.resolve(**loopback | settings), free_port())

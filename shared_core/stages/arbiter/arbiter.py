@@ -17,7 +17,7 @@ def _action_indices(names: Iterable[str | None], actions: Sequence[str]) -> NDAr
     return np.array([actions.index(name) if name else NO_ACTION for name in names], np.int64)
 
 
-def weigher(
+def make_selector(
     model: ModelSection, actions: Sequence[str], needs_log_signals: bool = False
 ) -> Callable[..., None]:
     """Return the `select_` kernel for this kind of model, with its constant arguments bound.
@@ -31,7 +31,7 @@ def weigher(
         classes = _action_indices(model.classes, actions)
         return partial(kernels.select_class, classes, threshold, needs_log_signals)
     if model.kind == "labels":
-        thresholds = np.array(model.each_threshold, np.float64)
+        thresholds = np.array(model.label_thresholds, np.float64)
         return partial(kernels.select_label, _action_indices(model.classes, actions), thresholds)
     bands = np.zeros(len(model.bands), kernels.BAND)
     bands["score"] = [model.classes.index(b.score or model.classes[0]) for b in model.bands]
@@ -53,7 +53,7 @@ class Arbiter:
     def __init__(self, manifest: Manifest, policy: Policy, has_rules_rung: bool) -> None:
         model, actions = manifest.model, manifest.all_actions
         gate_inputs = {name for gate in policy.gates for name in gate.when.names()}
-        self._select = weigher(
+        self._select = make_selector(
             model, actions, not gate_inputs.isdisjoint(("logit_margin", "entropy"))
         )
         self._gates = policy.gate_program
@@ -69,9 +69,9 @@ class Arbiter:
 
     def decide(self, batch: Batch) -> None:
         """Choose the action of every row of the batch, and count the rows that have none."""
-        batch.failures = self.judge(batch, batch.scores, batch.outcome)
+        batch.failures = self.choose_actions(batch, batch.scores, batch.outcome)
 
-    def judge(self, batch: Batch, scores: Scores, outcome: Outcomes) -> int:
+    def choose_actions(self, batch: Batch, scores: Scores, outcome: Outcomes) -> int:
         """Write the actions for `scores` to `outcome`. Return the number of failed rows."""
         self._select(scores, batch.allowed, outcome, batch.signals)
         self._gates.run(batch, batch.gates)

@@ -74,7 +74,7 @@ class Reporter:
         self.actions = [*manifest.all_actions, None]  # NO_ACTION is -1
         self._classes = manifest.model.classes
         self._kind = manifest.model.kind
-        self._thresholds = manifest.model.each_threshold
+        self._thresholds = manifest.model.label_thresholds
         self._version = manifest.version
         self._digest = digest
         self._rules = policy.rules

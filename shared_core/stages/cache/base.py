@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 Score = Callable[[Batch, Rows], None]
 """Runs the model on some rows of a batch. Rows that the model fails on stay pending."""
 
-Judge = Callable[[Batch, Scores, Outcomes], object]
+ActionChooser = Callable[[Batch, Scores, Outcomes], object]
 """Writes into the outcomes the final actions that the given scores would lead to."""
 
 
@@ -28,7 +28,7 @@ class CacheSpec(NamedTuple):
     """The columns of `Batch.values` that the model reads."""
     model: ModelSection
     actions: tuple[str, ...]
-    judge: Judge
+    choose_actions: ActionChooser
     space: Callable[[np.random.Generator], "Space"]
     space_key: str = ""
     """Equal for two specs if their similarity spaces are equal. Empty if that is unknown."""

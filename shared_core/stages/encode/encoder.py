@@ -12,7 +12,7 @@ from shared_core.stages.batch import Batch
 from shared_core.stages.encode import kernels
 from shared_core.stages.parse.fields import Field
 
-NONE_OF_THEM = "\0unlisted"
+UNLISTED_PLACEHOLDER = "\0unlisted"
 
 
 class Block(NamedTuple):
@@ -64,7 +64,9 @@ class StringEncoder:
         self._slots = [field.slot for field in fields]
         # Index -2 is for a missing value. Index -1 is one placeholder for all unlisted values,
         # because the cache treats them as equal.
-        self._values = [np.array([*map(str, f.listed), "", NONE_OF_THEM], object) for f in fields]
+        self._values = [
+            np.array([*map(str, f.listed), "", UNLISTED_PLACEHOLDER], object) for f in fields
+        ]
 
     def __call__(self, batch: Batch, rows: Rows) -> NDArray[Any]:
         codes = np.nan_to_num(batch.values[rows][:, self._slots], nan=-2).astype(np.intp)

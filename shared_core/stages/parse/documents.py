@@ -42,7 +42,7 @@ def load(document: bytes, max_depth: int) -> Any:
         raise InvalidInput(f"not valid JSON in UTF-8: {error}") from None
 
 
-def reach(record: Any, name: str) -> Iterator[Any]:
+def find_values(record: Any, name: str) -> Iterator[Any]:
     """Yield every value found under a dotted name, whether each dot is literal or means nesting.
 
     For example, `a.b` finds both `record["a.b"]` and `record["a"]["b"]`.
@@ -53,7 +53,7 @@ def reach(record: Any, name: str) -> Iterator[Any]:
         yield record[name]
     for parent in parents(name):
         if parent in record:
-            yield from reach(record[parent], name[len(parent) + 1 :])
+            yield from find_values(record[parent], name[len(parent) + 1 :])
 
 
 def parents(name: str) -> list[str]:

@@ -78,7 +78,7 @@ class Field:
     def _default_number(self) -> float:
         return float(self.clean(self.feature.default))
 
-    def take_anything(self) -> None:
+    def disable_strict_checks(self) -> None:
         """Turn off the checks for probable mistakes, including the bounds on a time."""
         self.is_strict = False
         if self.type == "time":

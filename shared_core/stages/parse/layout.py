@@ -31,7 +31,7 @@ _SIMPLE_FIELD_CLASSES: dict[type, type[Field]] = {
 }
 
 
-def lay_out(
+def build_fields(
     declared_features: Sequence[features.Feature],
     folder: Folder,
     settings: Settings,

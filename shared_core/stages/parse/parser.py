@@ -101,7 +101,7 @@ class Parser:
         self._validate(batch)
         for row, problem in problems.items():
             batch.problems[row] = problem
-            batch.withdraw(row)
+            batch.mark_invalid(row)
         return batch
 
     def array(self, *arrays: NDArray[Any]) -> Batch:
@@ -114,7 +114,7 @@ class Parser:
             batch.values /= self._per_second
         return self._validate(batch)
 
-    def again(self, parsed: Batch) -> Batch:
+    def fresh_copy(self, parsed: Batch) -> Batch:
         """Return a new batch of the same records, without the results of any later stage."""
         batch = Batch(len(parsed), self.shape)
         batch.values[:], batch.cells = parsed.values, parsed.cells
@@ -175,7 +175,7 @@ class Parser:
             skews = batch.values[:, field.slot] - self._clock()
             for row in np.flatnonzero(np.abs(skews) > self._max_skew).tolist():
                 batch.problems.setdefault(row, self._skew_problem(field, skews[row]))
-                batch.withdraw(row)
+                batch.mark_invalid(row)
         return batch
 
     def _skew_problem(self, field: Field, skew: float) -> Problem:

@@ -8,7 +8,7 @@ import numpy as np
 
 from shared_core.stages.batch import Batch
 from shared_core.stages.parse.fields import Field
-from shared_core.stages.parse.strings import Turns
+from shared_core.stages.parse.strings import JsonListText
 
 
 def records(batch: Batch, fields: Sequence[Field]) -> list[dict[str, Any]]:
@@ -33,5 +33,5 @@ def column(batch: Batch, field: Field) -> list[Any]:
         values = np.array(field.strings_in(batch), object)
     values[~is_present] = None
     if getattr(field.feature, "structured", False):
-        return [json.loads(text) if isinstance(text, Turns) else text for text in values]
+        return [json.loads(text) if isinstance(text, JsonListText) else text for text in values]
     return list(values.tolist())

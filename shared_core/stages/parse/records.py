@@ -149,7 +149,7 @@ class RecordReader:
     def _cell(self, field: Field, record: Mapping[str, Any]) -> Any:
         if "." not in field.name:
             return _clean(field, record.get(field.name))
-        values = [v for v in documents.reach(record, field.name) if not field.is_missing(v)]
+        values = [v for v in documents.find_values(record, field.name) if not field.is_missing(v)]
         cells = [_clean(field, value) for value in values]
         if any(_comparable(cell) != _comparable(cells[0]) for cell in cells[1:]):
             raise InvalidInput(
@@ -159,7 +159,7 @@ class RecordReader:
         # A parent that is not an object is an error. If it counted as missing, the default would
         # be used and the record could evade a rule.
         for parent in () if cells else set(documents.parents(field.name)) - self._names:
-            for value in documents.reach(record, parent):
+            for value in documents.find_values(record, parent):
                 if not isinstance(value, Mapping) and not scalars.is_missing(value):
                     description = f"field {parent!r} is {show(value)}"
                     raise InvalidInput(

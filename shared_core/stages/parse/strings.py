@@ -178,7 +178,7 @@ class OpenCategoryField(BaseCategoryField, StringField):
         )
 
 
-class Turns(str):
+class JsonListText(str):
     """The JSON text of a list, such as a conversation.
 
     It has its own type because a model may treat a list differently from the same text as a string.
@@ -204,7 +204,7 @@ class TextField(StringField):
     def clean(self, value: object) -> str:
         if self.feature.structured and isinstance(value, dict | list):
             text = json.dumps(value, ensure_ascii=False)
-            text = Turns(text) if isinstance(value, list) else text
+            text = JsonListText(text) if isinstance(value, list) else text
         elif isinstance(value, str):
             text = scalars.to_name(value)
         else:
@@ -224,7 +224,7 @@ class TextField(StringField):
         if not self.in_model:
             return super().numbers(cells)
         texts = (  # the byte 0xff never occurs in UTF-8, so it marks a list unambiguously
-            text.encode(errors="surrogatepass") + b"\xff" * (type(text) is Turns)
+            text.encode(errors="surrogatepass") + b"\xff" * (type(text) is JsonListText)
             for text in self.strings(cells)
         )
         hashes = b"".join([hashlib.blake2b(text, digest_size=24).digest() for text in texts])

@@ -92,7 +92,7 @@ class AtomCompiler:
                     f"{left} and {right}: a name from `set` can only be compared "
                     "with a quoted string"
                 )
-            return self._probe(probes.Same(left.field, right.field), _TRUE, left, right)
+            return self._probe(probes.FieldsEqual(left.field, right.field), _TRUE, left, right)
         sides = (left.operand, right.operand)
         domain = Region.codes([-1, 0, 1], any(side.domain.missing for side in sides))
         return Atom(

@@ -93,7 +93,7 @@ class ConditionGraph:
         for formula in formulas:
             if len(result) * len(formula) > MAX_TERMS:
                 formula = self._hoist(formula)
-            joined = (both(left, right) for left in result for right in formula)
+            joined = (intersect_terms(left, right) for left in result for right in formula)
             result = tuple(term for term in joined if term is not None)
         return result
 
@@ -105,7 +105,7 @@ class ConditionGraph:
         return ({self._hoisted[key]: Region.points([1.0])},)
 
 
-def both(left: Term, right: Term) -> Term | None:
+def intersect_terms(left: Term, right: Term) -> Term | None:
     """Return the AND of two terms, or `None` if no record can satisfy it."""
     term = left | right
     for operand in left.keys() & right.keys():

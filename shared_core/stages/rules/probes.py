@@ -49,15 +49,18 @@ class Member:
 
 
 @dataclass(frozen=True)
-class Same:
+class FieldsEqual:
     """Whether two fields are equal. Case is ignored if either is a category."""
 
     source: Field
-    other: Field
+    second_field: Field
 
     def read(self, batch: Batch) -> Iterable[float]:
-        sides: list[Iterable[str]] = [self.source.strings_in(batch), self.other.strings_in(batch)]
-        if "category" in (self.source.type, self.other.type):
+        sides: list[Iterable[str]] = [
+            self.source.strings_in(batch),
+            self.second_field.strings_in(batch),
+        ]
+        if "category" in (self.source.type, self.second_field.type):
             sides = [map(fold, side) for side in sides]
         return map(operator.eq, *sides)
 
@@ -80,7 +83,7 @@ class WindowTotal:
         return batch.counts[:, self.column].tolist()  # type: ignore[no-any-return]
 
 
-Probe = Codes | Member | Same | TextSearch | WindowTotal
+Probe = Codes | Member | FieldsEqual | TextSearch | WindowTotal
 
 
 class _Scanner:

@@ -81,7 +81,9 @@ class _WindowCounter:
         is_counted_by_row = ~np.isnan(values)
         if self._filter:
             is_counted_by_row &= self._filter.holds(batch)[:, 0]
-        times = batch.values[:, self.time.slot] if self.time else np.full(len(batch), batch.stamp)
+        times = (
+            batch.values[:, self.time.slot] if self.time else np.full(len(batch), batch.counted_at)
+        )
         row_data = list(
             zip(
                 keys,
@@ -162,7 +164,7 @@ class Windows:
 
     def count(self, batch: Batch) -> None:
         """Count the valid rows and fill `batch.counts`, with NaN where a total is unknown."""
-        batch.counts[:], batch.stamp = np.nan, self.clock()
+        batch.counts[:], batch.counted_at = np.nan, self.clock()
         rows = np.flatnonzero(batch.outcome["state"] == PENDING)
         rows_and_events = [counter.events(batch, rows) for counter in self._counters]
         totals = self._store.count(

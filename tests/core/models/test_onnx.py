@@ -41,7 +41,7 @@ def export(model):
 @pytest.mark.parametrize(
     "model",
     [
-        RandomForestClassifier(10, random_state=0),  # case 12
+        RandomForestClassifier(10, random_state=0),
         GradientBoostingClassifier(n_estimators=10),
         make_pipeline(StandardScaler(), LogisticRegression()),
         XGBClassifier(n_estimators=10),

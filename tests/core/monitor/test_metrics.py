@@ -14,7 +14,7 @@ from shared_core.monitor.catalogue import METRICS
 from shared_core.monitor.publisher import Publisher
 from shared_core.runtime import registry
 from tests.bundles import AMOUNT, constant, feature, fragile, rung
-from tests.core.serving.test_batcher import request, together
+from tests.core.serving.test_batcher import decide_concurrently, request
 from tests.core.stages.cache.test_similar import EAGER, XYZ
 from tests.waiting import until
 
@@ -62,7 +62,9 @@ def test_the_counters_match_the_decisions_returned(load):
 
 def test_a_refused_request_counts_as_an_error_and_not_as_decisions(load):
     runtime = load({"max_queue_rows": 20}, rules=RULES)
-    together(runtime, [request(0, 3), request(12, 3), [{}], request(20, 5), request(0, 20)])
+    decide_concurrently(
+        runtime, [request(0, 3), request(12, 3), [{}], request(20, 5), request(0, 20)]
+    )
     assert sum(values(runtime, "decisions_total").values()) == 8
     assert values(runtime, "request_errors_total") == dict.fromkeys(
         ["Overloaded", "RuleConflict", "InvalidInput"], 1

@@ -12,7 +12,7 @@ from tests.bundles import spy
 from tests.platforms import faulty
 
 
-def together(runtime, requests, errors="raise"):
+def decide_concurrently(runtime, requests, errors="raise"):
     """Send the requests concurrently through one batcher, and return each result or exception."""
 
     async def send():
@@ -27,26 +27,26 @@ def request(start, rows=1):
     return [{"amount": amount} for amount in range(start, start + rows)]
 
 
-def test_case_16_a_bad_request_fails_alone_and_is_not_scored(load):
+def test_a_bad_request_fails_alone_and_is_not_scored(load):
     runtime = load()
     calls = spy(runtime)
     requests = [request(n) for n in range(31)]
     requests.insert(9, [{"amount": 500}, {"amount": "x"}])
-    answers = together(runtime, requests)
+    answers = decide_concurrently(runtime, requests)
     assert str(answers.pop(9)).startswith("[InvalidInput] row 1: field 'amount' is 'x'")
     assert [answer.actions for answer in answers] == [["allow"]] * 31
     assert calls == [31]
 
 
 def test_rows_are_numbered_within_each_request(load):
-    answers = together(load(), [request(0, 3), [{"amount": 1}, {}]], errors="keep")
+    answers = decide_concurrently(load(), [request(0, 3), [{"amount": 1}, {}]], errors="keep")
     assert answers[1][1].error.startswith("[InvalidInput] row 1:")
 
 
-def test_case_18_batch_limits_count_rows_and_not_requests(load):
+def test_batch_limits_count_rows_and_not_requests(load):
     runtime = load({"batch_rows": 64})
     calls = spy(runtime)
-    answers = together(
+    answers = decide_concurrently(
         runtime, [request(0, 50), request(50, 50), request(100, 4096), request(0, 4097)]
     )
     assert isinstance(answers.pop(), InvalidInput)
@@ -55,7 +55,9 @@ def test_case_18_batch_limits_count_rows_and_not_requests(load):
 
 
 def test_a_full_queue_rejects_a_request_immediately(load):
-    answers = together(load({"max_queue_rows": 10}), [request(0, 6), request(0, 6), request(0, 4)])
+    answers = decide_concurrently(
+        load({"max_queue_rows": 10}), [request(0, 6), request(0, 6), request(0, 4)]
+    )
     assert [isinstance(answer, Overloaded) for answer in answers] == [False, True, False]
 
 
@@ -80,7 +82,7 @@ def test_an_unexpected_exception_fails_only_its_own_request(load):
         def get(self, key):
             raise RuntimeError("/secret/path")
 
-    good, bad = together(load(), [request(1), [Hostile(amount="1")]])
+    good, bad = decide_concurrently(load(), [request(1), [Hostile(amount="1")]])
     assert good.actions == ["allow"]
     assert isinstance(bad, Unavailable)
     assert "secret" not in str(bad)

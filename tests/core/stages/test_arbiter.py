@@ -15,7 +15,7 @@ def matching_rules(*effects):
     return "".join(f"rule r{i} {{ when: amount > 0 then: {e} }}\n" for i, e in enumerate(effects))
 
 
-def test_case_21_probabilities_are_not_renormalised(load):
+def test_probabilities_are_not_renormalised(load):
     decision = load(
         onnx=constant(0.99, 0.01), rules=matching_rules("forbid allow"), gate=[UNSURE_GATE]
     ).decide(RECORD)

@@ -205,19 +205,19 @@ def test_a_model_is_freed_by_its_owner_and_not_by_its_thread():
 
     freed_in = []
     weakref.finalize(model, lambda: freed_in.append(threading.current_thread()))
-    worker = timeouts.TimeoutWorker(model, lambda: 1, least=60)
+    worker = timeouts.TimeoutWorker(model, lambda: 1, min_seconds=60)
     assert worker() == 1
     del model, worker
     assert freed_in == [threading.current_thread()]
 
 
 def test_the_timeout_grows_with_batch_size_and_model_latency():
-    timeout = timeouts.AdaptiveTimeout(least=1)
-    for _ in range(timeouts.CALLS_TIMED):
-        timeout.note(0.001, 1)
+    timeout = timeouts.AdaptiveTimeout(min_seconds=1)
+    for _ in range(timeouts.WARM_UP_CALLS_TIMED):
+        timeout.record(0.001, 1)
     assert (timeout.seconds(1), timeout.seconds(500)) == (1, pytest.approx(5))
     for _ in range(50):
-        timeout.note(0.2, 4)
+        timeout.record(0.2, 4)
     assert timeout.seconds(500) > 200
 
 
@@ -226,7 +226,7 @@ def test_the_bound_session_of_a_device_takes_any_batch(bundle):
     from shared_core.models.onnx_graph import OnnxGraph
 
     graph = OnnxGraph(Folder(bundle()), "model.onnx", None)
-    run = onnx_session._bound(
+    run = onnx_session._run_with_io_binding(
         onnx_session.open_session(graph.serialized, onnx_session.CPU, 1, 0), graph
     )
     run_unbound = onnx_session.open_run(graph, onnx_session.CPU, 1, 0)

@@ -15,7 +15,7 @@ def amounts(*values):
 
 
 @without_cuda
-def test_case_15_a_rung_that_cannot_load(load, caplog):
+def test_a_rung_that_cannot_load(load, caplog):
     runtime = load({"rungs": ["cuda", "cpu"]})
     assert runtime.rungs["cuda"] == "down: this build of ONNX Runtime has no CUDAExecutionProvider"
     assert "rung cuda is down" in caplog.text
@@ -25,7 +25,7 @@ def test_case_15_a_rung_that_cannot_load(load, caplog):
 
 
 @without_cuda
-def test_case_15_a_provider_that_loads_but_leaves_the_work_on_the_cpu(load, monkeypatch):
+def test_a_provider_that_loads_but_leaves_the_work_on_the_cpu(load, monkeypatch):
     # The CPU build has this provider, which takes none of the standard operators.
     monkeypatch.setitem(onnx_model.PROVIDERS, "cuda", "AzureExecutionProvider")
     runtime = load()
@@ -84,7 +84,7 @@ def test_the_rules_rung_alone(load):
     assert (decision.action, decision.source, decision.rung) == ("review", "fallback", "rules")
 
 
-def test_case_18_the_model_sees_at_most_batch_rows(load):
+def test_the_model_sees_at_most_batch_rows(load):
     runtime = load({"batch_rows": 64})
     calls = spy(runtime)
     assert None not in runtime.decide_many(amounts(*range(4096))).actions

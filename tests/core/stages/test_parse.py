@@ -52,7 +52,7 @@ def test_encoding_follows_the_manifest(load):
     assert seen_by_model(runtime, record) == [2, 0, 1, 1, 2, 0.5, -1]
 
 
-def test_case_9_order_and_extra_fields_do_not_matter(load):
+def test_order_and_extra_fields_do_not_matter(load):
     runtime = load(features=[AMOUNT, COUNTRY], onnx=by_amount(3))
     plain = runtime.decide({"amount": 120, "ip": {"country": "DE"}})
     shuffled = runtime.decide({"ip.country": "DE", "debug_info": {"x": [1]}, "amount": 120})
@@ -60,18 +60,18 @@ def test_case_9_order_and_extra_fields_do_not_matter(load):
 
 
 @pytest.mark.parametrize("record", [{}, *({"amount": v} for v in (None, np.nan, "", pd.NA, "nan"))])
-def test_case_10_missing_follows_the_schema(load, record):
+def test_missing_follows_the_schema(load, record):
     with pytest.raises(InvalidInput, match="row 0: field 'amount' is missing; expected a finite"):
         load(rules=DENY).decide(record)
     assert load(rules=DENY, features=[AMOUNT | {"default": 9}]).decide(record).rules == ("deny",)
 
 
 @pytest.mark.parametrize("value", ["9", " 9.0 ", np.float32(9), np.int8(9), Decimal(9), 9])
-def test_case_10_numbers_of_any_kind_match(load, value):
+def test_numbers_of_any_kind_match(load, value):
     assert load(rules=DENY).decide({"amount": value}).rules == ("deny",)
 
 
-def test_case_11_rules_see_float64(load):
+def test_rules_see_float64(load):
     runtime = load(rules="rule r { when: amount > 16777216 then: force review }")
     assert runtime.decide_many([{"amount": 16777216}, {"amount": 16777217}]).actions == [
         "block",

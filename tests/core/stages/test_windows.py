@@ -16,7 +16,7 @@ from shared_core.stages.windows.store import Event, MemoryStore
 from shared_core.system.redis_connection import RedisConnection
 from tests.bundles import AMOUNT, feature, rule_only
 from tests.core.monitor.test_metrics import values
-from tests.core.serving.test_batcher import together
+from tests.core.serving.test_batcher import decide_concurrently
 from tests.waiting import until
 
 RECORD_FEATURES = [AMOUNT, feature("event", "id"), feature("user", "id", optional=True)]
@@ -76,7 +76,7 @@ def test_invalid_refused_shadow_and_explain_calls_never_count(load, bundle, sett
     with load(settings | {"shadow_share": 1, "recheck_share": 1}, **PARTS) as runtime:
         runtime.roll_out(bundle(**PARTS, version="v2"))
         runtime.decide_many([login(amount="x"), login(event=None), login()], "keep")
-        together(runtime, [[login(), login(amount="x")]])
+        decide_concurrently(runtime, [[login(), login(amount="x")]])
         assert runtime.explain(login()).inputs["logins[60m]"] == 2
         until(lambda: runtime.stats()["rollout"]["compared"])
         assert runtime.stats()["rollout"]["disagreement"] == 0

@@ -50,7 +50,9 @@ def forest():
 
 
 @pytest.mark.parametrize("model", ["onnx", "trees", "python"])
-def test_a_child_decides_and_closes_whatever_other_threads_were_doing(bundle, tmp_path, model):
+def test_a_child_decides_and_closes_whatever_other_threads_were_doing(
+    bundle, tmp_path, monkeypatch, model
+):
     settings = {"threads": 2, "recheck_share": 1, "trace_dir": str(tmp_path / "trace")}
     parts = {
         "features": [
@@ -64,7 +66,7 @@ def test_a_child_decides_and_closes_whatever_other_threads_were_doing(bundle, tm
     }
     if model == "python":
         parts |= faulty.parts(tmp_path / "fault")
-        settings["model"] = f"{faulty.__name__}:load"
+        monkeypatch.setenv("LAYA_PLUGINS_MODEL", f"{faulty.__name__}:load")
     run(forking.while_threads_decide, bundle(**parts), json.dumps(settings))
     assert verify(tmp_path / "trace")["passed"]
 

@@ -150,7 +150,7 @@ def server(request, folders, text_models, tmp_path_factory):
     # Only the HTTP tests need these question bundles, and on Triton each one would load PyTorch.
     is_grpc_only = request.param not in ("ray", "bento")
     excluded = ("urgency", "refund", "bare") if is_grpc_only else ()
-    plan = Plan.private(
+    plan = Plan.on_loopback(
         *(folder for name, folder in folders.items() if name not in excluded),
         model=["tests.platforms.faulty:load", text_models[0]],
         api_key=KEY,

@@ -327,7 +327,7 @@ def test_a_deadline_that_passes_before_the_answer(server):
         assert client.decide([1.0]).source == "model"
 
 
-def test_case_16_one_malformed_request_among_good_ones(server):
+def test_one_malformed_request_among_good_ones(server):
     requests = [amounts(n) for n in range(20, 51)]
     requests.insert(15, amounts("x"))
     answers = send_concurrently(server, "payments", requests)
@@ -335,13 +335,13 @@ def test_case_16_one_malformed_request_among_good_ones(server):
     assert [answer.actions for answer in answers] == [["allow"]] * 31
 
 
-def test_case_17_a_burst_and_then_a_lone_request(server, client):
+def test_a_burst_and_then_a_lone_request(server, client):
     answers = send_concurrently(server, "payments", [amounts(n) for n in range(200, 400)])
     assert [answer.actions for answer in answers] == [["block"]] * 200
     assert client.decide({"amount": 1}).id.endswith("-0")
 
 
-def test_case_18_the_model_sees_at_most_batch_rows(server):
+def test_the_model_sees_at_most_batch_rows(server):
     answers = send_concurrently(server, "small", [amounts(*range(50))] * 5)
     answers += send_concurrently(server, "small", [amounts(*range(4096))])
     assert [answer.sources for answer in answers] == [["model"] * n for n in [50] * 5 + [4096]]

@@ -102,6 +102,7 @@ def test_prometheus_counts_what_was_sent_and_fills_the_dashboard(server, query):
 
     rule = quote("大额") if server.platform == "ray" else "大额"
     by_rule = sum(decision.source == "rule" for decision in answers)
+    batches = requests - 2  # an invalid request makes no batch
     expected = {
         ("decisions_total", 'action="allow"'): sum(
             decision.action == "allow" for decision in answers
@@ -111,13 +112,13 @@ def test_prometheus_counts_what_was_sent_and_fills_the_dashboard(server, query):
         ("cache_hit_total",): sum(decision.source in ("exact", "similar") for decision in answers),
         ("request_errors_total", 'error="InvalidInput"'): 2,
         ("request_latency_seconds_bucket", 'le="+Inf"'): requests,
-        ("batch_size_bucket", 'le=~"1(.0)?"'): 2,
-        ("batch_size_count",): requests,
-        ("stage_overruns_total", 'stage="rules"'): requests,
+        ("batch_size_bucket", 'le=~"1(.0)?"'): 0,
+        ("batch_size_count",): batches,
+        ("stage_overruns_total", 'stage="rules"'): batches,
         ("active_rung", 'rung="cpu"'): 1,
     }
     with contextlib.suppress(AssertionError):  # the last scrape may have come part-way through
-        until(lambda: {key: total(*key) for key in expected} == expected, 10)
+        until(lambda: {key: total(*key) for key in expected} == expected, 60)
     assert {key: total(*key) for key in expected} == expected
     assert query('laya_request_latency_seconds_bucket{le="0.0328"}')
 

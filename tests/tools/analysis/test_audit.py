@@ -18,7 +18,7 @@ from shared_core.audit import chain, writer
 from tests.bundles import AMOUNT, constant, feature, fragile, linear, rule_only, rung, write
 from tests.commands import report, run
 from tests.core.monitor.test_metrics import values
-from tests.core.serving.test_batcher import request, together
+from tests.core.serving.test_batcher import decide_concurrently, request
 from tests.core.stages import test_windows as windows
 from tests.core.stages.cache.test_similar import EAGER, XYZ
 from tests.texts import KEYWORDS
@@ -63,7 +63,7 @@ def forge(file, change):
     """Change each line's object and recompute the hashes, as anyone can if there is no key."""
     objects = [json.loads(chain.split(line)[0]) for line in file.read_bytes().splitlines(True)]
     documents = [json.dumps(change(line_object) or line_object).encode() for line_object in objects]
-    file.write_bytes(chain.linked(documents, b"", chain.hasher(None)))
+    file.write_bytes(chain.chain_lines(documents, b"", chain.hasher(None)))
 
 
 def test_100_000_decisions_verify(bundle, trace):
@@ -91,7 +91,9 @@ def test_a_line_has_the_decision_and_its_inputs(bundle, trace):
         decision = runtime.decide(record | {"unknown": "x"})
         failed = runtime.decide_many([{"amount": 1}, {"amount": "x"}], "keep")
         failed.probabilities[:] = 0
-        together(runtime, [request(0, 2), [{"amount": 1}, {}]])  # the second request is rejected
+        decide_concurrently(
+            runtime, [request(0, 2), [{"amount": 1}, {}]]
+        )  # the second request is rejected
     first, _, invalid, *rest = entries(trace)
     assert json.loads(json.dumps(decision.to_dict())).items() <= first.items()
     assert first["ids"] == {"order": "7"}
@@ -329,7 +331,7 @@ def test_a_full_disk_refuses_requests_and_loses_no_answer(bundle, trace, disk, c
         until(lambda: not has_begun or (try_decide(runtime, answered) and files(trace)))
         disk[0].set()
         until(lambda: not try_decide(runtime, answered))
-        assert isinstance(together(runtime, [request(0)])[0], Unavailable)
+        assert isinstance(decide_concurrently(runtime, [request(0)])[0], Unavailable)
         disk[0].clear()
         until(lambda: try_decide(runtime, answered))
     assert "No space left" in caplog.text

@@ -34,7 +34,7 @@ def test_a_bundle_in_an_open_loop(bundle):
 def test_a_server_in_both_loops_with_errors(bundle, tmp_path):
     folder, data = bundle(), tmp_path / "data.jsonl"
     data.write_text('{"amount": 1}\n{"amount": "x"}\n')
-    with serve("in-process", Plan.private(folder)) as server:
+    with serve("in-process", Plan.on_loopback(folder)) as server:
         open_loop = run("bench", server.address, "--data", data, "--rate", "100", *SHORT_RUN)
         closed = run("bench", server.address, "--bundle", folder, "--concurrency", "4", *SHORT_RUN)
         unknown = run("bench", server.address, "--bundle", folder, "--model", "other")

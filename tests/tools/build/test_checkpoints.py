@@ -109,7 +109,7 @@ def test_bundles_share_one_copy_of_a_checkpoint_until_they_close(packed, tmp_pat
         for runtime in runtimes:
             runtime.decide(RECORDS[0])
             runtime.close()
-        until(lambda: not loaded, 20)
+        until(lambda: not loaded)
 
 
 def test_a_checkpoint_runs_on_cuda_if_available(packed):

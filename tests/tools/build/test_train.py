@@ -77,7 +77,7 @@ def test_the_bundle_matches_the_network_at_any_batch_size(trained, tmp_path, top
     network, runtime = storage.read(folder)[0], Runtime.load(folder)
     with torch.no_grad():
         expected = network.to_outputs(
-            network.study(NetworkInputs(folder).of(HELD_OUT, "")).iteration_scores[-1]
+            network.forward_dense(NetworkInputs(folder).encode(HELD_OUT, "")).iteration_scores[-1]
         ).softmax(1)
     np.testing.assert_allclose(scores(folder), expected, atol=1e-5)
     assert (scores(folder).argmax(1) == expected.argmax(1).numpy()).all()

@@ -148,7 +148,7 @@ def test_the_budget_holds_with_many_threads(reference):
     assert classifier.stats()["cache"]["similar_hits"] > 1500
 
 
-def test_case_5_a_change_of_model_or_version_empties_the_cache():
+def test_a_change_of_model_or_version_empties_the_cache():
     classifier, replacement = cached(LINEAR), LogisticRegression().fit(X[:500], Y[:500] == 0)
     classifier.predict(X[:5])
     classifier.model = replacement

@@ -109,9 +109,7 @@ def assert_an_outlier_changes_nothing(folder, x):
 
 
 @pytest.mark.parametrize("to", ["int8", "fp16"])
-def test_case_14_an_outlier_does_not_affect_a_quantised_bundle(
-    cancer, network, tmp_path, caplog, to
-):
+def test_an_outlier_does_not_affect_a_quantised_bundle(cancer, network, tmp_path, caplog, to):
     folder, _, x = cancer
     flags = ["--to", to, "--out", tmp_path / to, "--max-disagreement", 0.02, "--json"]
     result = run("quantize", network, folder / "data.csv", *flags)
@@ -121,7 +119,7 @@ def test_case_14_an_outlier_does_not_affect_a_quantised_bundle(
     assert "row by row" not in caplog.text
 
 
-def test_case_14_a_dynamically_quantised_model(cancer, network):
+def test_a_dynamically_quantised_model(cancer, network):
     quantization.quantize_dynamic(onnx.load(network / "model.onnx"), network / "model.onnx")
     assert_an_outlier_changes_nothing(network, cancer[2])
 

@@ -7,7 +7,7 @@ import pytest
 
 from laya_plugins.errors import UsageError
 from laya_plugins.io import documents
-from laya_plugins.io.options import Options
+from laya_plugins.io.options import ReadOptions
 from laya_plugins.io.reader import read_rows
 
 TYPES = {"net_amount": "number", "city": "category"}
@@ -21,7 +21,7 @@ def read(tmp_path):
     def read(content, **options):
         (tmp_path / "file").write_bytes(content if isinstance(content, bytes) else content.encode())
         options = {"types": TYPES, "required": frozenset(TYPES)} | options
-        return list(read_rows(tmp_path / "file", Options(**options)))
+        return list(read_rows(tmp_path / "file", ReadOptions(**options)))
 
     return read
 

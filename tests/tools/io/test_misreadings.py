@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from laya_plugins import BundleError, InvalidInput
-from shared_core.protocol import calls
+from shared_core.protocol import client_codec
 from tests.bundles import AMOUNT, feature, rule_only
 from tests.commands import run
 from tests.platforms.servers import PROGRAM
@@ -39,7 +39,7 @@ def test_milliseconds_are_refused_until_the_feature_has_that_unit(load):
     runtime = load(features=[AMOUNT, feature("at", "time", unit="ms")], rules=OLD)
     for at in (1_700_000_000_000, "1700000000000", "2023-11-14T22:13:20Z"):
         assert runtime.decide(record | {"at": at}).flags == ("old",)
-    sent = calls.to_json(record | {"at": np.datetime64("2026-02-01")}, 0)
+    sent = client_codec.to_json(record | {"at": np.datetime64("2026-02-01")}, 0)
     assert runtime.decide_many([sent])[0].flags == ()
     assert runtime.decide(np.array([1, 1.7e12])).flags == ("old",)
     assert [d.flags for d in runtime.decide_many(np.array([[1, 1.7e12], [1, 1.8e12]]))] == [

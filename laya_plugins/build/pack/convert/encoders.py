@@ -16,7 +16,7 @@ from sklearn import impute, preprocessing
 from laya_plugins.build.pack.convert.features import Features
 from laya_plugins.build.pack.convert.inputs import MISSING, RawColumn
 from laya_plugins.build.pack.graph import Tensor, Unconvertible, join
-from shared_core.toolkit.records import NONE_OF_THEM
+from shared_core.toolkit.records import UNLISTED_PLACEHOLDER
 
 log = logging.getLogger("laya_plugins")
 
@@ -125,7 +125,10 @@ def _tabulate(
         encode = partial(_encode_values, step, baseline_row, index)
         is_text = not values or isinstance(values[0], str)
         parts, is_rejected = [encode(values)] if values else [], []
-        for special_value in (NONE_OF_THEM if is_text else min(values) - 1, missing_values[index]):
+        for special_value in (
+            UNLISTED_PLACEHOLDER if is_text else min(values) - 1,
+            missing_values[index],
+        ):
             parts.append(baseline)
             is_rejected.append(True)
             with contextlib.suppress(ValueError, TypeError):

@@ -48,7 +48,7 @@ class ErrorBudget:
         account["random"] = random.integers(2**63)
         self._actions = np.zeros(len(self._action_names) + 1, kernels.ACTION)
         self._actions["allowance"], self._actions["balance"] = INITIAL_ALLOWANCE, np.inf
-        model_actions = np.flatnonzero(np.isin(self._action_names, spec.model.own_actions))
+        model_actions = np.flatnonzero(np.isin(self._action_names, spec.model.output_actions))
         self._actions["balance"][model_actions] = INITIAL_ACTION_BALANCE
         weights, variances = np.array(
             [_PRIOR[column] for column in range(vote_kernels.PREDICTOR_COUNT)]

@@ -33,7 +33,7 @@ def space_of(
         BundleError: The manifest's features, model or `[cache]` keys do not allow similar hits.
     """
     section, model = manifest.cache, manifest.model
-    if not (model.own_actions or any(gate.action for gate in manifest.gate)):
+    if not (model.output_actions or any(gate.action for gate in manifest.gate)):
         raise _error(
             "similar hits are checked by comparing actions, but this model's scores lead to none; "
             "add `bands` to [model]"

@@ -23,12 +23,12 @@ MIN_WEIGHT = 0.01
 """Relative to the largest weight. A small sample misses rare effects, so no weight is zero."""
 
 
-OPEN = -1
+OPEN_VOCABULARY = -1
 """A column kind for strings: `HASHED` if a sample has few distinct ones, otherwise `EQUAL`."""
 
 
 class ScaledColumn(NamedTuple):
-    """One column of the similarity space. `kind` is `OPEN` or a kind from `scale_kernels`."""
+    """A column of the similarity space. `kind` is `OPEN_VOCABULARY` or from `scale_kernels`."""
 
     kind: int
     slot: int
@@ -48,7 +48,7 @@ class ScaledColumn(NamedTuple):
 
     @property
     def dimensions(self) -> int:
-        return self.width if self.kind in (NUMBER, ONE_HOT, HASHED, OPEN) else 0
+        return self.width if self.kind in (NUMBER, ONE_HOT, HASHED, OPEN_VOCABULARY) else 0
 
 
 class ScaleSample(NamedTuple):
@@ -80,7 +80,7 @@ class Scale:
         widths = np.array([column.dimensions for column in columns], np.int64)
         starts = np.cumsum(widths) - widths
         table["start"] = np.minimum(starts % max(size, 1), size - widths)
-        for index in np.flatnonzero(table["kind"] == OPEN).tolist():
+        for index in np.flatnonzero(table["kind"] == OPEN_VOCABULARY).tolist():
             codes = sample.values[:, columns[index].slot] if sample else np.zeros(1)
             table["kind"][index] = HASHED if 4 * len(np.unique(codes)) <= len(codes) else EQUAL
         knots = [_knots(sample, column) for column in columns if column.kind == NUMBER]
@@ -153,7 +153,9 @@ def _weights(columns: Sequence[ScaledColumn], sample: ScaleSample) -> Floats:
     return slopes / (slopes.max(initial=0) or 1) + MIN_WEIGHT
 
 
-def observed(columns: Sequence[ScaledColumn], values: Matrix, scores: Scores) -> ScaleSample:
+def sample_from_scores(
+    columns: Sequence[ScaledColumn], values: Matrix, scores: Scores
+) -> ScaleSample:
     """Build a sample from scored records, estimating effects from the variance explained."""
     targets = scores - scores.mean(axis=0)
     total = float(np.square(targets).sum())

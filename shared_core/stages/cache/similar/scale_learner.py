@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from shared_core.native.arrays import Matrix, Scores
-from shared_core.stages.cache.similar.scale import Scale, ScaledColumn, observed
+from shared_core.stages.cache.similar.scale import Scale, ScaledColumn, sample_from_scores
 from shared_core.system import forks
 
 FIRST_SAMPLE_ROWS = 128
@@ -48,7 +48,7 @@ class ScaleLearner:
     def _refit_if_needed(self, values: Matrix, scores: Scores) -> None:
         if not self._scale or self._generation < 2 or not self._scale.covers(values):
             self._generation += 1
-            sample = observed(self._columns, values, scores)
+            sample = sample_from_scores(self._columns, values, scores)
             self._scale = Scale(self._columns, sample, self._generation)
         if self._rows >= FULL_SAMPLE_ROWS:
             self._sample_parts, self._rows = [], 0

@@ -27,7 +27,7 @@ class SimilarCache:
         self, index: Index, section: CacheSection, spec: CacheSpec, random: np.random.Generator
     ) -> None:
         self._exact, self._space, self._index = index.exact, index.space, index
-        self._judge = spec.judge
+        self._choose_actions = spec.choose_actions
         self._vote = NeighbourVote(index, section, spec)
         self._apply_hits = partial(kernels.apply_hits, self._exact.entries)
         self._hits = 0
@@ -105,7 +105,7 @@ class SimilarCache:
     def _final_outcomes(self, batch: Batch) -> Outcomes:
         """Return the outcomes that the arbiter would give the batch with its current scores."""
         outcome = batch.outcome.copy()
-        self._judge(batch, batch.scores, outcome)
+        self._choose_actions(batch, batch.scores, outcome)
         return outcome
 
     def _mark_wrong_cases(

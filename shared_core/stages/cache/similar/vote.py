@@ -35,7 +35,7 @@ class NeighbourVote:
     """Suggests its nearest neighbour's scores for each miss, and measures how far others agree."""
 
     def __init__(self, index: Index, section: CacheSection, spec: CacheSpec) -> None:
-        self._index, self._judge = index, spec.judge
+        self._index, self._choose_actions = index, spec.choose_actions
         cosine, confidence, observations = _thresholds(section)
         is_guarded = section.max_disagreement != "off"
         self._neighbour_count = max(observations, NEIGHBOURS) if is_guarded else observations
@@ -65,8 +65,8 @@ class NeighbourVote:
                 misses, neighbours, batch.allowed, scores, rival_scores, outcome, cases, predictors
             )
         rival_outcome = outcome.copy()
-        self._judge(batch, scores, outcome)
-        self._judge(batch, rival_scores, rival_outcome)
+        self._choose_actions(batch, scores, outcome)
+        self._choose_actions(batch, rival_scores, rival_outcome)
         confident_count = self._screen(
             misses, batch.allowed, scores, outcome, rival_outcome, cases, predictors
         )
@@ -91,7 +91,7 @@ def _edges(spec: CacheSpec) -> kernels.Edges:
         ends = [band for band in model.bands if band.below is not None]
         edges = [(model.classes.index(b.score or model.classes[0]), b.below, 0) for b in ends]
     else:
-        pairs = enumerate(zip(model.classes, model.each_threshold, strict=True))
+        pairs = enumerate(zip(model.classes, model.label_thresholds, strict=True))
         edges = [
             (column, threshold, spec.actions.index(name)) for column, (name, threshold) in pairs
         ]

@@ -35,7 +35,7 @@ class Simulation:
 
 
 @pytest.mark.parametrize(("size", "row_cost"), [(20, 1), (20, 5), (250, 0.5)])
-def test_case_19_a_slow_cache_is_bypassed_until_it_saves_time_again(size, row_cost):
+def test_a_slow_cache_is_bypassed_until_it_saves_time_again(size, row_cost):
     simulation = Simulation(0, row_cost)
     simulation.relative_time(size, 100_000)
     assert simulation.relative_time(size, 600_000) < 1.03

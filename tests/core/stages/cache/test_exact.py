@@ -14,7 +14,7 @@ def column(*amounts):
     return np.array(amounts, float).reshape(-1, 1)
 
 
-def test_case_4_a_small_cache_stays_correct_and_its_memory_does_not_grow(load):
+def test_a_small_cache_stays_correct_and_its_memory_does_not_grow(load):
     runtime, uncached = load(cache={"size": 2, "bypass": "never"}), load(cache={"mode": "off"})
     for amount in [10, 100, 190] * 2:
         assert runtime.decide([amount]).probabilities == uncached.decide([amount]).probabilities
@@ -45,7 +45,7 @@ def test_eviction_follows_the_clock_algorithm(tmp_path_factory, size, amounts):
         keys[hand], hand = amount, (hand + 1) % size
 
 
-def test_case_5_a_new_model_with_the_same_version_gets_no_old_scores(bundle):
+def test_a_new_model_with_the_same_version_gets_no_old_scores(bundle):
     folder = bundle(onnx=constant(0.9, 0.1))
     runtime = Runtime.load(folder)
     before = runtime.decide({"amount": 1})
@@ -82,7 +82,7 @@ def test_a_failed_reload_leaves_the_old_bundle_serving(load, bundle):
     assert runtime.decide({"amount": 1}).version == "v1"
 
 
-def test_case_6_ids_and_times_are_not_in_the_key(load):
+def test_ids_and_times_are_not_in_the_key(load):
     runtime = load(features=[AMOUNT, feature("order", "id"), feature("at", "time")])
     calls = spy(runtime)
     decisions = [runtime.decide({"amount": 1, "order": n, "at": n}) for n in (1, 2)]
@@ -93,7 +93,7 @@ def test_case_6_ids_and_times_are_not_in_the_key(load):
     )
 
 
-def test_case_7_a_rule_overrides_a_cached_class(load):
+def test_a_rule_overrides_a_cached_class(load):
     runtime = load(
         features=[AMOUNT, rule_only("listed", "bool")],
         rules="rule listed { when: listed then: forbid allow }",
@@ -103,7 +103,7 @@ def test_case_7_a_rule_overrides_a_cached_class(load):
     assert (again.action, again.source) == ("block", "exact")
 
 
-def test_case_8_equal_rows_are_scored_once(load):
+def test_equal_rows_are_scored_once(load):
     runtime = load()
     calls = spy(runtime)
     decisions = runtime.decide_many([{"amount": 7}] * 64)

@@ -63,7 +63,7 @@ def test_neighbours_must_agree(load_tabular):
 
 
 @pytest.mark.parametrize("features", [XYZ, [feature("v", "vector", size=3)]])
-def test_case_3_scaled_and_zero_vectors_are_not_similar(load_tabular, features):
+def test_scaled_and_zero_vectors_are_not_similar(load_tabular, features):
     runtime = load_tabular(features=features)
     records = [1, 2, 3], [100, 200, 300], [0, 0, 0], [1e-30, 0, 0], [1e30, 1, 1], [0, 0, 0]
     decisions = [runtime.decide(record) for record in records]
@@ -71,7 +71,7 @@ def test_case_3_scaled_and_zero_vectors_are_not_similar(load_tabular, features):
     assert all(d.probabilities["allow"] == pytest.approx(0.99) for d in decisions)
 
 
-def test_case_4_an_evicted_entry_is_not_found(load_tabular):
+def test_an_evicted_entry_is_not_found(load_tabular):
     model = linear([[9, 0], [0, 9], [0, 0]], [0, 0])
     runtime, uncached = (
         load_tabular({"size": 2}, onnx=model),
@@ -89,7 +89,7 @@ def test_case_4_an_evicted_entry_is_not_found(load_tabular):
     assert runtime.stats()["cache"]["entries"] == 2
 
 
-def test_case_5_a_reload_keeps_neighbours_only_if_the_scores_are_unchanged(load_tabular, bundle):
+def test_a_reload_keeps_neighbours_only_if_the_scores_are_unchanged(load_tabular, bundle):
     runtime, parts = load_tabular(), {"features": XYZ, "cache": EAGER}
     runtime.decide([1, 2, 3])
     runtime.reload(
@@ -101,7 +101,7 @@ def test_case_5_a_reload_keeps_neighbours_only_if_the_scores_are_unchanged(load_
     assert (after.source, after.action) == ("model", "block")
 
 
-def test_cases_6_to_8_ids_rules_and_equal_rows(load_tabular):
+def test_ids_rules_and_equal_rows(load_tabular):
     runtime = load_tabular(
         {"reuse_threshold": 0},
         features=[*XYZ, feature("order", "id"), rule_only("listed", "bool")],
@@ -270,7 +270,7 @@ OPPOSITE_MEANINGS = [
 
 
 @pytest.mark.parametrize("cache", [{}, {"encoder": "small.onnx", "tokenizer": "tokenizer.json"}])
-def test_cases_1_to_3_lookalike_texts_with_different_meanings_do_not_hit(text_bundle, cache):
+def test_lookalike_texts_with_different_meanings_do_not_hit(text_bundle, cache):
     for pair in OPPOSITE_MEANINGS:
         for first, second in (pair, pair[::-1]):
             assert sources(text_bundle(cache), {"text": first}, {"text": second}) == ["model"] * 2

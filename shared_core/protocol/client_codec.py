@@ -43,7 +43,7 @@ def to_json(record: Any, row: int) -> bytes:
         raise errors.at_row(errors.InvalidInput(f"cannot be sent as JSON: {error}"), row) from None
 
 
-def request(
+def encode_request(
     model: str, rows: forms.RecordsOrArray, outputs: Sequence[str], flag: str | None = None
 ) -> bytes:
     """Return a serialized `ModelInferRequest`.
