@@ -17,7 +17,7 @@ def with_metrics(runtime: Runtime, is_on: bool, run_round):
     """Toggle metrics on one runtime, since two runtimes differ by more than metrics cost."""
 
     def wrapped_round() -> float:
-        runtime._current().recorder._counts = is_on
+        runtime._current().recorder._metrics_enabled = is_on
         return run_round()
 
     return wrapped_round

@@ -1,4 +1,4 @@
-"""Pickles written by release 5216ed1 name this module. The code is in `shared_core.api`."""
+"""Pickles written by the first release name this module. The code is in `shared_core.api`."""
 
 from shared_core.api.errors import (
     BundleError,

@@ -12,6 +12,7 @@ import typer.main
 
 from laya_plugins.cli import app
 from shared_core.api.options import RequestOptions
+from shared_core.api.rungs import RUNGS
 from shared_core.api.settings import Settings
 from shared_core.bundle.manifest import Manifest
 from shared_core.monitor.catalogue import METRICS
@@ -78,6 +79,7 @@ def surface():
     yield from python()
     yield from commands(typer.main.get_command(app), "laya-plugins")
     yield from keys(msgspec.inspect.type_info(Manifest), "manifest")
+    yield from (f"rung {name}" for name in RUNGS)
     yield from (f"setting {name}" for name in Settings.__struct_fields__)
     yield from (
         f"metric {name} {' '.join(metric.labels)}".strip() for name, metric in METRICS.items()

@@ -3,7 +3,7 @@
 import time
 
 
-def until(condition, seconds=600):
+def until(condition, seconds=180):
     """Wait for a condition. The limit only ends a hang, so it allows for a very busy machine."""
     end = time.monotonic() + seconds
     while not condition():

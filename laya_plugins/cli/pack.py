@@ -100,7 +100,7 @@ def pack(
     if evidence:
         progress(
             f"It agrees with the original on {evidence.records:,} records of the sample, and on "
-            f"{evidence.probes:,} that were varied to test it."
+            f"{evidence.probes:,} variants of them, made to test edge cases."
         )
     if evidence and evidence.accuracy is not None:
         progress(f"Its accuracy on the sample is {evidence.accuracy:.1%}.")
@@ -120,11 +120,11 @@ def _describe(bundle: Path) -> None:
     lines = {
         f"{manifest.name} {manifest.version} gives": renamed or list(model.classes),
         "The model reads": [feature.name for feature in features if feature.in_model],
-        "Only rules read": [feature.name for feature in features if not feature.in_model],
+        "Features for rules only": [feature.name for feature in features if not feature.in_model],
     }
     for title, names in lines.items():
         more = f" and {len(names) - NAMES_SHOWN} more" * (len(names) > NAMES_SHOWN)
         shown = ", ".join(
             name if name.isprintable() else repr(name) for name in names[:NAMES_SHOWN]
         )
-        progress(f"{title}: {shown or 'nothing'}{more}")
+        progress(f"{title}: {shown or 'none'}{more}")

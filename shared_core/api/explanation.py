@@ -98,6 +98,7 @@ def _report_lines(explanation: Explanation) -> Iterator[str]:
     )
     scores = explanation.probabilities or explanation.scores or {}
     masked = {name: f" -> {score:.4g}" for name, score in (explanation.masked_scores or {}).items()}
+    masking = ", before and after the rules' mask" if masked else ""
     sections = {
         "Values": [
             f"{name} = {_format_value(value)}" for name, value in explanation.inputs.items()
@@ -107,7 +108,7 @@ def _report_lines(explanation: Explanation) -> Iterator[str]:
             f"{action}: {'forbidden by ' + ', '.join(rules) if rules else 'allowed'}"
             for action, rules in explanation.mask.items()
         ],
-        f"Scores on {explanation.rung}{', before and after the mask' if masked else ''}": [
+        f"Scores from the {explanation.rung} rung{masking}": [
             f"{name}: {score:.4g}{masked.get(name, '')}"
             for name, score in sorted(scores.items(), key=lambda pair: -pair[1])
         ],

@@ -31,9 +31,9 @@ _compile_lock = forks.work_lock()
 def explain_request(request: Request) -> None:
     """Give each part of a request an `Explanation` for each of its records."""
     for part in request.parts:
-        pipeline, numbers = part.pipeline, part.numbers
-        batches = [parse(pipeline, [part.take([row], pipeline)]) for row in range(len(numbers))]
-        explanations = list(map(partial(explain, pipeline), batches, numbers))
+        pipeline, row_numbers = part.pipeline, part.row_numbers
+        batches = [parse(pipeline, [part.take([row], pipeline)]) for row in range(len(row_numbers))]
+        explanations = list(map(partial(explain, pipeline), batches, row_numbers))
         scores = np.array([batch.scores[0] for batch in batches], np.float32)
         part.decisions = Decisions(explanations, scores.reshape(-1, pipeline.width))
 
@@ -132,13 +132,13 @@ def _reason(
         cause = (
             "the model did not answer"
             if decision.rung == "rules"
-            else "no answer of the model's is allowed"
+            else "the rules allow none of the model's answers"
         )
         return f"{cause}, and this is the first of fallback_actions that the rules allow"
     if decision.gated:
         pairs = zip(gates, pipeline.policy.gates, strict=True)
         return next(
-            f"{verdict.name} gives it"
+            f"{verdict.name} matched, and replaced the model's answer"
             for verdict, gate in pairs
             if verdict.matched and gate.force == decision.action
         )
@@ -149,7 +149,7 @@ def _reason(
             f"from a probability of {model.threshold:.4g})"
         )
     return {
-        "classes": "of the classes that the rules allow, the model finds it the likeliest",
+        "classes": "it is the model's most probable class among those that the rules allow",
         "labels": "the allowed labels that reach their thresholds",
         "scores": "by the model's score",
     }[model.kind]

@@ -1,4 +1,4 @@
-"""The last stage, which adds decided batches to the trace, the metrics and the samples."""
+"""Adds decided batches to the trace, the metrics and the samples, after the last stage."""
 
 from shared_core.api.settings import Settings
 from shared_core.audit.entries import Tracer

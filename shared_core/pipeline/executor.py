@@ -67,7 +67,7 @@ def execute_one(pipeline: Pipeline, record: Any) -> Decision:
         run_stages(pipeline, batch)
         if batch.failures:
             raise at_row(pipeline.reporter.error(batch, 0), 0)
-        recorder.record(batch, batch_id, batch.timestamps[0] - start, True)
+        recorder.record(batch, batch_id, batch.timestamps[0] - start, is_request=True)
     except LayaError as error:
         recorder.meter.count_refusal(error, perf_counter() - start)
         raise
@@ -100,14 +100,16 @@ class _JoinedBatch:
         self._members: list[tuple[Request, BatchDecisions, slice]] = []
         end = 0
         for request, part in members:
-            rows = slice(end, end := end + len(part.numbers))
-            decisions = BatchDecisions(self._pipeline.reporter, batch, self._id, rows, part.numbers)
+            rows = slice(end, end := end + len(part.row_numbers))
+            decisions = BatchDecisions(
+                self._pipeline.reporter, batch, self._id, rows, part.row_numbers
+            )
             part.decisions = decisions
             self._members.append((request, decisions, rows))
             if batch.problems and not request.options.partial:
-                for row, number in enumerate(part.numbers, rows.start):
+                for row, row_number in enumerate(part.row_numbers, rows.start):
                     if row in batch.problems:
-                        request.fail(at_row(batch.problems[row].error(), number))
+                        request.fail(at_row(batch.problems[row].error(), row_number))
                         break
 
     def decide(self) -> None:
@@ -125,7 +127,9 @@ class _JoinedBatch:
         if not self._drop_failed_requests(self._batch.refuse):
             return
         try:
-            self._pipeline.recorder.record(self._batch, self._id, self._parse_seconds, False)
+            self._pipeline.recorder.record(
+                self._batch, self._id, self._parse_seconds, is_request=False
+            )
         except LayaError as error:
             for request, _, _ in self._members:
                 request.error = request.error or error

@@ -22,7 +22,7 @@ class RequestPart:
     """The rows of one request that go to one pipeline. A canary or `route_by` makes several."""
 
     pipeline: Pipeline
-    numbers: Sequence[int]
+    row_numbers: Sequence[int]
     """The position of each row in the request."""
     records: Sequence[Any] | NDArray[Any]
     vectors: Tensors
@@ -36,7 +36,7 @@ class RequestPart:
         source = self.records
         records = source[rows] if isinstance(source, np.ndarray) else [source[row] for row in rows]
         vectors = {name: vector[rows] for name, vector in self.vectors.items()}
-        return RequestPart(pipeline, [self.numbers[row] for row in rows], records, vectors)
+        return RequestPart(pipeline, [self.row_numbers[row] for row in rows], records, vectors)
 
 
 @dataclass(slots=True)
@@ -89,9 +89,11 @@ class Request:
         width = max((part.pipeline.width for part in self.parts), default=0)
         probabilities = np.full((self.rows, width), np.nan, np.float32)
         for part in self.parts:
-            decisions.update(zip(part.numbers, part.decisions, strict=True))
-            errors |= {part.numbers[row]: error for row, error in part.decisions._errors().items()}
-            probabilities[part.numbers, : part.pipeline.width] = part.decisions.probabilities
+            decisions.update(zip(part.row_numbers, part.decisions, strict=True))
+            errors |= {
+                part.row_numbers[row]: error for row, error in part.decisions._errors().items()
+            }
+            probabilities[part.row_numbers, : part.pipeline.width] = part.decisions.probabilities
         return Decisions([decisions[row] for row in range(self.rows)], probabilities, errors)
 
 

@@ -109,7 +109,7 @@ class CanaryAnalysis:
         return None
 
     def _decide(self, pipeline: Pipeline, sample: RequestPart) -> TimedDecisions:
-        count, start = len(sample.numbers), self._clock()
+        count, start = len(sample.row_numbers), self._clock()
         try:
             run_stages(pipeline, batch := parse(pipeline, [sample]))
         except Exception:  # for example, an array or a vector of the wrong width for this bundle

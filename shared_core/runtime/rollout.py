@@ -84,14 +84,14 @@ class Rollout:
     def split(self, part: RequestPart) -> list[RequestPart]:
         """Give the canary its share of a request's rows, and sample some rows for comparison."""
         parts = [part]
-        if (share := self.share) and len(part.numbers):
+        if (share := self.share) and len(part.row_numbers):
             sides: tuple[list[int], list[int]] = [], []
             for row, record in enumerate(part.records):
                 sides[self._hash_fraction(record) < share].append(row)
             pairs = zip(sides, (part.pipeline, self.candidate), strict=True)
             parts = [part.take(side_rows, pipeline) for side_rows, pipeline in pairs if side_rows]
         rate = 1 if self._analysis.compared < MIN_RECORDS_PER_STEP else self._settings.shadow_share
-        if rows := [row for row in range(len(part.numbers)) if random.random() < rate]:
+        if rows := [row for row in range(len(part.row_numbers)) if random.random() < rate]:
             sample = part.take(rows[:MAX_SAMPLE_ROWS], part.pipeline)
             if isinstance(sample.records, list):  # the caller may change its records afterwards
                 sample.records = [r.copy() if isinstance(r, dict) else r for r in sample.records]

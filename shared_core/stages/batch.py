@@ -43,6 +43,7 @@ LANES: Final = 32
 
 
 _COPIED_ARRAYS = ("values", "counts", "outcome", "allowed", "scores")
+"""The columns that `Batch.part` and `Batch.copy` carry over."""
 
 
 class Problem(NamedTuple):
@@ -139,7 +140,10 @@ class Batch:
         return len(self.values)
 
     def part(self, rows: slice) -> "Batch":
-        """Return a slice of the rows as a batch that shares memory with this one."""
+        """Return a slice of the rows as a batch that shares memory with this one.
+
+        Only the columns named here are sliced. Do not read the others from the result.
+        """
         part = copy.copy(self)
         for name in (*_COPIED_ARRAYS, "cells", "origins", "signals", "gates"):
             setattr(part, name, getattr(self, name)[rows])

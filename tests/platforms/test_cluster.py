@@ -61,7 +61,7 @@ def test_a_rolling_update_and_a_dead_node_fail_no_caller(bundle, tmp_path, store
                 answers.append(client.decide({"amount": 1}))
 
     def wait_for(condition):
-        until(lambda: server.check() or condition() or any(c.done() for c in callers))
+        until(lambda: server.check() or condition() or any(c.done() for c in callers), 600)
         assert [caller.exception() for caller in callers if caller.done()] == []
 
     def processes_serving(version):

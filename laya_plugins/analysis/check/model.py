@@ -83,7 +83,9 @@ def _check_rungs_agree(unbatched_scores: dict[str, Scores]) -> Finding:
     if gap > TOLERANCE:
         return Finding("error", "rungs", f"{name} and {worst_rung} differ by {gap:.2g}")
     return Finding(
-        "ok", "rungs", f"{', '.join(unbatched_scores)}: the scores agree to within {gap:.1g}"
+        "ok",
+        "rungs",
+        f"{', '.join(unbatched_scores)}: the largest difference in scores is {gap:.1g}",
     )
 
 
@@ -121,7 +123,7 @@ def _check_latency(pipeline: Pipeline, records: list[Any], budget_ms: float) -> 
         if start > end:
             break
     p50, p99 = np.quantile(times, (0.5, 0.99))
-    detail = f"one record: p50 {p50:.3g} ms, p99 {p99:.3g} ms; the budget is {budget_ms:g} ms"
+    detail = f"one record: p50 {p50:.3g} ms, p99 {p99:.3g} ms; budget_ms is {budget_ms:g}"
     # A busy CI machine can raise the p99 but hardly the median, so only the median is an error.
     level: Any = "error" if p50 > budget_ms else "warning" if p99 > budget_ms else "ok"
     return Finding(level, "latency", detail)

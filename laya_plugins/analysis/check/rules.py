@@ -48,7 +48,8 @@ def findings(pipeline: Pipeline) -> Iterator[Finding]:
     # These are not warnings, because an unlisted value is as often deliberate as misspelt.
     for name, values in policy.unlisted_values.items():
         named = ", ".join(map(show, list(dict.fromkeys(values))[:MAX_SHOWN]))
-        yield Finding("ok", "values", f"rules name {named}, which {name} does not list")
+        detail = f"the rules test {name} for {named}, which its values do not list"
+        yield Finding("ok", "values", f"{detail}; check the spelling")
 
 
 def _effect(rule: Rule, actions: tuple[str, ...]) -> Effect:

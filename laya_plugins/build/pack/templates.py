@@ -17,7 +17,7 @@ _GATE = """
 # A gate runs after the model. `laya-plugins evaluate` suggests a threshold.
 {gate}
 [cache]
-mode = "exact"           # or "off", or "similar": ask `laya-plugins replay` first
+mode = "exact"           # or "off", or "similar": measure it first with `laya-plugins replay`
 """
 _NO_GATE = """\
 # [[gate]]
@@ -54,9 +54,9 @@ def _manifest(
     parts = [
         "# Written by laya-plugins, and yours to edit. See docs/bundles.md.\n",
         tomli_w.dumps({"format": 1, "name": name, "version": version}),
-        "\n# What can be answered. Add any that only rules or gates give.\n",
+        "\n# The possible answers. To use another in a rule or a gate, add it here.\n",
         tomli_w.dumps({"actions": actions}) if actions else '# actions = ["allow", "review"]\n',
-        "# When no answer of the model's is usable: the first of these that the rules allow.\n",
+        "# If the model has no usable answer, the first of these that the rules allow is given.\n",
         "fallback_actions = []\n",
         "\n",
         ""
@@ -67,7 +67,7 @@ def _manifest(
         if is_regressor
         else "",
         "\n# The model takes its features in this order. A missing value is invalid, unless the\n"
-        "# feature has a `default` or is `optional`. `min` and `max` refuse numbers outside.\n",
+        "# feature has a `default` or is `optional`. `min` and `max` set a valid range.\n",
         *(f"[[features]]\n{tomli_w.dumps(feature)}\n" for feature in features),
         '[rules]\npath = "rules.laya"\n',
         _GATE.format(gate=f"[[gate]]\n{tomli_w.dumps(gate)}" if gate else example_gate),
@@ -90,7 +90,7 @@ def _rules(features: Features, classes: Sequence[str], kind: str) -> str:
     )
     example = f"rule example {{\n  when: {when}\n  if_missing: skip\n  then: {effect}\n}}"
     return (
-        "# Rules bind every answer, whatever the model says. See docs/rules.md.\n"
+        "# Rules apply to every answer, whatever the model says. See docs/rules.md.\n"
         "# Effects: forbid A, only [A, B], force A, set name = value, add flag name.\n#\n"
         + "".join(f"# {line}\n" for line in example.splitlines())
     )

@@ -86,7 +86,7 @@ def verify(
     scores, ties = prove(frame, expected, "records")
     compared, probe_count = expected, 0
     for rows, probe_predictions in _probes(source, frame, columns, predict_original):
-        prove(rows, probe_predictions, "records that were varied to test it")
+        prove(rows, probe_predictions, "edge-case variants of the records")
         probe_count += len(rows)
         if not parity.contradictions(compared, model).any():
             compared = probe_predictions
@@ -153,7 +153,7 @@ def _warn_of_contradictions(predictions: Predictions, model: ModelSection, is_sa
         "the model's predict disagrees with its own probabilities on %s of %s %s; %s",
         f"{rows.sum():,}",
         f"{len(rows):,}",
-        "records" if is_sample else "records that were varied to test it",
+        "records" if is_sample else "edge-case variants of the records",
         outcome,
     )
 

@@ -49,6 +49,8 @@ class Ladder:
                 self._status_at_load[name] = "up"
             except RungDownError as reason:
                 self._status_at_load[name] = f"down: {reason}"
+                # The default and a hardware profile mean "this rung and all below it". A rung
+                # that is down is then expected, unless it is the one that the profile chose.
                 is_explicitly_requested = (
                     requested != RUNGS[-len(requested) :] or name == requested[0] != RUNGS[0]
                 )

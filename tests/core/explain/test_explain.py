@@ -59,7 +59,8 @@ def test_an_explanation_reports_every_step(runtime):
     assert explanation.gate_checks[0].when.values == {
         "confidence": pytest.approx(explanation.confidence)
     }
-    assert (explanation.action, explanation.reason) == ("review", "gate[0] gives it")
+    assert explanation.action == "review"
+    assert explanation.reason == "gate[0] matched, and replaced the model's answer"
     assert json.loads(json.dumps(explanation.to_dict()))["mask"]["allow"] == ["strict"]
     assert "unknown age < 18    (age = missing)" in str(explanation)
 

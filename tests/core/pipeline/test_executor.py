@@ -77,3 +77,9 @@ def test_a_rollout_does_not_change_which_error_a_caller_gets(bundle, rollout):
                 (expected := outcome(without_candidate.decide_many, records))[0], LayaError
             )
             assert outcome(with_candidate.decide_many, records) == expected
+
+
+def test_stages_are_in_the_order_of_their_timers(load):
+    """Otherwise the metrics would report negative durations."""
+    timers = [timer for timer, _ in load()._current().stages]
+    assert timers == sorted(timers)

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,8 +13,9 @@ from sklearn.ensemble import RandomForestClassifier
 from tests.bundles import AMOUNT, graph, rule_only
 from tests.core.system import forking
 from tests.platforms import faulty
-from tests.platforms.servers import ROOT
 from tests.tools.analysis.test_audit import entries, verify
+
+ROOT = Path(__file__).parents[3]
 
 
 def run(program, *arguments):

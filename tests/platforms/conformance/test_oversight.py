@@ -120,7 +120,7 @@ def test_prometheus_counts_what_was_sent_and_fills_the_dashboard(server, query):
     with contextlib.suppress(AssertionError):  # the last scrape may have come part-way through
         until(lambda: {key: total(*key) for key in expected} == expected, 60)
     assert {key: total(*key) for key in expected} == expected
-    assert query('laya_request_latency_seconds_bucket{le="0.0328"}')
+    assert query('laya_request_latency_seconds_bucket{le=~"60(.0)?"}')  # budget_ms, in conftest.py
 
     panels = json.loads((MONITORING / "dashboard.json").read_text())["panels"]
     expressions = [target["expr"] for panel in panels for target in panel["targets"]]

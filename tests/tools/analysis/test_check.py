@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 
+from shared_core.api.rungs import RUNGS
 from shared_core.stages.ladder.rung import Rung
 from tests import bundles
 from tests.bundles import AMOUNT, linear, rule_only
@@ -132,7 +133,7 @@ def test_against_lists_each_change_with_its_cause(bundle, tmp_path):
 def test_doctor(bundle, monkeypatch, with_bundle):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     report = json.loads(run("doctor", *[bundle()] * with_bundle, "--json").stdout)
-    assert list(report["rungs"]) == ["cuda", "compiled", "cpu", "reference", "rules"]
+    assert list(report["rungs"]) == list(RUNGS)
     assert report["rungs"]["cpu"] == "up"
     assert report["rungs"]["compiled"].startswith("down" if with_bundle else "up")
     assert 'pip install ".[ray]"' in report["platforms"]["ray"]
@@ -143,4 +144,7 @@ def test_a_value_that_is_not_listed_is_named(bundle):
     folder = bundle(
         features=features, rules='rule r { when: country in ["de", "UK"] then: forbid allow }'
     )
-    assert "rules name 'UK', which country does not list" in run("check", folder, "--json").stdout
+    assert (
+        "the rules test country for 'UK', which its values do not list"
+        in run("check", folder, "--json").stdout
+    )

@@ -184,7 +184,7 @@ def test_statistics_can_come_from_traffic(folder, tmp_path):
 
 
 def test_tools_count_windows_in_the_order_of_a_file(bundle, tmp_path):
-    folder = bundle(**windows.TIMED)
+    folder = bundle(**windows.TIMED_PARTS)
     records = [windows.login(at=1e9 + n, expected="block" if n > 2 else "allow") for n in range(5)]
     file = lines(tmp_path / "examples", records)
     assert report("rules", "test", folder, file)["passed"]

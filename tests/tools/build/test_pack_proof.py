@@ -68,7 +68,7 @@ def test_a_wrong_code_for_a_category_outside_the_sample_is_caught(
     monkeypatch.setattr(
         features.Features, "codes", lambda self, index, known: self.look_up(index, known, table)
     )
-    assert_refused(BOOSTER, sample, tmp_path, "varied to test it")
+    assert_refused(BOOSTER, sample, tmp_path, "edge-case variants")
 
 
 def test_a_wrong_decision_threshold_is_caught(tmp_path, monkeypatch):
@@ -96,7 +96,7 @@ def test_a_split_shift_too_small_for_the_sample_to_show_is_caught(tmp_path, monk
         write_tree(attributes, tree_id, nodes)
 
     monkeypatch.setattr(trees, "_write_tree", write_shifted_tree)
-    assert_refused(model, FRESH[NUMBERS], tmp_path, "varied to test it")
+    assert_refused(model, FRESH[NUMBERS], tmp_path, "edge-case variants")
 
 
 @pytest.fixture
@@ -172,7 +172,10 @@ def test_a_manifest_that_rejects_every_self_test_record_logs_a_warning(folder, l
 
 @pytest.mark.parametrize(
     ("old", "new", "message"),
-    [('"format":1', '"format":2', "upgrade"), ('"tolerance":[', '"tolerance":[1,', "in length")],
+    [
+        ('"format":1', '"format":2', "upgrade"),
+        ('"tolerance":[', '"tolerance":[1,', "the lengths of"),
+    ],
 )
 def test_an_unreadable_self_test_fails_the_load(folder, old, new, message):
     edit(folder / "self_test.json", old, new)
