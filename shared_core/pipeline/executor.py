@@ -33,6 +33,12 @@ def execute(requests: Sequence[Request]) -> None:
     A request that is invalid, or has a row without an answer, fails alone. Only an unexpected
     exception is raised.
     """
+    if len(requests) == 1 and len(parts := requests[0].parts) == 1:  # nothing to group
+        batch = _JoinedBatch([(requests[0], parts[0])])
+        batch.decide()
+        batch.record()
+        return
+
     groups: dict[object, list[tuple[Request, RequestPart]]] = {}
     for request in requests:
         for part in request.parts:

@@ -133,8 +133,9 @@ class Batch:
 
         # Scratch arrays for the kernels.
         self.faults: Ints = np.empty(rows, np.int64)
-        self.registers: Matrix = np.empty((shape.registers, min(rows, LANES)))
-        self.terms: Bits = np.empty((BLOCK_TERMS // 64 + 1, min(rows, LANES)), np.uint64)
+        lanes = rows if rows < LANES else LANES
+        self.registers: Matrix = np.empty((shape.registers, lanes))
+        self.terms: Bits = np.empty((BLOCK_TERMS // 64 + 1, lanes), np.uint64)
 
     def __len__(self) -> int:
         return len(self.values)

@@ -89,10 +89,6 @@ class Forest:
 
     def __call__(self, registers: Matrix) -> None:
         rows = registers.shape[1]
-        if rows < MIN_SWEEP_ROWS:
-            for call in self.calls_for(registers):
-                call()
-            return
         bins = np.empty((self._column_count, -(-rows // LANES) * LANES), np.uint8)
         self._bin_columns(registers, np.empty(rows, np.uint64), bins)
         if self._sweep:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from shared_core.models.compiled import arithmetic_kernels as kernels
 from shared_core.models.compiled.ensemble import Ensemble
-from shared_core.models.compiled.forest import Forest
+from shared_core.models.compiled.forest import MIN_SWEEP_ROWS, Forest
 from shared_core.native.arrays import Floats, Ints, Matrix, Scores
 
 ROWS_AT_ONCE = 256
@@ -106,24 +106,25 @@ class TreeProgram:
         self.thresholds = builder.thresholds
         self._registers, self._steps, self._outputs = builder.registers, builder.steps(), outputs
         self._load: Any = kernels.load32 if dtype == np.float32 else kernels.load64
-        self._workspace_pool: list[Workspace] = []
-        """Idle one-row workspaces. For one row, allocating costs as much as running the trees."""
+        self._workspace_pools: list[list[Workspace]] = [[] for _ in range(MIN_SWEEP_ROWS)]
+        """Idle workspaces, by row count. For a few rows, allocating costs as much as the trees."""
 
     def __call__(self, matrix: NDArray[Any]) -> Scores:
         if (rows := len(matrix)) > ROWS_AT_ONCE:
             starts = range(0, rows, ROWS_AT_ONCE)
             return np.concatenate([self(matrix[start : start + ROWS_AT_ONCE]) for start in starts])
         scores = np.empty((rows, len(self._outputs)), np.float32)
-        if rows == 1:
+        if rows < MIN_SWEEP_ROWS:
+            pool = self._workspace_pools[rows]
             try:
-                registers, calls = workspace = self._workspace_pool.pop()
+                registers, calls = workspace = pool.pop()
             except IndexError:
-                registers, calls = workspace = self._new_workspace()
+                registers, calls = workspace = self._new_workspace(rows)
             self._load(matrix, registers)
             for call in calls:
                 call()
             kernels.unload(self._outputs, registers, scores)
-            self._workspace_pool.append(workspace)
+            pool.append(workspace)
             return scores
         registers = np.empty((self._registers, rows))
         self._load(matrix, registers)
@@ -132,8 +133,8 @@ class TreeProgram:
         kernels.unload(self._outputs, registers, scores)
         return scores
 
-    def _new_workspace(self) -> Workspace:
-        registers = np.empty((self._registers, 1))
+    def _new_workspace(self, rows: int) -> Workspace:
+        registers = np.empty((self._registers, rows))
         calls: list[Callable[[], None]] = []
         for step in self._steps:
             calls += (

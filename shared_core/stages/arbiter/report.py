@@ -85,13 +85,18 @@ class Reporter:
         """Build a row's `Decision`. An error names the row as `row_number`, the caller's number."""
         state, rung, gated, truncated, choice, confidence = batch.outcome.item(row)
         action = self.actions[choice]
+        matched, gates = batch.matched, batch.gates
+        if len(matched) == 1:  # a batch of one needs no slicing, which is slow
+            [outputs] = batch.scores.tolist()
+        else:
+            matched, gates, outputs = matched[row], gates[row], batch.scores[row].tolist()
         rules, flags = (
-            self._reasons(batch.matched[row].tobytes(), batch.gates[row].tobytes(), action)
+            self._reasons(matched.tobytes(), gates.tobytes(), action)
             if state != states.INVALID
             else ((), ())
         )
         scored = rung != NO_RUNG
-        scores = dict(zip(self._classes, batch.scores[row].tolist())) if scored else None  # noqa: B905
+        scores = dict(zip(self._classes, outputs)) if scored else None  # noqa: B905
         are_probabilities = scored and self._kind != "scores"
         failed = state >= states.INVALID
         return Decision(

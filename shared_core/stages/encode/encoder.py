@@ -1,6 +1,7 @@
 """The encode stage. An encoder builds one input tensor of a model."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,14 +40,15 @@ class NumberEncoder:
             for field, start in zip(fields, starts, strict=False)
             if field in blocks
         ]
-        self._tables = np.array(_merge_copies(steps), kernels.STEP), np.array(edges, np.float64)
+        tables = np.array(_merge_copies(steps), kernels.STEP), np.array(edges, np.float64)
         self._dtype = np.dtype(dtype)
         self._kernel_dtype = np.dtype(np.float32 if self._dtype == np.float32 else np.float64)
-        self._encode: Any = kernels.encode32 if self._dtype == np.float32 else kernels.encode64
+        kernel: Any = kernels.encode32 if self._dtype == np.float32 else kernels.encode64
+        self._encode = partial(kernel, *tables)
 
     def __call__(self, batch: Batch, rows: Rows) -> NDArray[Any]:
         out = np.empty((len(rows), self.width), self._kernel_dtype)
-        self._encode(*self._tables, batch.values, rows, out)
+        self._encode(batch.values, rows, out)
         for columns, read in self._blocks:
             out[:, columns] = read(batch, rows)
         if self._dtype is self._kernel_dtype:

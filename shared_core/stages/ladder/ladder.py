@@ -105,13 +105,13 @@ class Ladder:
         """Score each of `rows` on the highest rung that can answer it."""
         max_rows = self._batch_rows
         for rung in self.breaker.active:
-            if 0 < len(rows) <= max_rows:
+            if 0 < (count := len(rows)) <= max_rows:
                 answered = self._score_on_rung(rung, batch, rows)
             else:
                 answered = self._score_parts(
                     rung, batch, np.split(rows, range(max_rows, len(rows), max_rows))
                 )
-            if answered == len(rows):
+            if answered == count:
                 return
             rows = rows[batch.outcome["state"][rows] == PENDING]
 

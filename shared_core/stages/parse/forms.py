@@ -33,6 +33,8 @@ def rows(
     Raises:
         InvalidInput: `data` has none of these forms.
     """
+    if type(data) is list and data and type(data[0]) is dict:  # the usual case, checked first
+        return data
     if isinstance(data, np.ma.MaskedArray):
         return np.ma.filled(data.astype(np.float64), np.nan)
     if isinstance(data, np.ndarray):

@@ -35,6 +35,7 @@ class Parser:
         self._field_by_slot = [field for field in fields for _ in range(field.width)]
         self.width = len(self._field_by_slot)
         self.takes_arrays = all(field.numeric for field in fields)
+        self._array_row_shape = (self.width,) if self.takes_arrays else None
         self.columns = {*self.fields, *(name.split(".")[0] for name in self.fields)}
         self._all_optional = all(
             f.feature.optional or f.feature.default is not None for f in fields
@@ -70,7 +71,8 @@ class Parser:
     def one(self, record: Any, pooled: Batch) -> Batch:
         """Parse one record. For common record types, this refills and returns `pooled`."""
         if type(record) is np.ndarray and record.dtype.kind == "f":
-            self.check_array((1, *record.shape))
+            if record.shape != self._array_row_shape:
+                self.check_array((1, *record.shape))
             pooled.values[0] = record if self._per_second is None else record / self._per_second
             return self._validate(pooled)
         cells = self._reader.read_typed_one(record)
@@ -109,7 +111,10 @@ class Parser:
         for array in arrays:
             self.check_array(array.shape)
         batch = Batch(sum(map(len, arrays)), self.shape)
-        np.concatenate(arrays, out=batch.values)
+        if len(arrays) == 1:
+            batch.values[:] = arrays[0]
+        else:
+            np.concatenate(arrays, out=batch.values)
         if self._per_second is not None:
             batch.values /= self._per_second
         return self._validate(batch)
