@@ -163,6 +163,7 @@ def server(request, folders, text_models, tmp_path_factory):
         canary_steps=[0.5],
         canary_hold_seconds=0.5,
         shadow_share=1,
+        recheck_share=0.001,
         allow_explain=True,
         stage_budgets_ms={"rules": 1e-9},
         trace_dir=tmp_path_factory.mktemp("trace"),

@@ -122,6 +122,7 @@ def test_prometheus_counts_what_was_sent_and_fills_the_dashboard(server, query):
     assert {key: total(*key) for key in expected} == expected
     assert query('laya_request_latency_seconds_bucket{le=~"60(.0)?"}')  # budget_ms, in conftest.py
 
+    until(lambda: query('laya_decision_consistency_ratio{model="watched"}'))  # a background task
     panels = json.loads((MONITORING / "dashboard.json").read_text())["panels"]
     expressions = [target["expr"] for panel in panels for target in panel["targets"]]
     filled = [e.replace("$model", "watched").replace("$__rate_interval", "1m") for e in expressions]

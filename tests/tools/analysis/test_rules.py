@@ -27,7 +27,7 @@ def folder(bundle):
 
 
 def test_explain(folder, tmp_path):
-    assert run("explain", folder, '{"amount": 1}').stdout.startswith("allow: of the classes")
+    assert run("explain", folder, '{"amount": 1}').stdout.startswith("allow: it is the model")
     (file := tmp_path / "records.csv").write_text("amount;note\n1,5;hi\nx;\n2;wire\n")
     assert report("explain", folder, file)["inputs"]["amount"] == 1.5
     assert report("explain", folder, file, "--line", 4)["reason"] == "rule urgent forces it"

@@ -68,7 +68,7 @@ def test_a_wrong_code_for_a_category_outside_the_sample_is_caught(
     monkeypatch.setattr(
         features.Features, "codes", lambda self, index, known: self.look_up(index, known, table)
     )
-    assert_refused(BOOSTER, sample, tmp_path, "edge-case variants")
+    assert_refused(BOOSTER, sample, tmp_path, "variants of the records")
 
 
 def test_a_wrong_decision_threshold_is_caught(tmp_path, monkeypatch):
@@ -96,7 +96,7 @@ def test_a_split_shift_too_small_for_the_sample_to_show_is_caught(tmp_path, monk
         write_tree(attributes, tree_id, nodes)
 
     monkeypatch.setattr(trees, "_write_tree", write_shifted_tree)
-    assert_refused(model, FRESH[NUMBERS], tmp_path, "edge-case variants")
+    assert_refused(model, FRESH[NUMBERS], tmp_path, "variants of the records")
 
 
 @pytest.fixture
