@@ -70,9 +70,7 @@ def play(pipeline: Pipeline, runs: Sequence[CacheRun], batches: Iterable[list[An
             run.seconds += time.perf_counter() - start
             state = batch.outcome["state"]
             valid = np.flatnonzero(state != INVALID)
-            report = BatchDecisions(
-                cached_pipeline.reporter, batch, "", slice(0, len(batch)), range(len(batch))
-            )
+            report = BatchDecisions(cached_pipeline.reporter, batch, "", 0, range(len(batch)))
             run.hits += ((state == EXACT) | (state == SIMILAR))[valid].tolist()
             run.answers += [(d.action, d.labels) for d in map(report.__getitem__, valid.tolist())]
         input_hashes += [

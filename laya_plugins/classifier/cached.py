@@ -51,7 +51,7 @@ class _LayoutCache:
     ) -> None:
         names = model.classes
         slots, width = parsed.values.shape[1], len(names)
-        self._shape = Shape(slots, width, width, 0, 0, 0, 0)
+        self._shape = Shape(slots, width, width)
         self._choose_actions = make_selector(model, names)
         space = partial(_space, parsed, sample)
         spec = CacheSpec(digest_of(), np.arange(slots), model, names, self._judge, space)

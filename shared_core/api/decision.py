@@ -95,7 +95,7 @@ class Decisions(Sequence[Decision]):
         return self._probabilities
 
     def __len__(self) -> int:
-        return len(self._probabilities)
+        return len(self.probabilities)
 
     @overload
     def __getitem__(self, index: int) -> Decision: ...
@@ -105,7 +105,7 @@ class Decisions(Sequence[Decision]):
         rows = range(len(self))[index]
         if isinstance(rows, int):
             return self._decision(rows)
-        return Decisions([self._decision(row) for row in rows], self._probabilities[index])
+        return Decisions([self._decision(row) for row in rows], self.probabilities[index])
 
     def _decision(self, row: int) -> Decision:
         return self._decisions[row]
@@ -121,7 +121,7 @@ class Decisions(Sequence[Decision]):
         return map(self._decision, range(len(self)))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Decisions, (list(self), self._probabilities)
+        return Decisions, (list(self), self.probabilities)
 
     def __repr__(self) -> str:
         return f"<{len(self)} decisions>"

@@ -13,24 +13,25 @@ from shared_core.bundle.folder import MANIFEST, Folder
 from shared_core.bundle.manifest import ModelSection
 from shared_core.models import categories, onnx_session, reference, scorers
 from shared_core.models.onnx_graph import OnnxGraph
-from shared_core.models.onnx_inputs import Feed, feeds
+from shared_core.models.onnx_inputs import feeds
 from shared_core.models.outputs import ModelOutputs
 from shared_core.models.transformer import Transformer
 from shared_core.native.arrays import Rows, Scores
 from shared_core.stages.batch import Batch
-from shared_core.stages.encode.encoder import Block
+from shared_core.stages.encode.encoder import Block, NumberEncoder
 from shared_core.stages.ladder.base import RungDownError, Scorer, slots_of
 from shared_core.stages.parse.fields import Field
 from shared_core.system.cpus import threads_for
 
 PROVIDERS = {"cuda": onnx_session.CUDA, "cpu": onnx_session.CPU}
+_DENSE = ("MatMul", "Gemm", "Linear")
 
 Opener = Callable[[OnnxGraph, str], onnx_session.Run]
 """Returns the session for a graph and a provider. Rungs share these sessions."""
 
 
 class OnnxModel:
-    """A `Model` whose rungs are ONNX Runtime's providers and, for trees, our own kernels."""
+    """A `Model` whose rungs are ONNX Runtime's providers and our own kernels."""
 
     is_pinned = True
 
@@ -117,7 +118,8 @@ class OnnxModel:
             if text.graph is self._graph:
                 classify = partial(text.outputs, run, field)
                 return lambda batch, rows: to_scores(classify(batch, rows), len(rows))
-        inputs = self._feeds(open_run, provider).items()
+        blocks = self._blocks(open_run, provider)
+        inputs = feeds(self._graph, self._inputs, self._input_name, blocks).items()
 
         def score(batch: Batch, rows: Rows) -> Scores:
             return to_scores(run({name: feed(batch, rows) for name, feed in inputs}), len(rows))
@@ -125,23 +127,29 @@ class OnnxModel:
         return score
 
     def _compile(self, open_run: Opener, threads: int) -> Scorer:
-        graph, to_scores = self._graph, self._outputs.scores
-        if not graph.has("TreeEnsemble"):
-            raise RungDownError("it is for tree ensembles, and the graph has none")
-        from shared_core.models.compiled.rung import compile_graph  # slow to load
+        graph, outputs = self._graph, self._outputs
+        is_tabular = not self._texts and not self._vectorizers
+        if not graph.has("TreeEnsemble") and not (is_tabular and any(map(graph.has, _DENSE))):
+            raise RungDownError("it is for trees, and for linear models and MLPs on tables")
+        from shared_core.models.compiled import rung, scorer  # slow to load
 
-        run = open_run(graph, onnx_session.CPU)
-        feed, *extra_feeds = self._feeds(open_run, onnx_session.CPU).values()
+        run, blocks = open_run(graph, onnx_session.CPU), self._blocks(open_run, onnx_session.CPU)
+        feed, *extra_feeds = feeds(graph, self._inputs, self._input_name, blocks).values()
         examples = feed(self._examples, np.arange(len(self._examples)))
         if extra_feeds or examples.ndim != 2 or examples.dtype not in (np.float32, np.float64):
             raise RungDownError("this rung needs a graph whose only input is a matrix of floats")
-        program, seconds_per_row = compile_graph(graph, run, examples)
+        program, seconds_per_row = rung.compile_graph(graph, run, examples)
+        encode = NumberEncoder(self._inputs, np.float64, blocks)
+        if not encode.has_blocks:
+            native = scorer.CompiledScorer(encode, program, outputs, threads, seconds_per_row)
+            return outputs.checked(native, self._examples)
+        run_program = scorer.run_on_matrix(program)
 
         def score(batch: Batch, rows: Rows) -> Scores:
-            return to_scores(program(feed(batch, rows)), len(rows))
+            return outputs.scores(run_program(encode(batch, rows)), len(rows))
 
         coupled = self._copies_per_call([text.graph for text in self._texts.values()])
-        checked = self._outputs.checked(score, self._examples, bool(coupled), coupled or 1)
+        checked = outputs.checked(score, self._examples, bool(coupled), coupled or 1)
         return checked if self._texts else scorers.across_threads(checked, threads, seconds_per_row)
 
     def _interpret(self, open_run: Opener, budget_ms: float) -> Scorer:
@@ -152,12 +160,12 @@ class OnnxModel:
         reference.check(score, expected, self._examples, budget_ms)
         return self._outputs.checked(score, self._examples, quietly=True)
 
-    def _feeds(self, open_run: Opener, provider: str) -> dict[str, Feed]:
+    def _blocks(self, open_run: Opener, provider: str) -> dict[Field, Block]:
         blocks = dict(self._vectorizers)
         for field, text in self._texts.items():
             embed = partial(text.outputs, open_run(text.graph, provider), field)
             blocks[field] = Block(embed(self._examples, np.zeros(1, np.int64)).shape[1], embed)
-        return feeds(self._graph, self._inputs, self._input_name, blocks)
+        return blocks
 
 
 def _vectorizer(field: Field, folder: Folder) -> Block:

@@ -11,6 +11,7 @@ from shared_core.bundle.manifest import ModelSection
 from shared_core.models import scorers
 from shared_core.models.kernels import to_probabilities
 from shared_core.native.arrays import Rows, Scores
+from shared_core.native.calls import Call, Scratch, View
 from shared_core.stages.batch import Batch
 from shared_core.stages.ladder.base import RungDownError, Scorer
 
@@ -25,24 +26,29 @@ class ModelOutputs:
     def __init__(self, section: ModelSection, name: str) -> None:
         self._name = name
         self._kind = section.kind
-        self._width = len(section.classes)
+        self.width = len(section.classes)
         self._are_logits = section.scores == "logits"
 
     def scores(self, raw: Any, rows: int) -> Scores:
         """Convert a raw output to `[rows, classes]` FP32 scores, and logits to probabilities."""
-        width = self._width
+        width = self.width
         if raw.shape != (rows, width) or raw.dtype is not FLOAT32 or not raw.flags.c_contiguous:
             with np.errstate(over="ignore"):
                 raw = np.ascontiguousarray(raw, np.float32).reshape(rows, -1)
-            if raw.shape[1] != width and (raw.shape[1], width, self._kind) != (1, 2, "classes"):
-                raise self._error(
-                    f"gives {raw.shape[1]} scores a record; list as many model.classes"
-                )
+            self._check_width(raw.shape[1])
         if raw.shape[1] == width and not self._are_logits:
             return raw  # type: ignore[no-any-return]
         out = np.empty((rows, width), np.float32)
         to_probabilities(raw, self._are_logits, self._kind == "labels", out)
         return out
+
+    def calls(self, scratch: Scratch, raw_width: int, scores: View) -> tuple[View, list[Call]]:
+        """Describe `scores`. Returns the place for the raw output, and the calls that follow it."""
+        self._check_width(raw_width)
+        if raw_width == self.width and not self._are_logits:
+            return scores, []
+        raw = scratch.array(np.float32, scores.shape[0], raw_width)
+        return raw, [Call(to_probabilities, raw, self._are_logits, self._kind == "labels", scores)]
 
     def checked(
         self,
@@ -102,6 +108,10 @@ class ModelOutputs:
             remedy = f'for logits set model.scores = "logits" in {MANIFEST}'
             raise self._error(f"gives scores outside 0 to 1; {remedy}")
         return np.array(list(answers), np.int64), scores
+
+    def _check_width(self, raw_width: int) -> None:
+        if raw_width != self.width and (raw_width, self.width, self._kind) != (1, 2, "classes"):
+            raise self._error(f"gives {raw_width} scores a record; list as many model.classes")
 
     def _error(self, message: str) -> BundleError:
         return BundleError(f"{self._name}: {message}")

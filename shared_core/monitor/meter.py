@@ -11,8 +11,11 @@ from shared_core.bundle.manifest import Manifest
 from shared_core.monitor import kernels
 from shared_core.monitor.catalogue import BATCH_SIZE, REQUEST_LATENCY, Readings, bounds
 from shared_core.native.arrays import Matrix
+from shared_core.native.calls import Call, Integer, Real
+from shared_core.native.linker import link
 from shared_core.stages import batch as states
 from shared_core.stages.arbiter.report import SOURCES
+from shared_core.stages.columns import BatchViews, Shape
 from shared_core.stages.rules.policy import Policy
 from shared_core.system import forks
 
@@ -34,7 +37,9 @@ class Meter:
     It holds no reference to a stage, so its final counts can be read after the pipeline is freed.
     """
 
-    def __init__(self, manifest: Manifest, policy: Policy, settings: Settings) -> None:
+    def __init__(
+        self, manifest: Manifest, policy: Policy, shape: Shape, settings: Settings
+    ) -> None:
         self._version, self._is_cached = manifest.version, manifest.cache.mode != "off"
         self._actions = [*manifest.all_actions, ""]
         self._rules = [rule.name for rule in policy.rules if rule.name]
@@ -49,9 +54,12 @@ class Meter:
         self._errors: Counter[str] = Counter()
         self._lock = forks.data_lock()
         times = self._latencies, self._stages
-        self.count_batch = partial(
-            kernels.count_batch, *times, self._sizes, self._outcomes, self._matches
-        )
+        batch = BatchViews(shape)
+        scalars: list[Integer | Real] = [Integer(), *(Real() for _ in range(6))]
+        counters = *times, self._sizes, self._outcomes, self._matches
+        count = Call(kernels.count_batch, *counters, batch.outcome, batch.matched, *scalars)
+        self.count_batch = link([count], [*batch.parameters, *scalars])
+        """Takes the parameters of `BatchViews`, and then the kernel's from `is_request` on."""
         self.count_request = partial(kernels.count_request, *times)
         """Counts a request. It takes the latency, and the part of it spent queued, in seconds."""
 

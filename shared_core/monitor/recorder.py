@@ -36,9 +36,12 @@ class Recorder:
         if not self._metrics_enabled:
             return
         started, rules_ended, scoring_ended, arbiter_ended = batch.timestamps
+        rows = batch.rows
         self.meter.count_batch(
-            batch.outcome,
-            batch.matched,
+            batch.memory,
+            rows,
+            0,
+            rows,
             is_request,
             parse_seconds,
             batch.model_seconds,
@@ -50,6 +53,6 @@ class Recorder:
         if (window := self.window) and arbiter_ended >= window.next_sample_at:
             window.offer(batch, arbiter_ended)
         rechecks = self.rechecks
-        rechecks.rows_to_skip -= len(batch.outcome)
+        rechecks.rows_to_skip -= rows
         if rechecks.rows_to_skip < 0:
             rechecks.offer(batch)

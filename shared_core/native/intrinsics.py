@@ -1,4 +1,4 @@
-"""Two instructions that kernels need and Numba does not offer."""
+"""Instructions that kernels need and Numba does not offer."""
 
 from collections.abc import Callable
 from typing import Any
@@ -35,5 +35,15 @@ def _pick(context: Any, condition: Any, yes: Any, no: Any) -> Any:
     return kind(numba.boolean, kind, kind), build
 
 
+def _keep_scalar(_: Any) -> Any:
+    """`keep_scalar()` stops a loop from being vectorised: a short one, or one that would gather."""
+
+    def build(_: Any, builder: Any, __: Any, ___: Any) -> None:
+        builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
+
+    return numba.void(), build
+
+
+keep_scalar: Callable[[], None] = intrinsic(_keep_scalar)
 prefetch: Callable[[Any, int], None] = intrinsic(_prefetch)
 pick: Callable[[Any, Any, Any], Any] = intrinsic(_pick)

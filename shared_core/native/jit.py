@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import Callable
+from functools import cache
 from typing import Any, TypeVar, cast, get_args
 
 import numba
@@ -55,18 +56,31 @@ def _compile(function: Function, nogil: bool) -> Function:
         dispatcher = jit(function)
         entry_point = dispatcher.compile(signature)
     dispatcher.disable_compile()
-    _COMPILED.append(dispatcher)
-    return cast(Function, dispatcher if numba.config.BOUNDSCHECK else entry_point)
+    compiled = dispatcher if numba.config.BOUNDSCHECK else entry_point
+    _DISPATCHERS[compiled] = dispatcher
+    return cast(Function, compiled)
 
 
-_COMPILED: list[object] = []  # an entry point does not keep its own machine code alive
+_DISPATCHERS: dict[object, Any] = {}  # an entry point does not keep its own machine code alive
+
+
+def native_function(compiled: Callable[..., Any]) -> tuple[int, tuple[Any, ...]]:
+    """Return the address of a kernel's machine code, and the Numba types of its arguments."""
+    ((types, result),) = _DISPATCHERS[compiled].overloads.items()
+    return result.library.get_pointer_to_function(result.fndesc.llvm_func_name), types
 
 
 def _numba_type(annotation: Any) -> Any:
     if annotation in _SCALARS:
         return _SCALARS[annotation]
     _, dtype, rank = get_args(annotation)
-    return numba.types.Array(numba.from_dtype(np.dtype(dtype)), rank, "C")
+    return array_type(np.dtype(dtype), rank)
+
+
+@cache
+def array_type(dtype: np.dtype[Any], rank: int) -> Any:
+    """Return Numba's type for a C-contiguous array."""
+    return numba.types.Array(numba.from_dtype(dtype), rank, "C")
 
 
 def inline(function: Function) -> Function:

@@ -24,9 +24,9 @@ from shared_core.pipeline.profiles import with_profile
 from shared_core.pipeline.resources import SharedResources
 from shared_core.stages.arbiter.arbiter import Arbiter
 from shared_core.stages.arbiter.report import Reporter
-from shared_core.stages.batch import Shape
 from shared_core.stages.cache.base import Cache, CacheSpec
 from shared_core.stages.cache.factory import CacheState, open_cache, with_shared_tier
+from shared_core.stages.columns import Shape
 from shared_core.stages.ladder.base import Model
 from shared_core.stages.ladder.ladder import Ladder
 from shared_core.stages.ladder.self_test import SelfTest
@@ -115,8 +115,8 @@ def build_pipeline(
         ladder=ladder,
         arbiter=arbiter,
         reporter=reporter,
-        recorder=_recorder(bundle, fields, policy, reporter, cache_spec, resources),
-    )
+        recorder=_recorder(bundle, fields, policy, reporter, cache_spec, resources, parser.shape),
+    ).fuse()
 
 
 def _batch_shape(manifest: Manifest, fields: Sequence[Field], policy: Policy) -> Shape:
@@ -192,9 +192,10 @@ def _recorder(
     reporter: Reporter,
     cache_spec: CacheSpec,
     resources: SharedResources,
+    shape: Shape,
 ) -> Recorder:
     manifest, settings, tracer = bundle.manifest, resources.settings, None
     if trace := resources.trace:
         tracer = Tracer(trace, manifest, fields, reporter, cache_spec, bundle.model_digest)
     baseline = Baseline(bundle.statistics, manifest, fields) if bundle.statistics else None
-    return Recorder(Meter(manifest, policy, settings), baseline, tracer, settings)
+    return Recorder(Meter(manifest, policy, shape, settings), baseline, tracer, settings)

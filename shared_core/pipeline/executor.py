@@ -10,20 +10,25 @@ from typing import Any
 
 import numpy as np
 
-from shared_core.api.decision import Decision
+from shared_core.api.decision import Decision, Decisions
 from shared_core.api.errors import LayaError, at_row
 from shared_core.pipeline.pipeline import Pipeline
 from shared_core.pipeline.request import Request, RequestPart
 from shared_core.stages.arbiter.report import BatchDecisions, next_batch_id
-from shared_core.stages.batch import Batch
+from shared_core.stages.batch import INVALID, Batch
 
 
 def run_stages(pipeline: Pipeline, batch: Batch) -> None:
     """Take a parsed batch through the pipeline's stages, and note in it when each one ended."""
-    batch.model_seconds, timestamps = 0.0, batch.timestamps
-    timestamps[0] = perf_counter()
-    for timer, stage in pipeline.stages:
-        stage(batch)
+    if not ((fused := pipeline.fused) and fused.run(batch)):
+        _run_one_by_one(pipeline, batch)
+
+
+def _run_one_by_one(pipeline: Pipeline, batch: Batch) -> None:
+    batch.model_seconds = 0.0
+    batch.timestamps = timestamps = [perf_counter(), 0.0, 0.0, 0.0]
+    for timer, run, _ in pipeline.stages:
+        run(batch)
         timestamps[timer] = perf_counter()
 
 
@@ -57,30 +62,53 @@ def execute(requests: Sequence[Request]) -> None:
 def execute_one(pipeline: Pipeline, record: Any) -> Decision:
     """A faster `execute` for a request of one record. A test checks that the two agree.
 
-    It builds no `Request` and reuses a batch, since those cost as much as the decision itself.
+    It builds no `Request` and reuses a batch, since those cost more than the decision itself.
 
     Raises:
         LayaError: The record is invalid, has no answer, or cannot be traced.
     """
-    parser, recorder, start = pipeline.parser, pipeline.recorder, perf_counter()
-    batch_id = next_batch_id()
+    parser, start = pipeline.parser, perf_counter()
     try:
         pooled = parser.pool.pop()
     except IndexError:
         pooled = Batch(1, parser.shape)
     try:
         batch = parser.one(record, pooled)
-        run_stages(pipeline, batch)
-        if batch.failures:
-            raise at_row(pipeline.reporter.error(batch, 0), 0)
-        recorder.record(batch, batch_id, batch.timestamps[0] - start, is_request=True)
+        batch_id = _decide_alone(pipeline, batch, False, start)
     except LayaError as error:
-        recorder.meter.count_refusal(error, perf_counter() - start)
+        pipeline.recorder.meter.count_refusal(error, perf_counter() - start)
         raise
     decision = pipeline.reporter.decision(batch, 0, batch_id, 0)
-    if not recorder.tracer:  # the trace reads the batch later, in the background
+    if not pipeline.recorder.tracer:  # the trace reads the batch later, in the background
         parser.pool.append(pooled)
     return decision
+
+
+def execute_many(pipeline: Pipeline, records: Any, is_partial: bool) -> Decisions:
+    """A faster `execute` for one request to one pipeline. Raises as `execute_one` does."""
+    start = perf_counter()
+    try:
+        batch = pipeline.parser.unchecked(records)
+        batch_id = _decide_alone(pipeline, batch, is_partial, start)
+    except LayaError as error:
+        pipeline.recorder.meter.count_refusal(error, perf_counter() - start)
+        raise
+    return BatchDecisions(pipeline.reporter, batch, batch_id, 0, range(batch.rows))
+
+
+def _decide_alone(pipeline: Pipeline, batch: Batch, is_partial: bool, start: float) -> str:
+    """Decide and record a batch that is a whole request, and may be unchecked. Returns its id."""
+    fused = pipeline.fused
+    if not (fused and batch.unchecked is not None and fused.run(batch)):
+        if (problems := pipeline.parser.check(batch).problems) and not is_partial:
+            raise at_row(problems[min(problems)].error(), min(problems))
+        run_stages(pipeline, batch)
+    if batch.failures and not is_partial:
+        row = int(np.argmax(batch.outcome["state"] >= INVALID))
+        raise at_row(pipeline.reporter.error(batch, row), row)
+    batch_id = next_batch_id()
+    pipeline.recorder.record(batch, batch_id, batch.timestamps[0] - start, True)
+    return batch_id
 
 
 def parse(pipeline: Pipeline, parts: Sequence[RequestPart]) -> Batch:
@@ -108,7 +136,7 @@ class _JoinedBatch:
         for request, part in members:
             rows = slice(end, end := end + len(part.row_numbers))
             decisions = BatchDecisions(
-                self._pipeline.reporter, batch, self._id, rows, part.row_numbers
+                self._pipeline.reporter, batch, self._id, rows.start, part.row_numbers
             )
             part.decisions = decisions
             self._members.append((request, decisions, rows))

@@ -1,7 +1,7 @@
 """`Pipeline`: one loaded bundle as immutable data, and the order of its stages."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,10 +11,11 @@ from shared_core.bundle.question import Question
 from shared_core.bundle.statistics import Statistics
 from shared_core.monitor.recorder import Recorder
 from shared_core.native.arrays import Matrix
+from shared_core.pipeline.fused import FusedStages, Stage
 from shared_core.stages.arbiter.arbiter import Arbiter
 from shared_core.stages.arbiter.report import Reporter
-from shared_core.stages.batch import Batch, Timer
-from shared_core.stages.cache.base import Cache, CacheSpec, score_stage
+from shared_core.stages.batch import Timer
+from shared_core.stages.cache.base import Cache, CacheSpec, NoCache, score_stage
 from shared_core.stages.cache.factory import CacheState, open_cache
 from shared_core.stages.ladder.ladder import Ladder
 from shared_core.stages.parse.fields import Field
@@ -22,17 +23,15 @@ from shared_core.stages.parse.parser import Parser
 from shared_core.stages.rules.policy import Policy
 from shared_core.stages.windows.stage import KnownCounts, Windows
 
-Stage = Callable[[Batch], object]
-"""Reads what earlier stages wrote into a batch, and writes its own columns."""
 
-
-def _ordered_stages(pipeline: "Pipeline") -> list[tuple[Timer, Stage | None]]:
-    """The one place that orders the stages. A stage that a bundle does not need is None."""
+def _ordered_stages(pipeline: "Pipeline") -> list[Stage]:
+    """The one place that orders the stages."""
+    windows, policy, ladder = pipeline.windows, pipeline.policy, pipeline.ladder
     return [
-        (Timer.RULES, pipeline.windows.count if pipeline.windows else None),
-        (Timer.RULES, pipeline.policy.apply),
-        (Timer.CACHE, score_stage(pipeline.cache, on_miss=pipeline.ladder.score)),
-        (Timer.ARBITER, pipeline.arbiter.decide),
+        *([Stage(Timer.RULES, windows.count)] if windows else []),
+        Stage(Timer.RULES, policy.apply, policy.calls),
+        Stage(Timer.CACHE, score_stage(pipeline.cache, on_miss=ladder.score), ladder.calls),
+        Stage(Timer.ARBITER, pipeline.arbiter.decide, pipeline.arbiter.calls),
     ]
 
 
@@ -71,12 +70,19 @@ class Pipeline:
     arbiter: Arbiter
     reporter: Reporter
     recorder: Recorder
-    stages: tuple[tuple[int, Stage], ...] = dataclasses.field(init=False)
-    """What `executor.run_stages` calls, in order, each with the timer that it counts towards."""
+    fused: FusedStages | None = None
+    """The stages as one native call, if the model is compiled. A variant has none."""
+    stages: Sequence[Stage] = dataclasses.field(init=False)
+    """What `executor.run_stages` calls, in order."""
 
     def __post_init__(self) -> None:
-        stages = tuple((timer.value, stage) for timer, stage in _ordered_stages(self) if stage)
-        object.__setattr__(self, "stages", stages)
+        object.__setattr__(self, "stages", _ordered_stages(self))
+
+    def fuse(self) -> "Pipeline":
+        """Return the same pipeline, with its stages linked into one native call if they can be."""
+        return dataclasses.replace(
+            self, fused=FusedStages.of(self.parser, self.stages, self.cache, self.ladder)
+        )
 
     @property
     def manifest(self) -> Manifest:
@@ -95,12 +101,12 @@ class Pipeline:
 
     def replace(self, **parts: Any) -> "Pipeline":
         """Return a variant with other `parts`, as in `replace(cache=...)`. The rest is shared."""
-        return dataclasses.replace(self, **parts)
+        return dataclasses.replace(self, fused=None, **parts)
 
     def with_cache(self, section: CacheSection) -> "Pipeline":
         """Return a variant with a new, empty cache of the kind that `section` describes."""
         cache, state = open_cache(section, self.cache_spec)
-        return self.replace(cache=cache, cache_state=state)
+        return self.replace(cache=cache, cache_state=state).fuse()
 
     def without_cache(self) -> "Pipeline":
         """Return a variant in which the model scores every record."""
@@ -109,7 +115,8 @@ class Pipeline:
     def dry_run(self) -> "Pipeline":
         """Return a variant without side effects: no cache, no window counted, no rung demoted."""
         windows = self.windows and self.windows.read_only()
-        return self.without_cache().replace(ladder=self.ladder.dry_run(), windows=windows)
+        ladder = self.ladder.dry_run()
+        return self.replace(cache=NoCache(), cache_state=None, ladder=ladder, windows=windows)
 
     def with_counts(self, counts: Matrix) -> "Pipeline":
         """Return a dry run for records whose window totals, `[rows, windows]`, are known."""

@@ -115,8 +115,6 @@ class CanaryAnalysis:
         except Exception:  # for example, an array or a vector of the wrong width for this bundle
             return TimedDecisions(self._clock() - start, [None] * count, [False] * count)
         seconds = self._clock() - start
-        decisions = list(
-            BatchDecisions(pipeline.reporter, batch, "", slice(0, count), range(count))
-        )
+        decisions = list(BatchDecisions(pipeline.reporter, batch, "", 0, range(count)))
         is_answered = [decision.source not in (None, "fallback") for decision in decisions]
         return TimedDecisions(seconds, list(decisions), is_answered)

@@ -13,7 +13,7 @@ from shared_core.api.options import RequestOptions
 from shared_core.api.settings import Settings
 from shared_core.bundle.folder import BundlePath
 from shared_core.explain.explainer import explain
-from shared_core.pipeline.executor import execute, execute_one
+from shared_core.pipeline.executor import execute, execute_many, execute_one
 from shared_core.pipeline.pipeline import Pipeline
 from shared_core.pipeline.request import Request, RequestPart
 from shared_core.runtime.metrics import to_plain_data
@@ -109,7 +109,10 @@ class Runtime:
             LayaError: Any error that `decide` raises. The message names the row at fault.
             ValueError: `errors` is neither "raise" nor "keep".
         """
-        request = self._admit(records, _PARTIAL if keeps_errors(errors) else _STRICT)
+        registry, is_partial = self._registry, errors != "raise" and keeps_errors(errors)
+        if not registry.rollout:
+            return execute_many(registry.current or self._current(), records, is_partial)
+        request = self._admit(records, _PARTIAL if is_partial else _STRICT)
         execute((request,))
         answer = request.answer()
         request.count(request.error, request.admitted_at)

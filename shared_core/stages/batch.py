@@ -1,13 +1,16 @@
 """The batch that passes through the stages: its parsed columns and each stage's results."""
 
 import copy
+from collections.abc import Callable, Sequence
 from enum import IntEnum
-from typing import Annotated, Any, Final, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, Final, Generic, NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shared_core.api.errors import InvalidInput, too_large
 from shared_core.native.arrays import Bits, Ints, Mask, Matrix, Records, Rows, Scores, Words
+from shared_core.stages.columns import OUTCOME, Shape
 
 # Row states. A row in a state from MODEL to FALLBACK has an answer, and the state names its source.
 PENDING: Final = 0
@@ -23,25 +26,18 @@ REFUSED: Final = 9  # its request failed as a whole, so no caller receives this 
 
 NO_ACTION: Final = -1
 
-OUTCOME = np.dtype(
-    [
-        ("state", np.int8),
-        ("rung", np.int8),  # the code, in `RUNG_CODES`, of the rung that scored the row
-        ("gated", np.bool_),
-        ("truncated", np.bool_),  # whether the model saw only the start of a text
-        ("action", np.int32),
-        ("confidence", np.float32),
-    ],
-    align=True,
-)
 Outcomes = Annotated[Records, OUTCOME, 1]
 
 BLOCK_TERMS: Final = 2048
 """The maximum number of rule terms that the kernel evaluates in one block."""
+TERM_WORDS: Final = BLOCK_TERMS // 64 + 1
 LANES: Final = 32
 """The maximum number of rows that the rule kernel evaluates at once."""
 
 
+Value = TypeVar("Value")
+
+_BYTE = np.dtype(np.uint8)
 _COPIED_ARRAYS = ("values", "counts", "outcome", "allowed", "scores")
 """The columns that `Batch.part` and `Batch.copy` carry over."""
 
@@ -72,73 +68,99 @@ class Timer(IntEnum):
     ARBITER = 3
 
 
-class Shape(NamedTuple):
-    """The number of columns in each array of a `Batch`. It is fixed for a bundle."""
+class _OnFirstUse(Generic[Value]):
+    """An attribute of a batch that is made when it is first read."""
 
-    slots: int
-    actions: int
-    classes: int
-    rule_words: int
-    gate_words: int
-    signals: int
-    registers: int
-    counts: int = 0
+    def __init__(self, make: Callable[["Batch"], Value] | None = None) -> None:
+        self._make = make
+
+    def __set_name__(self, _: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, batch: "Batch", _: object = None) -> Value:
+        name, make = self._name, self._make
+        value: Any = make(batch) if make else batch.shape.array(name, batch.memory, batch.capacity)
+        setattr(batch, name, value)
+        return value  # type: ignore[no-any-return]
+
+    if TYPE_CHECKING:  # at run time this would make every read call `__get__`
+
+        def __set__(self, batch: "Batch", value: Value) -> None: ...
+
+
+def _lanes(batch: "Batch") -> int:
+    return min(batch.capacity, LANES)
 
 
 class Batch:
-    """Records stored as columns, with preallocated arrays for each stage's results.
+    """Records stored as columns, with room for each stage's results.
 
-    Every stage overwrites all of its results, so a batch can be reused.
+    The columns are parts of one block of `memory`. A native call needs only that block, so their
+    arrays are made when Python first reads them. Every stage overwrites all of its results, so a
+    batch can be reused.
     """
 
+    outcome = _OnFirstUse[Outcomes]()
+
+    # From `parse`.
+    values = _OnFirstUse[Matrix]()
+    """Each feature in manifest order, unscaled, with NaN for missing."""
+    cells: Sequence[tuple[Any, ...]] = ()
+    """Each record's values as they were read. Strings are taken from here."""
+    problems = _OnFirstUse[dict[int, Problem]](lambda _: {})
+    unchecked: NDArray[Any] | None = None
+    """Input that is still to be copied to `values` and validated. It may be `values` itself."""
+
+    # From `windows`.
+    counts = _OnFirstUse[Matrix]()
+    counted_at = 0.0
+    """When the windows stage counted this batch, in seconds since 1970."""
+
+    # From `rules`.
+    matched = _OnFirstUse[Bits]()
+    allowed = _OnFirstUse[Mask]()
+    row_buffer = _OnFirstUse[Rows]()
+    rows_to_score: Rows
+    """The rows that no rule has decided. This is a prefix of `row_buffer`."""
+
+    # From `cache` and `ladder`. The arbiter writes NaN to the rows that neither scored.
+    scores = _OnFirstUse[Scores]()
+    origins = _OnFirstUse[Words]()
+    """For a similar hit, the key of the entry that it came from."""
+    shared_rows = _OnFirstUse[list[int]](lambda _: [])
+    """The rows whose scores came from another replica, through the shared cache."""
+    model_seconds = 0.0
+
+    # From `arbiter`.
+    signals = _OnFirstUse[Matrix]()
+    gates = _OnFirstUse[Bits]()
+    failures = 0
+    """How many rows have no answer."""
+
+    # From the executor.
+    timestamps: Sequence[float] = (0.0, 0.0, 0.0, 0.0)
+    """When the first stage began, and then when the stages of each `Timer` ended."""
+
+    # Scratch arrays for the kernels.
+    faults = _OnFirstUse[Ints]()
+    registers = _OnFirstUse[Matrix](lambda batch: np.empty((batch.shape.registers, _lanes(batch))))
+    terms = _OnFirstUse[Bits](lambda batch: np.empty((TERM_WORDS, _lanes(batch)), np.uint64))
+
+    is_copy = False
+    """Whether this is a copy, whose columns may have been replaced by arrays outside `memory`."""
+
     def __init__(self, rows: int, shape: Shape) -> None:
-        self.outcome: Outcomes = np.empty(rows, OUTCOME)
-
-        # From `parse`.
-        self.values: Matrix = np.empty((rows, shape.slots))
-        """Each feature in manifest order, unscaled, with NaN for missing."""
-        self.cells: list[tuple[Any, ...]] = []
-        """Each record's values as they were read. Strings are taken from here."""
-        self.problems: dict[int, Problem] = {}
-
-        # From `windows`.
-        self.counts: Matrix = np.empty((rows, shape.counts))
-        self.counted_at = 0.0
-        """When the windows stage counted this batch, in seconds since 1970."""
-
-        # From `rules`.
-        self.matched: Bits = np.empty((rows, shape.rule_words), np.uint64)
-        self.allowed: Mask = np.empty((rows, shape.actions), np.bool_)
-        self.row_buffer: Rows = np.empty(rows, np.int64)
-        self.rows_to_score: Rows = self.row_buffer
-        """The rows that no rule has decided. This is a prefix of `row_buffer`."""
-
-        # From `cache` and `ladder`. The arbiter writes NaN to the rows that neither scored.
-        self.scores: Scores = np.empty((rows, shape.classes), np.float32)
-        self.origins: Words = np.empty(rows, np.uint64)
-        """For a similar hit, the key of the entry that it came from."""
-        self.shared_rows: list[int] = []
-        """The rows whose scores came from another replica, through the shared cache."""
-        self.model_seconds = 0.0
-
-        # From `arbiter`.
-        self.signals: Matrix = np.empty((rows, shape.signals))
-        self.gates: Bits = np.empty((rows, shape.gate_words), np.uint64)
-        self.failures = 0
-        """How many rows have no answer."""
-
-        # From the executor.
-        self.timestamps = [0.0, 0.0, 0.0, 0.0]
-        """When the first stage began, and then when the stages of each `Timer` ended."""
-
-        # Scratch arrays for the kernels.
-        self.faults: Ints = np.empty(rows, np.int64)
-        lanes = rows if rows < LANES else LANES
-        self.registers: Matrix = np.empty((shape.registers, lanes))
-        self.terms: Bits = np.empty((BLOCK_TERMS // 64 + 1, lanes), np.uint64)
+        self.rows = self.capacity = rows
+        self.shape: Shape = shape
+        self.memory = np.empty(rows * shape.row_bytes, _BYTE)
 
     def __len__(self) -> int:
-        return len(self.values)
+        return self.rows
+
+    def __copy__(self) -> "Batch":
+        duplicate = Batch.__new__(Batch)
+        duplicate.__dict__ = self.__dict__ | {"is_copy": True}
+        return duplicate
 
     def part(self, rows: slice) -> "Batch":
         """Return a slice of the rows as a batch that shares memory with this one.
@@ -148,6 +170,7 @@ class Batch:
         part = copy.copy(self)
         for name in (*_COPIED_ARRAYS, "cells", "origins", "signals", "gates"):
             setattr(part, name, getattr(self, name)[rows])
+        part.rows = len(part.values)
         return part
 
     def copy(self, rows: Rows) -> "Batch":
@@ -155,6 +178,7 @@ class Batch:
         snapshot = copy.copy(self)
         for name in _COPIED_ARRAYS:
             setattr(snapshot, name, getattr(self, name)[rows])
+        snapshot.rows = len(rows)
         snapshot.cells = [self.cells[row] for row in rows.tolist()] if self.cells else []
         return snapshot
 

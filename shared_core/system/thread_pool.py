@@ -1,8 +1,13 @@
 """A thread pool that keeps working in a forked child."""
 
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 from shared_core.system import forks
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 class ThreadPool:
@@ -15,3 +20,22 @@ class ThreadPool:
 
     def _create(self) -> None:
         self.submit = ThreadPoolExecutor(self._threads, self._name).submit
+
+    def share(
+        self, function: Callable[[Item], Result], items: Iterable[Item], threads: int
+    ) -> list[Result]:
+        """Call `function` on each item, on this thread and up to `threads - 1` of the pool's.
+
+        Each thread takes the next item when it is free, so a thread that is late delays nothing.
+        The results are in no particular order.
+        """
+        remaining = iter(items)
+
+        def work() -> list[Result]:
+            return [function(item) for item in remaining]
+
+        helpers = [self.submit(work) for _ in range(threads - 1)]
+        results = work()
+        for helper in helpers:
+            results += [] if helper.cancel() else helper.result()
+        return results

@@ -10,18 +10,17 @@ from shared_core.stages.batch import (
     INVALID,
     MODEL,
     NO_ACTION,
-    OUTCOME,
     PENDING,
     RULE,
     SIMILAR,
     UNAVAILABLE,
     Batch,
     Outcomes,
-    Shape,
 )
 from shared_core.stages.cache.base import CacheSpec
 from shared_core.stages.cache.factory import open_cache
 from shared_core.stages.cache.known import KnownScores
+from shared_core.stages.columns import OUTCOME, Shape
 from shared_core.stages.ladder.kernels import accept
 from shared_core.system.forks import work_lock
 

@@ -68,9 +68,7 @@ def _differ(old: Decision, new: Decision) -> bool:
 
 
 def _answers(pipeline: Pipeline, batch: Batch) -> list[Decision]:
-    return list(
-        BatchDecisions(pipeline.reporter, batch, "", slice(0, len(batch)), range(len(batch)))
-    )
+    return list(BatchDecisions(pipeline.reporter, batch, "", 0, range(len(batch))))
 
 
 def _decide(pipeline: Pipeline, records: list[Any]) -> tuple[list[Decision], list[bool]]:

@@ -29,7 +29,7 @@ class NetworkInputs:
         self.manifest = read_manifest(folder)
         model_features = [feature for feature in self.manifest.record_features if feature.in_model]
         self._fields = fields = build_fields(model_features, folder, settings)
-        self._parser = Parser(fields, Shape(fields[-1].slots.stop, 0, 0, 0, 0, 0, 0), settings)
+        self._parser = Parser(fields, Shape(fields[-1].slots.stop), settings)
         self._encode = NumberEncoder(self._fields, np.float32, {})
         self.width = self._encode.width
         self.categories = {field.name: field.listed for field in fields if field.listed}

@@ -1,16 +1,15 @@
-"""The arithmetic before and after the trees: each instruction fills one register, for all rows."""
+"""The arithmetic before and after the model: each instruction fills one register, for all rows."""
 
 import math
 from typing import Annotated, Any, Final
 
 import numpy as np
 
-from shared_core.native.arrays import Floats, Ints, Matrix, Matrix32, Records, Scores, Words
+from shared_core.native.arrays import Floats, Matrix, Records, Words
 from shared_core.native.jit import ONE, inline, kernel, mix
 
 # The opcodes. An instruction has the operands a, b and c, and `numbers` is the constant pool.
 CONSTANT: Final = 0  # numbers[a]
-DOT: Final = 1  # the dot product of the c registers listed at numbers[a:] with numbers[b:]
 
 # Functions of register a:
 ROUND_TO_FP32: Final = 2  # rounded to FP32
@@ -44,15 +43,18 @@ MULTIPLY_WORDS: Final = 23
 FIND: Final = 24  # looks up register a in the hash table of c pairs at numbers[b:]
 
 INSTRUCTION = np.dtype([(name, np.int64) for name in ("op", "out", "a", "b", "c")])
+Code = Annotated[Records, INSTRUCTION, 1]
+SLOW_FUNCTIONS: Final = (EXP, LOG, TANH, POWER)
+"""These are computed one value at a time."""
 
 
 @inline
-def _unary(op: int, x: Floats, out: Floats) -> None:
+def _unary(op: int, x: Floats, out: Floats, rows: int) -> None:
     if op == ROUND_TO_FP32:
-        for row in range(len(out)):
+        for row in range(rows):
             out[row] = np.float32(x[row])
         return
-    for row in range(len(out)):  # the compiler makes a loop for each `op`
+    for row in range(rows):  # the compiler makes a loop for each `op`
         if op == EXP:
             out[row] = math.exp(x[row])
         elif op == LOG:
@@ -68,12 +70,12 @@ def _unary(op: int, x: Floats, out: Floats) -> None:
 
 
 @inline
-def _binary(op: int, x: Floats, y: Floats, out: Floats) -> None:
+def _binary(op: int, x: Floats, y: Floats, out: Floats, rows: int) -> None:
     if op == POWER:
-        for row in range(len(out)):
+        for row in range(rows):
             out[row] = x[row] ** y[row]
         return
-    for row in range(len(out)):
+    for row in range(rows):
         if op == ADD:
             out[row] = x[row] + y[row]
         elif op == SUBTRACT:
@@ -121,80 +123,54 @@ def fill_table(keys: Words, values: Floats, table: Floats) -> None:
 
 @inline
 def _hashing(
-    op: int, x: Floats, b: int, c: int, numbers: Floats, registers: Matrix, out: Floats
+    op: int, x: Floats, b: int, c: int, numbers: Floats, registers: Matrix, out: Floats, rows: int
 ) -> None:
     if op == TO_WORD:
-        for row in range(len(out)):
+        for row in range(rows):
             out[row] = np.int64(x[row] if abs(x[row]) < 2.0**63 else 0).view(np.float64)
     elif op == FIND:
         table = numbers[b:]
-        for row in range(len(out)):
+        for row in range(rows):
             out[row] = table[_probe(table, c, _to_bits(x[row])) + ONE]
     else:
         y = registers[b]
-        for row in range(len(out)):
+        for row in range(rows):
             first, second = _to_bits(x[row]), _to_bits(y[row])
             word = first + second if op == ADD_WORDS else first * second
             out[row] = np.uint64(word).view(np.float64)
 
 
-@kernel
-def calculate(code: Annotated[Records, INSTRUCTION, 1], numbers: Floats, registers: Matrix) -> None:
-    """Run the instructions in `code` on `registers`, `[registers, rows]`."""
+@inline
+def _calculate(code: Code, numbers: Floats, registers: Matrix, rows: int) -> None:
     for instruction in code:
         op, a, b, c = instruction.op, instruction.a, instruction.b, instruction.c
-        out = registers[instruction.out]
-        if op <= DOT:
-            start = numbers[a] if op == CONSTANT else 0.0
-            for row in range(len(out)):
-                out[row] = start
-            for term in range(c):
-                x, weight = registers[int(numbers[a + term])], numbers[b + term]
-                for row in range(len(out)):
-                    out[row] += x[row] * weight
+        out = registers[np.uint64(instruction.out)]
+        if op == CONSTANT:
+            number = numbers[a]
+            for row in range(rows):
+                out[row] = number
             continue
         x = registers[a]
         if op < ADD:
-            _unary(op, x, out)
+            _unary(op, x, out, rows)
         elif op < WHERE:
-            _binary(op, x, registers[b], out)
+            _binary(op, x, registers[b], out, rows)
         elif op == WHERE:
             yes, no = registers[b], registers[c]
-            for row in range(len(out)):
+            for row in range(rows):
                 out[row] = yes[row] if x[row] else no[row]
         elif op == LOOK_UP:
-            for row in range(len(out)):
+            for row in range(rows):
                 index = x[row] + c * (x[row] < 0)
                 out[row] = numbers[np.uint64(b + int(index))] if 0 <= index < c else math.nan
         else:
-            _hashing(op, x, b, c, numbers, registers, out)
-
-
-@inline
-def _load(matrix: Any, registers: Matrix) -> None:
-    """Copy the columns of `matrix` into the first registers."""
-    for start in range(0, len(matrix), 8):  # a cache line of each register at a time
-        for column in range(matrix.shape[1]):
-            part = registers[column, start : start + 8]
-            for row in range(len(part)):
-                part[row] = matrix[np.uint64(start + row), column]
+            _hashing(op, x, b, c, numbers, registers, out, rows)
 
 
 @kernel
-def load32(matrix: Matrix32, registers: Matrix) -> None:
-    """Copy an FP32 input, `[rows, columns]`, into the first of `registers`, `[registers, rows]`."""
-    _load(matrix, registers)
-
-
-@kernel
-def load64(matrix: Matrix, registers: Matrix) -> None:
-    """Copy an FP64 input, `[rows, columns]`, into the first of `registers`, `[registers, rows]`."""
-    _load(matrix, registers)
-
-
-@kernel
-def unload(outputs: Ints, registers: Matrix, scores: Scores) -> None:
-    """Copy the registers that `outputs` lists into `scores`, `[rows, outputs]`."""
-    for row in range(len(scores)):
-        for column, register in enumerate(outputs):
-            scores[row, column] = registers[register, row]
+def calculate(code: Code, numbers: Floats, registers: Matrix) -> None:
+    """Run the instructions in `code` on `registers`, `[registers, rows]`."""
+    if registers.shape[1] == 1:  # the compiler makes a version without loops
+        _calculate(code, numbers, registers, 1)
+    else:
+        _calculate(code, numbers, registers, registers.shape[1])

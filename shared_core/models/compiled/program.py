@@ -1,30 +1,38 @@
-"""Building and running programs, which are lists of steps over registers."""
+"""Building programs, which are lists of steps over registers."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shared_core.models.compiled import arithmetic_kernels as kernels
-from shared_core.models.compiled.ensemble import Ensemble
-from shared_core.models.compiled.forest import MIN_SWEEP_ROWS, Forest
-from shared_core.native.arrays import Floats, Ints, Matrix, Scores
+from shared_core.models.compiled.network import Layer, Network
+from shared_core.models.compiled.register_kernels import load_inputs, store_outputs
+from shared_core.models.compiled.trees.ensemble import Ensemble
+from shared_core.models.compiled.trees.forest import Forest
+from shared_core.native.arrays import Floats, Ints, Records
+from shared_core.native.calls import Call, Integer, Scratch, View
 
-ROWS_AT_ONCE = 256
-"""Larger inputs are split, so that the registers stay in the processor's cache."""
 
-Step = Callable[[Matrix], None]
-Workspace = tuple[Matrix, list[Callable[[], None]]]
-"""Preallocated registers, and the steps bound to them."""
+class Arithmetic(NamedTuple):
+    """A step of instructions, with their constant pool."""
+
+    code: Records
+    numbers: Floats
+
+    def calls(self, scratch: Scratch, registers: View, rows: Integer) -> list[Call]:
+        return [Call(kernels.calculate, *self, registers)]
+
+
+Step = Arithmetic | Forest | Network
 
 
 class ProgramBuilder:
     """Builds a program. Each distinct calculation gets a register, after those of the input."""
 
     def __init__(self, inputs: int) -> None:
-        self.registers = self._inputs = inputs
+        self.registers = self.inputs = inputs
+        self.weight_bytes = self.slow_functions = 0
         self.thresholds: dict[int, Floats] = {}
         """The split thresholds of each input column that the trees read directly."""
         self._steps: list[Step] = []
@@ -58,18 +66,18 @@ class ProgramBuilder:
         start = self._add_constants(table)
         return [self._emit(kernels.FIND, word, start, pairs) for word in words]
 
-    def dot(self, inputs: Sequence[int], weights: Matrix) -> list[int]:
-        """Return the registers that hold the product of the registers `inputs` and `weights`."""
-        start = self._add_constants(inputs)
-        return [
-            self._emit(kernels.DOT, start, self._add_constants(w), len(inputs)) for w in weights.T
-        ]
+    def network(self, layers: Sequence[Layer], inputs: Ints) -> Ints:
+        """Add dense layers that read the registers `inputs`, and return those of their outputs."""
+        first_output = self.registers
+        self.registers += layers[-1].weights.shape[1]
+        self.weight_bytes += sum(layer.weights.nbytes for layer in layers)
+        self._add_step(Network(layers, inputs, first_output))
+        return np.arange(first_output, self.registers)
 
     def trees(self, ensemble: Ensemble, inputs: Ints) -> Ints:
         """Add an ensemble that reads the registers `inputs`, and return those of its sums."""
         sums = [self._emit(kernels.CONSTANT, self._add_constants([base])) for base in ensemble.base]
-        self._steps = [*self.steps(), Forest(ensemble, inputs, sums[0])]
-        self._code, self._numbers, self._constant_count = [], [], 0
+        self._add_step(Forest(ensemble, inputs, sums[0]))
         splits = np.flatnonzero(~ensemble.is_leaf)
         splits = splits[np.argsort(inputs[ensemble.feature[splits]], kind="stable")]
         columns, starts = np.unique(inputs[ensemble.feature[splits]], return_index=True)
@@ -77,7 +85,7 @@ class ProgramBuilder:
             columns.tolist(), np.split(ensemble.threshold[splits], starts[1:]), strict=False
         )
         self.thresholds |= {
-            column: thresholds for column, thresholds in by_column if column < self._inputs
+            column: thresholds for column, thresholds in by_column if column < self.inputs
         }
         return np.array(sums, np.int64)
 
@@ -86,7 +94,11 @@ class ProgramBuilder:
         if not self._code:
             return self._steps
         code, numbers = np.array(self._code, kernels.INSTRUCTION), np.hstack([[], *self._numbers])
-        return [*self._steps, partial(kernels.calculate, code, numbers)]
+        return [*self._steps, Arithmetic(code, numbers)]
+
+    def _add_step(self, step: Step) -> None:
+        self._steps = [*self.steps(), step]
+        self._code, self._numbers, self._constant_count = [], [], 0
 
     def _add_constants(self, numbers: Sequence[float] | Floats) -> int:
         self._numbers.append(np.asarray(numbers, np.float64))
@@ -96,50 +108,30 @@ class ProgramBuilder:
     def _emit(self, op: int, a: int, b: int = 0, c: int = 0) -> int:
         self._code.append((op, self.registers, a, b, c))
         self.registers += 1
+        self.slow_functions += op in kernels.SLOW_FUNCTIONS
         return self.registers - 1
 
 
-class TreeProgram:
-    """A compiled graph: maps its input, `[rows, width]` and C-contiguous, to its output."""
+class Program:
+    """A compiled graph with one input of `width` columns, and one output of `outputs` columns."""
 
-    def __init__(self, builder: ProgramBuilder, dtype: np.dtype[Any], outputs: Ints) -> None:
-        self.thresholds = builder.thresholds
-        self._registers, self._steps, self._outputs = builder.registers, builder.steps(), outputs
-        self._load: Any = kernels.load32 if dtype == np.float32 else kernels.load64
-        self._workspace_pools: list[list[Workspace]] = [[] for _ in range(MIN_SWEEP_ROWS)]
-        """Idle workspaces, by row count. For a few rows, allocating costs as much as the trees."""
+    def __init__(self, builder: ProgramBuilder, is_fp32: bool, outputs: Ints) -> None:
+        self.width, self.outputs, self.thresholds = builder.inputs, len(outputs), builder.thresholds
+        self.steps, self.is_fp32 = builder.steps(), is_fp32
+        self._registers, self._outputs = builder.registers, outputs
 
-    def __call__(self, matrix: NDArray[Any]) -> Scores:
-        if (rows := len(matrix)) > ROWS_AT_ONCE:
-            starts = range(0, rows, ROWS_AT_ONCE)
-            return np.concatenate([self(matrix[start : start + ROWS_AT_ONCE]) for start in starts])
-        scores = np.empty((rows, len(self._outputs)), np.float32)
-        if rows < MIN_SWEEP_ROWS:
-            pool = self._workspace_pools[rows]
-            try:
-                registers, calls = workspace = pool.pop()
-            except IndexError:
-                registers, calls = workspace = self._new_workspace(rows)
-            self._load(matrix, registers)
-            for call in calls:
-                call()
-            kernels.unload(self._outputs, registers, scores)
-            pool.append(workspace)
-            return scores
-        registers = np.empty((self._registers, rows))
-        self._load(matrix, registers)
-        for step in self._steps:
-            step(registers)
-        kernels.unload(self._outputs, registers, scores)
-        return scores
+    def calls(
+        self, scratch: Scratch, matrix: View, first_column: int, rows: View, out: View
+    ) -> list[Call]:
+        """Describe running the program on `matrix[rows, first_column:]`, which is FP64.
 
-    def _new_workspace(self, rows: int) -> Workspace:
-        registers = np.empty((self._registers, rows))
-        calls: list[Callable[[], None]] = []
-        for step in self._steps:
-            calls += (
-                step.calls_for(registers)
-                if isinstance(step, Forest)
-                else [partial(step, registers)]
-            )
-        return registers, calls
+        `out` is `[len(rows), outputs]` and FP32.
+        """
+        (count,) = rows.shape
+        assert isinstance(count, Integer)
+        registers = scratch.array(np.float64, self._registers, count)
+        return [
+            Call(load_inputs, first_column, self.width, self.is_fp32, matrix, rows, registers),
+            *(call for step in self.steps for call in step.calls(scratch, registers, count)),
+            Call(store_outputs, self._outputs, registers, out),
+        ]

@@ -7,19 +7,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shared_core.models.compiled.program import TreeProgram
+from shared_core.models.compiled.program import Program
+from shared_core.models.compiled.scorer import run_on_matrix
 from shared_core.models.compiled.translation import translate
 from shared_core.models.onnx_graph import OnnxGraph
 from shared_core.models.onnx_session import Run
 from shared_core.stages.ladder.base import RungDownError
 
-CHECKED_ROWS = 128
+CHECKED_ROWS = 256
 TOLERANCE = 1e-5
 
 Function = Callable[[NDArray[Any]], NDArray[Any]]
 
 
-def compile_graph(graph: OnnxGraph, run: Run, examples: NDArray[Any]) -> tuple[TreeProgram, float]:
+def compile_graph(graph: OnnxGraph, run: Run, examples: NDArray[Any]) -> tuple[Program, float]:
     """Compile a graph and check it. Returns the program and its time per row, in seconds.
 
     `run` runs the graph on ONNX Runtime, and `examples` is `[rows, width]` of typical inputs.
@@ -28,7 +29,7 @@ def compile_graph(graph: OnnxGraph, run: Run, examples: NDArray[Any]) -> tuple[T
         RungDownError: The graph cannot be compiled, or the program disagrees with ONNX Runtime.
     """
     program = translate(graph, examples.shape[1])
-    (graph_input,) = graph.inputs
+    (graph_input,), run_program = graph.inputs, run_on_matrix(program)
 
     def expected(matrix: NDArray[Any]) -> NDArray[Any]:
         parts = matrix[:, None] if graph_input.shape and graph_input.shape[0] else [matrix]
@@ -42,16 +43,17 @@ def compile_graph(graph: OnnxGraph, run: Run, examples: NDArray[Any]) -> tuple[T
     except Exception as error:
         raise RungDownError(f"it could not be checked against ONNX Runtime: {error}") from None
     tolerance = TOLERANCE * np.abs(expected_scores[np.isfinite(expected_scores)]).max(initial=1)
-    for rows in (slice(None), slice(8)):  # large and small batches use different kernels
-        scores = program(matrix[rows])
+    # Large and small batches use different kernels.
+    for rows in (slice(None), *(slice(row, row + 1) for row in range(16))):
+        scores = run_program(matrix[rows])
         if scores.shape != expected_scores[rows].shape or not np.allclose(
             scores, expected_scores[rows], 0, tolerance, equal_nan=True
         ):
             raise RungDownError("it does not give the scores that ONNX Runtime does")
-    return program, _best_seconds(program, matrix) / len(matrix)
+    return program, _best_seconds(run_program, matrix) / len(matrix)
 
 
-def _edge_case_rows(program: TreeProgram, examples: NDArray[Any]) -> NDArray[Any]:
+def _edge_case_rows(program: Program, examples: NDArray[Any]) -> NDArray[Any]:
     """Return test rows, made by resampling each column of the examples.
 
     A column that the trees read directly instead gets values at or next to its thresholds, or NaN.

@@ -1,4 +1,4 @@
-"""Translating an ONNX graph to a `TreeProgram`: trees, and the operators exported with them."""
+"""Translating an ONNX graph to a `Program`: trees, dense layers and the operators around them."""
 
 from collections.abc import Callable
 from functools import partial, reduce
@@ -9,8 +9,10 @@ import onnx
 from numpy.typing import NDArray
 
 from shared_core.models.compiled import arithmetic_kernels as ops
-from shared_core.models.compiled.ensemble import OPERATORS, read_ensemble
-from shared_core.models.compiled.program import ProgramBuilder, TreeProgram
+from shared_core.models.compiled import layers
+from shared_core.models.compiled.layers import Layers
+from shared_core.models.compiled.program import Program, ProgramBuilder
+from shared_core.models.compiled.trees.ensemble import OPERATORS, read_ensemble
 from shared_core.models.onnx_graph import OnnxGraph
 from shared_core.stages.ladder.base import RungDownError
 
@@ -25,8 +27,10 @@ _ON_WORDS = {ops.ADD: ops.ADD_WORDS, ops.MULTIPLY: ops.MULTIPLY_WORDS}
 INTEGER, WORD = np.dtype(np.int64), np.dtype(np.uint64)
 """A graph's integers are held as floats until they are added or multiplied, and then as bits."""
 
-MAX_MATMUL_WEIGHTS = 50_000
-"""Above this many weights, ONNX Runtime gains more on the product than compiled trees save."""
+MAX_WEIGHT_BYTES = 1 << 20
+"""Larger networks do not fit in a core's cache, and ONNX Runtime is as fast on them."""
+MAX_HIDDEN_FUNCTIONS = 16
+"""Without trees, at most this many calls such as `exp`, besides two for each output."""
 
 
 class RegisterTensor(NamedTuple):
@@ -40,14 +44,14 @@ Value = RegisterTensor | NDArray[Any]
 """A tensor that is computed at run time, or a constant."""
 
 
-def translate(graph: OnnxGraph, width: int) -> TreeProgram:
+def translate(graph: OnnxGraph, width: int) -> Program:
     """Translate a graph with one input of `width` columns, or raise `RungDownError`.
 
     The graph is assumed to be valid, because ONNX Runtime has already loaded it.
     """
     graph_input, proto = graph.inputs[0], onnx.load_from_string(graph.serialized).graph
-    translator = _Translator(width)
-    values: dict[str, Value] = {
+    translator = _Translator(width, has_trees := graph.has("TreeEnsemble"))
+    values: dict[str, Value | Layers] = {
         graph_input.name: RegisterTensor(np.arange(width)[None], graph_input.dtype)
     }
     values |= {
@@ -57,20 +61,53 @@ def translate(graph: OnnxGraph, width: int) -> TreeProgram:
     try:
         for node in proto.node:
             values[node.output[-1]] = translator.node(node, [values[name] for name in node.input])
-        outputs = translator.tensor(values[graph.output]).registers.ravel()
+        outputs = translator.tensor(translator.computed(values[graph.output])).registers.ravel()
     except (KeyError, IndexError, ValueError, TypeError, AttributeError) as error:
         raise RungDownError(f"the graph has an unsupported structure ({error!r})") from None
-    return TreeProgram(translator.builder, graph_input.dtype, outputs)
+    builder = translator.builder
+    if not has_trees and builder.slow_functions > MAX_HIDDEN_FUNCTIONS + 2 * len(outputs):
+        raise RungDownError("ONNX Runtime is faster on so many functions such as tanh or sigmoid")
+    return Program(builder, graph_input.dtype == FLOAT32, outputs)
 
 
 class _Translator:
-    def __init__(self, width: int) -> None:
-        self.builder = ProgramBuilder(width)
+    def __init__(self, width: int, has_trees: bool) -> None:
+        self.builder, self._has_trees = ProgramBuilder(width), has_trees
+        self._networks: dict[Layers, RegisterTensor] = {}
 
-    def node(self, node: onnx.NodeProto, inputs: list[Any]) -> Value:
+    def node(self, node: onnx.NodeProto, inputs: list[Any]) -> Value | Layers:
         if node.op_type in OPERATORS:
-            return self._trees(node, inputs[0])
+            return self._trees(node, self.computed(inputs[0]))
         attributes = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
+        if extended := layers.extend(node.op_type, attributes, *inputs):
+            return extended
+        inputs = list(map(self.computed, inputs))
+        if node.op_type not in layers.PRODUCTS:
+            return self._operator(node, attributes, inputs)
+        (registers,), dtype = inputs[0]
+        # Rounding in FP32 depends on the order of the sum, and could move a value across a split.
+        if self._has_trees and dtype != FLOAT64:
+            raise RungDownError(f"the graph has the unsupported operator {node.op_type}")
+        product = layers.start(node.op_type, attributes, registers, dtype, *inputs[1:])
+        if "post_transform" not in attributes:
+            return product
+        return self._transform(self.computed(product), attributes["post_transform"].decode())
+
+    def computed(self, value: Any) -> Any:
+        """Return a value as it is or, if it is `Layers`, add them and return their output."""
+        if not isinstance(value, Layers):
+            return value
+        if value not in self._networks:
+            weight_bytes = sum(layer.weights.nbytes for layer in value.layers)
+            if self.builder.weight_bytes + weight_bytes > MAX_WEIGHT_BYTES:
+                raise RungDownError("ONNX Runtime is as fast on such large matrix products")
+            registers = self.builder.network(value.layers, value.inputs)
+            self._networks[value] = RegisterTensor(registers[None], value.dtype)
+        return self._networks[value]
+
+    def _operator(
+        self, node: onnx.NodeProto, attributes: dict[str, Any], inputs: list[Any]
+    ) -> Value:
         first, axis = inputs[0] if inputs else None, attributes.get("axis", 0)
         if node.op_type not in ("Add", "Mul", "Concat", "LabelEncoder") and any(
             isinstance(value, RegisterTensor) and value.dtype == WORD for value in inputs
@@ -108,8 +145,8 @@ class _Translator:
                 return self._cast(self._binary(ops.MULTIPLY, centred, scale), FLOAT32)
             case op if op in _UNARY:
                 return self._elementwise(_UNARY[op], inputs[0].dtype, inputs[0])
-            case "MatMul" if isinstance(first, RegisterTensor) and first.dtype == FLOAT64:
-                return self._product(first, inputs[1])
+            case "Relu":
+                return self._binary(ops.MAXIMUM, inputs[0], np.array(0))
             case "ReduceMax" if attributes.get("axes") == [1] and attributes.get("keepdims", 1):
                 maximum = self._reduce(ops.MAXIMUM, inputs[0])
                 return RegisterTensor(maximum.registers.reshape(1, 1), inputs[0].dtype)
@@ -119,8 +156,9 @@ class _Translator:
                 return self._sigmoid(inputs[0])
             case "Softmax" if attributes.get("axis", -1) in (1, -1):
                 return self._softmax(inputs[0])
-            case "Normalizer" if attributes["norm"] == b"L1":  # its inputs are never negative
-                return self._normalise(inputs[0])
+            case "Normalizer" if attributes["norm"] == b"L1":
+                total = self._reduce(ops.ADD, self._elementwise(ops.ABS, FLOAT64, inputs[0]))
+                return self._elementwise(ops.DIVIDE, FLOAT32, inputs[0], total)
         raise RungDownError(f"the graph has the unsupported operator {node.op_type}")
 
     def tensor(self, value: Value) -> RegisterTensor:
@@ -163,14 +201,6 @@ class _Translator:
         looked_up = [self.builder.look_up(indices.registers.ravel().tolist(), c) for c in columns]
         shape = indices.registers.shape + table.shape[1:]
         return RegisterTensor(np.transpose(looked_up).reshape(shape), table.dtype)
-
-    def _product(self, vector: RegisterTensor, weights: NDArray[Any]) -> RegisterTensor:
-        if weights.size > MAX_MATMUL_WEIGHTS:
-            raise RungDownError(
-                "the graph has a large matrix product, which ONNX Runtime runs faster"
-            )
-        (registers,) = vector.registers.tolist()
-        return RegisterTensor(np.array([self.builder.dot(registers, weights)]), FLOAT64)
 
     def _encode_labels(self, labels: RegisterTensor, attributes: dict[str, Any]) -> RegisterTensor:
         words = self._words(labels).registers
@@ -218,11 +248,12 @@ class _Translator:
                 ops.SUBTRACT, FLOAT64, np.array(int(is_probability)), sums
             )
             sums = RegisterTensor(np.hstack([first_class.registers, sums.registers]), FLOAT32)
-        if ensemble.transform not in ("NONE", "LOGISTIC", "SOFTMAX"):
-            raise RungDownError(
-                f"the trees have the unsupported post_transform {ensemble.transform}"
-            )
-        link = {"LOGISTIC": self._sigmoid, "SOFTMAX": self._softmax}.get(ensemble.transform)
+        return self._transform(sums, ensemble.transform)
+
+    def _transform(self, sums: RegisterTensor, name: str) -> RegisterTensor:
+        if name not in ("NONE", "LOGISTIC", "SOFTMAX"):
+            raise RungDownError(f"the graph has the unsupported post_transform {name}")
+        link = {"LOGISTIC": self._sigmoid, "SOFTMAX": self._softmax}.get(name)
         return link(sums) if link else sums
 
 

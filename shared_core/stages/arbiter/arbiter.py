@@ -8,8 +8,10 @@ from numpy.typing import NDArray
 
 from shared_core.bundle.manifest import Manifest, ModelSection
 from shared_core.native.arrays import Scores
+from shared_core.native.calls import Call, Scratch
 from shared_core.stages.arbiter import kernels
 from shared_core.stages.batch import NO_ACTION, Batch, Outcomes
+from shared_core.stages.columns import BatchViews
 from shared_core.stages.rules.policy import Policy
 
 
@@ -70,6 +72,13 @@ class Arbiter:
     def decide(self, batch: Batch) -> None:
         """Choose the action of every row of the batch, and count the rows that have none."""
         batch.failures = self.choose_actions(batch, batch.scores, batch.outcome)
+
+    def calls(self, scratch: Scratch, batch: BatchViews) -> list[Call]:
+        """Describe `decide`."""
+        select = Call(self._select, batch.scores, batch.allowed, batch.outcome, batch.signals)
+        finish = Call(self._apply_gates_and_fallbacks, batch.gates, batch.allowed, batch.outcome)
+        batch.failures = finish
+        return [select, *self._gates.calls(scratch, batch, batch.gates), finish]
 
     def choose_actions(self, batch: Batch, scores: Scores, outcome: Outcomes) -> int:
         """Write the actions for `scores` to `outcome`. Return the number of failed rows."""

@@ -2,8 +2,10 @@
 
 import itertools
 import secrets
-from collections.abc import Sequence
+import struct
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +28,10 @@ _SOURCE_NAMES: dict[int, Source] = {
     states.FALLBACK: "fallback",
 }
 SOURCES = [_SOURCE_NAMES.get(state) for state in range(states.REFUSED + 1)]
+
+_OUTCOME_CODES = struct.Struct("=bb??i")
+"""The fields of an `OUTCOME` before its confidence."""
+MIN_ROWS_AT_ONCE = 8
 
 Answer = tuple[str | None, tuple[str, ...] | None]
 """An action, and the labels if the model is a multi-label model."""
@@ -55,16 +61,36 @@ def _matched_rules(bits: bytes, rules: Sequence[Rule]) -> list[Rule]:
     return matched
 
 
-def _reasons(
-    policy: Policy, rule_bits: bytes, gate_bits: bytes, action: str | None
-) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Return the names of the rules that matched, and the flags that rules and gates added."""
-    rules = _matched_rules(rule_bits, policy.rules)
-    flags = [
-        flag for rule in rules + _matched_rules(gate_bits, policy.gates) for flag in rule.flags
-    ]
+def _explain_codes(policy: Policy, actions: Sequence[str | None], codes: bytes) -> tuple[Any, ...]:
+    """Decode a row's match bits and outcome, which few rows differ in, so the result is cached.
+
+    Returns the action, whether there are scores, and the fields from `source` to `flags`.
+    """
+    rule_bytes = 8 * policy.program.words
+    state, rung, gated, truncated, choice = _OUTCOME_CODES.unpack(codes[-_OUTCOME_CODES.size :])
+    action, is_scored, is_valid = actions[choice], rung != NO_RUNG, state != states.INVALID
+    rules = _matched_rules(codes[:rule_bytes], policy.rules) if is_valid else []
+    gates = _matched_rules(codes[rule_bytes:], policy.gates) if is_valid else []
+    flags = [flag for rule in rules + gates for flag in rule.flags]
     flags += [f"overruled:{rule.name}" for rule in rules if rule.force not in (None, action)]
-    return tuple(rule.name for rule in rules if rule.name), tuple(dict.fromkeys(flags))
+    return (
+        action,
+        is_scored,
+        SOURCES[state],
+        RUNG_NAMES[rung] if is_scored or action else None,
+        gated,
+        tuple(rule.name for rule in rules if rule.name),
+        (*dict.fromkeys(flags), *["truncated"] * truncated),
+    )
+
+
+def _codes(batch: Batch, rows: slice) -> list[bytes]:
+    """Return each row's rule bits, gate bits and outcome without its confidence, as bytes."""
+    outcome = batch.outcome[rows, None].view(np.uint8)[:, : _OUTCOME_CODES.size]
+    joined = np.hstack(
+        [batch.matched[rows].view(np.uint8), batch.gates[rows].view(np.uint8), outcome]
+    )
+    return joined.view(f"V{joined.shape[1]}").ravel().tolist()  # type: ignore[no-any-return]
 
 
 class Reporter:
@@ -79,43 +105,66 @@ class Reporter:
         self._digest = digest
         self._rules = policy.rules
         self._span_names = [span.name for span in policy.spans]
-        self._reasons = lru_cache(4096)(partial(_reasons, policy))
+        self._action_array = np.array(self.actions, object)
+        self._explain_codes = lru_cache(4096)(partial(_explain_codes, policy, self.actions))
 
     def decision(self, batch: Batch, row: int, batch_id: str, row_number: int) -> Decision:
         """Build a row's `Decision`. An error names the row as `row_number`, the caller's number."""
-        state, rung, gated, truncated, choice, confidence = batch.outcome.item(row)
-        action = self.actions[choice]
-        matched, gates = batch.matched, batch.gates
-        if len(matched) == 1:  # a batch of one needs no slicing, which is slow
-            [outputs] = batch.scores.tolist()
+        if batch.rows == 1 and not batch.is_copy:  # making the columns' arrays would be slow
+            codes, confidence, *outputs = batch.shape.read_only_row(batch.memory)
         else:
-            matched, gates, outputs = matched[row], gates[row], batch.scores[row].tolist()
-        rules, flags = (
-            self._reasons(matched.tobytes(), gates.tobytes(), action)
-            if state != states.INVALID
-            else ((), ())
+            outcome, outputs = batch.outcome[row], batch.scores[row].tolist()
+            bits = batch.matched[row].tobytes() + batch.gates[row].tobytes()
+            codes, confidence = bits + outcome.tobytes()[: _OUTCOME_CODES.size], outcome.item()[-1]
+        return self._decision(batch, batch_id, row, row_number, codes, confidence, outputs)
+
+    def decisions(
+        self, batch: Batch, batch_id: str, rows: slice, row_numbers: Iterable[int]
+    ) -> Iterator[Decision]:
+        """Do the same as `decision` for a slice of rows, which is faster for each."""
+        return map(
+            partial(self._decision, batch, batch_id),
+            range(rows.start, rows.stop),
+            row_numbers,
+            _codes(batch, rows),
+            batch.outcome["confidence"][rows].tolist(),
+            batch.scores[rows].tolist(),
         )
-        scored = rung != NO_RUNG
-        scores = dict(zip(self._classes, outputs)) if scored else None  # noqa: B905
-        are_probabilities = scored and self._kind != "scores"
-        failed = state >= states.INVALID
+
+    def action_names(self, batch: Batch, rows: slice) -> list[str | None]:
+        """Return the action of each of some rows."""
+        if batch.rows == rows.stop - rows.start == 1 and not batch.is_copy:
+            return [self._explain_codes(batch.shape.read_only_row(batch.memory)[0])[0]]
+        return self._action_array.take(batch.outcome["action"][rows]).tolist()  # type: ignore[no-any-return]
+
+    def _decision(
+        self,
+        batch: Batch,
+        batch_id: str,
+        row: int,
+        row_number: int,
+        codes: bytes,
+        confidence: float,
+        outputs: list[float],
+    ) -> Decision:
+        action, is_scored, source, rung, gated, rules, flags = self._explain_codes(codes)
+        scores = dict(zip(self._classes, outputs)) if is_scored else None  # noqa: B905
+        are_probabilities = is_scored and self._kind != "scores"
         return Decision(
             f"{batch_id}-{row}",
             action,
-            self._labels(batch, row, scores, action)
-            if self._kind == "labels" and not failed
-            else None,
+            self._labels(batch, row, scores, action) if self._kind == "labels" and source else None,
             None if are_probabilities else scores,
             confidence if are_probabilities else None,
             scores if are_probabilities else None,
-            SOURCES[state],
-            RUNG_NAMES[rung] if scored or action else None,
+            source,
+            rung,
             gated,
             rules,
-            (*flags, "truncated") if truncated else flags,
+            flags,
             self._version,
             self._digest,
-            str(at_row(self.error(batch, row), row_number)) if failed else None,
+            None if source else str(at_row(self.error(batch, row), row_number)),
         )
 
     def counts(self, batch: Batch, row: int) -> dict[str, float | None]:
@@ -181,20 +230,30 @@ class BatchDecisions(Decisions):
         reporter: Reporter,
         batch: Batch,
         batch_id: str,
-        rows: slice,
+        first_row: int,
         row_numbers: Sequence[int],
     ) -> None:
         self._reporter = reporter
         self._batch = batch
         self._id = batch_id
-        self._rows = rows
+        self._rows = slice(first_row, first_row + len(row_numbers))
         self._row_numbers = row_numbers
-        self._probabilities = batch.scores[rows]
+
+    def __len__(self) -> int:
+        return len(self._row_numbers)
+
+    def __iter__(self) -> Iterator[Decision]:
+        if len(self) < MIN_ROWS_AT_ONCE:
+            return super().__iter__()
+        return self._reporter.decisions(self._batch, self._id, self._rows, self._row_numbers)
+
+    @property
+    def probabilities(self) -> NDArray[np.float32]:
+        return self._batch.scores[self._rows]
 
     @property
     def actions(self) -> list[str | None]:
-        choices = self._batch.outcome["action"][self._rows].tolist()
-        return list(map(self._reporter.actions.__getitem__, choices))
+        return self._reporter.action_names(self._batch, self._rows)
 
     @property
     def sources(self) -> list[Source | None]:

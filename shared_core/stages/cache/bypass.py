@@ -36,13 +36,13 @@ class Bypass:
         """Seconds per row in the last period that used the cache."""
         self._rows_until_trial = 0.0
         """How many more rows use the cache before the next trial, because it won the last one."""
-        self._bypass_rows_left = 0
+        self.rows_to_bypass = 0
         """How many more rows go straight to the model, without being timed."""
         self._start_period(warm_up_rows)
 
     def fill(self, batch: Batch, rows: Rows, on_miss: Score) -> None:
-        if self._bypass_rows_left > 0:
-            self._bypass_rows_left -= len(rows)
+        if self.rows_to_bypass > 0:
+            self.rows_to_bypass -= len(rows)
             on_miss(batch, rows)
             return
         count, start = len(rows), self._clock()
@@ -66,8 +66,8 @@ class Bypass:
                 self._end_period()
 
     def stats(self) -> dict[str, Any]:
-        bypassed = self._bypassed - self._bypass_rows_left
-        return self._cache.stats() | {"bypassed": bypassed, "bypassing": self._bypass_rows_left > 0}
+        bypassed = self._bypassed - self.rows_to_bypass
+        return self._cache.stats() | {"bypassed": bypassed, "bypassing": self.rows_to_bypass > 0}
 
     def _start_period(self, rows: int, is_trial: bool = False) -> None:
         """Start timing the cache or, if `is_trial`, the model without the cache."""
@@ -101,7 +101,7 @@ class Bypass:
         # One loss may only mean that the machine was busy, so the first bypasses are short.
         self._losses_in_a_row = min(self._losses_in_a_row + 1, 8)
         rows = int(PERIOD_ROWS * min(16**self._losses_in_a_row, max((ratio - 1) / MAX_OVERHEAD, 8)))
-        self._bypass_rows_left += rows
+        self.rows_to_bypass += rows
         self._bypassed += rows
         log.debug("bypassing the cache: it takes %.2f times as long as the model alone", ratio)
 

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shared_core.native.arrays import Bits, Flags, Floats, Ints, Matrix, Rows, Scores, Words
-from shared_core.stages.batch import MODEL, OUTCOME, Batch
+from shared_core.stages.batch import MODEL, Batch
 from shared_core.stages.cache import kernels
 from shared_core.stages.cache.base import CacheSpec, Score
+from shared_core.stages.columns import OUTCOME
 from shared_core.system import forks
 
 

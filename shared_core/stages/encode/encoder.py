@@ -9,11 +9,13 @@ from numpy.typing import DTypeLike, NDArray
 
 from shared_core.bundle import features
 from shared_core.native.arrays import Rows
+from shared_core.native.calls import MAX_ROWS, Call, Scratch, View
 from shared_core.stages.batch import Batch
 from shared_core.stages.encode import kernels
 from shared_core.stages.parse.fields import Field
 
 UNLISTED_PLACEHOLDER = "\0unlisted"
+_EVERY_ROW = np.arange(MAX_ROWS)
 
 
 class Block(NamedTuple):
@@ -21,6 +23,14 @@ class Block(NamedTuple):
 
     width: int
     read: Callable[[Batch, Rows], NDArray[Any]]
+
+
+class Placement(NamedTuple):
+    """Where a native call finds an encoded tensor: at `matrix[rows, first_column:]`."""
+
+    matrix: View
+    first_column: int
+    rows: View
 
 
 class NumberEncoder:
@@ -45,6 +55,20 @@ class NumberEncoder:
         self._kernel_dtype = np.dtype(np.float32 if self._dtype == np.float32 else np.float64)
         kernel: Any = kernels.encode32 if self._dtype == np.float32 else kernels.encode64
         self._encode = partial(kernel, *tables)
+        is_copy = tables[0]["op"].tolist() == [kernels.COPY]
+        self._first_copied_slot = steps[0].slot if is_copy else None
+        self.has_blocks = bool(blocks)
+
+    def calls(self, scratch: Scratch, values: View, rows: View) -> tuple[list[Call], Placement]:
+        """Describe encoding `values[rows]` as FP64, and say where the result is.
+
+        Features that need no encoding are left where they are. Blocks cannot be described.
+        """
+        if self._first_copied_slot is not None:
+            return [], Placement(values, self._first_copied_slot, rows)
+        out = scratch.array(np.float64, *rows.shape, self.width)
+        every_row = View.of(_EVERY_ROW).first(*rows.shape)
+        return [Call(self._encode, values, rows, out)], Placement(out, 0, every_row)
 
     def __call__(self, batch: Batch, rows: Rows) -> NDArray[Any]:
         out = np.empty((len(rows), self.width), self._kernel_dtype)

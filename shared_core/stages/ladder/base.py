@@ -1,5 +1,6 @@
 """The interface through which the cache and the ladder use a model."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 
 from shared_core.api.settings import Settings
 from shared_core.native.arrays import Rows, Scores
+from shared_core.native.calls import Call, Scratch, View
 from shared_core.stages.batch import Batch
 from shared_core.stages.parse.fields import Field
 
@@ -17,6 +19,23 @@ Scorer = Callable[[Batch, Rows], Scores]
 The result must be FP32 and C-contiguous, because kernels do not check their arguments. A row's
 scores must not depend on the other rows.
 """
+
+
+class NativeScorer(ABC):
+    """A `Scorer` that is only kernels, so that it can share a native call with other stages."""
+
+    threads: int
+    """How many threads a large batch may use."""
+    seconds_per_row: float
+    """In a large batch, on one thread."""
+
+    @abstractmethod
+    def __call__(self, batch: Batch, rows: Rows) -> Scores:
+        """Score some rows of a batch."""
+
+    @abstractmethod
+    def calls(self, scratch: Scratch, values: View, rows: View, scores: View) -> list[Call]:
+        """Describe the calls that score `values[rows]`, and write `scores`."""
 
 
 class RungDownError(Exception):

@@ -66,7 +66,7 @@ class CircuitBreaker:
         self._task.start()
 
     def record_latency(
-        self, rung: Rung, batch: Batch, rows: Rows, start: float, now: float
+        self, rung: Rung, batch: Batch, rows: Rows | range, start: float, now: float
     ) -> None:
         """Record the latency of a call that has just ended.
 
@@ -82,7 +82,7 @@ class CircuitBreaker:
         if now - start > self.slow_threshold:
             rung.slow_calls += 1
             if rung.slow_calls == 1 and not rung.fault:
-                rung.slow_sample = ProbeSample(batch.copy(rows), np.arange(len(rows)))
+                rung.slow_sample = ProbeSample(batch.copy(np.asarray(rows)), np.arange(len(rows)))
                 rung.slow_seconds = now - start
 
     def poll(self) -> float | None:
@@ -176,6 +176,6 @@ class NullCircuitBreaker:
         pass
 
     def record_latency(
-        self, rung: Rung, batch: Batch, rows: Rows, start: float, now: float
+        self, rung: Rung, batch: Batch, rows: Rows | range, start: float, now: float
     ) -> None:
         pass

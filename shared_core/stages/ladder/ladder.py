@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
@@ -11,8 +11,10 @@ from shared_core.api.rungs import RUNGS
 from shared_core.api.settings import Settings
 from shared_core.bundle.manifest import Manifest
 from shared_core.native.arrays import Rows
+from shared_core.native.calls import MAX_ROWS, Call, Integer, Scratch
 from shared_core.stages.batch import PENDING, Batch
-from shared_core.stages.ladder.base import Model, RungDownError, Scorer
+from shared_core.stages.columns import BatchViews
+from shared_core.stages.ladder.base import Model, NativeScorer, RungDownError, Scorer
 from shared_core.stages.ladder.circuit_breaker import CircuitBreaker, NullCircuitBreaker
 from shared_core.stages.ladder.kernels import accept
 from shared_core.stages.ladder.rung import NOT_FINITE, Fault, ProbeSample, Rung
@@ -38,7 +40,6 @@ class Ladder:
         self_test: SelfTest,
         settings: Settings,
     ) -> None:
-        self._batch_rows = settings.batch_rows or BATCH_ROWS
         self._status_at_load: dict[str, str] = {}
         requested, rungs = settings.rungs or RUNGS, []
         loaders = model.rungs(settings)
@@ -61,6 +62,10 @@ class Ladder:
                     name,
                     reason,
                 )
+        top = rungs[0].score if rungs else None
+        self.native = top if isinstance(top, NativeScorer) else None
+        """The top rung's scorer, if it can share a native call with the other stages."""
+        self.batch_rows = settings.batch_rows or (MAX_ROWS if self.native else BATCH_ROWS)
         self.may_hang = any(model.may_hang(rung.name) for rung in rungs)
         self.ends_in_rules = "rules" in requested
         # A model that cannot run on the CPU is broken. Serving without a model is allowed only if
@@ -74,12 +79,12 @@ class Ladder:
             self._status_at_load["rules"] = "up"
         has_fallback = self.ends_in_rules and bool(manifest.fallback_actions)
         self.breaker = CircuitBreaker(manifest.name, rungs, settings, has_fallback)
-        self._observer: CircuitBreaker | NullCircuitBreaker = self.breaker
+        self.observer: CircuitBreaker | NullCircuitBreaker = self.breaker
 
     def dry_run(self) -> Self:
         """Return a ladder with the same rungs, whose calls do not affect the circuit breaker."""
         ladder = copy.copy(self)
-        ladder._observer = NullCircuitBreaker()
+        ladder.observer = NullCircuitBreaker()
         return ladder
 
     @property
@@ -103,7 +108,7 @@ class Ladder:
 
     def score(self, batch: Batch, rows: Rows) -> None:
         """Score each of `rows` on the highest rung that can answer it."""
-        max_rows = self._batch_rows
+        max_rows = self.batch_rows
         for rung in self.breaker.active:
             if 0 < (count := len(rows)) <= max_rows:
                 answered = self._score_on_rung(rung, batch, rows)
@@ -114,6 +119,15 @@ class Ladder:
             if answered == count:
                 return
             rows = rows[batch.outcome["state"][rows] == PENDING]
+
+    def calls(self, scratch: Scratch, batch: BatchViews) -> list[Call]:
+        """Describe `score` on the top rung, which is `native`. The caller handles any failure."""
+        assert self.native
+        rows, code = batch.rows_to_score, self.breaker.rungs[0].code
+        scores = scratch.array(np.float32, *rows.shape, batch.scores.shape[1])
+        answered = Call(accept, scores, rows, code, batch.scores, batch.outcome)
+        batch.unscored = cast(Integer, rows.shape[0]) - answered
+        return [*self.native.calls(scratch, batch.values, rows, scores), answered]
 
     def _score_parts(self, rung: Rung, batch: Batch, parts: list[Rows]) -> int:
         """Score each part, but stop if the rung is demoted, so that it cannot hang on each one."""
@@ -135,7 +149,7 @@ class Ladder:
                 return self._score_parts(rung, batch, np.array_split(rows, 2))
             return 0
         batch.model_seconds += (now := clock()) - start
-        self._observer.record_latency(rung, batch, rows, start, now)
+        self.observer.record_latency(rung, batch, rows, start, now)
         answered = accept(scores, rows, rung.code, batch.scores, batch.outcome)
         if answered < len(rows):
             self._is_record_at_fault(rung, NOT_FINITE)
@@ -144,7 +158,7 @@ class Ladder:
     def _is_record_at_fault(self, rung: Rung, fault: Fault) -> bool:
         """Return whether a record caused the fault. If the rung fails its probe too, demote it."""
         if rung.check_sample(rung.probe):
-            self._observer.demote(rung, fault)
+            self.observer.demote(rung, fault)
             return False
         if (now := self.breaker.clock()) - rung.warned_at >= SECONDS_BETWEEN_WARNINGS:
             rung.warned_at = now

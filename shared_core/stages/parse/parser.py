@@ -14,14 +14,23 @@ from numpy.typing import NDArray
 from shared_core.api.errors import InvalidInput, suggest
 from shared_core.api.settings import Settings
 from shared_core.native.arrays import Matrix
-from shared_core.stages.batch import Batch, Problem, Shape
+from shared_core.native.calls import Call, Integer, Memory
+from shared_core.stages.batch import Batch, Problem
+from shared_core.stages.columns import BatchViews, Shape
 from shared_core.stages.parse import documents, forms
 from shared_core.stages.parse.fields import Field
-from shared_core.stages.parse.kernels import SlotConstraints, validate_rows
+from shared_core.stages.parse.kernels import SlotConstraints, copy_input, validate_rows
 from shared_core.stages.parse.records import Cells, RecordReader
 
 Vectors = Mapping[str, NDArray[Any]]
 """By feature name, a `[rows, size]` array for each vector that is sent apart from the records."""
+
+_NATIVE_DTYPES = np.dtype(np.float32), np.dtype(np.float64)
+
+
+def _is_native(array: NDArray[Any]) -> bool:
+    """Return whether `copy_input` can read an array."""
+    return array.dtype in _NATIVE_DTYPES and array.flags.c_contiguous
 
 
 class Parser:
@@ -35,7 +44,6 @@ class Parser:
         self._field_by_slot = [field for field in fields for _ in range(field.width)]
         self.width = len(self._field_by_slot)
         self.takes_arrays = all(field.numeric for field in fields)
-        self._array_row_shape = (self.width,) if self.takes_arrays else None
         self.columns = {*self.fields, *(name.split(".")[0] for name in self.fields)}
         self._all_optional = all(
             f.feature.optional or f.feature.default is not None for f in fields
@@ -57,10 +65,14 @@ class Parser:
             np.array([field.may_be_missing for field in field_by_slot], np.bool_),
             np.array([field.type == "bool" for field in field_by_slot]),
             np.array([field.type == "vector" for field in field_by_slot]),
+            any(field.type == "bool" for field in fields),
+            any(field.type == "vector" for field in fields),
         )
         self._validate_rows = partial(validate_rows, *slots)
         per_second = np.array([field.per_second for field in field_by_slot], np.float64)
         self._per_second = per_second if (per_second != 1).any() else None
+        is_copied_as_it_is = self.takes_arrays and self._per_second is None
+        self._native_row_shape = (self.width,) if is_copied_as_it_is else None
         self._clock_checked_fields: Sequence[Field] = ()
         self._max_skew, self._clock = settings.max_skew_seconds, time.time
 
@@ -69,24 +81,57 @@ class Parser:
         self._clock_checked_fields = fields
 
     def one(self, record: Any, pooled: Batch) -> Batch:
-        """Parse one record. For common record types, this refills and returns `pooled`."""
-        if type(record) is np.ndarray and record.dtype.kind == "f":
-            if record.shape != self._array_row_shape:
-                self.check_array((1, *record.shape))
-            pooled.values[0] = record if self._per_second is None else record / self._per_second
-            return self._validate(pooled)
-        cells = self._reader.read_typed_one(record)
-        if cells is not None and not (self._all_optional and self.columns.isdisjoint(record)):
-            pooled.cells = [cells]
+        """Parse one record. For common types, this refills `pooled`, and leaves it unchecked."""
+        if type(record) is np.ndarray:
+            if record.shape == self._native_row_shape and _is_native(record):
+                pooled.cells, pooled.unchecked = (), record
+                return pooled
+        elif (cells := self._reader.read_typed_one(record)) is not None and not (
+            self._all_optional and self.columns.isdisjoint(record)
+        ):
+            pooled.cells, pooled.unchecked = [cells], pooled.values
             self._fill_values(pooled.values, pooled.cells)
-            return self._validate(pooled)
-        rows = forms.rows(forms.single(record))
-        return self.array(rows) if isinstance(rows, np.ndarray) else self.records(rows)
+            return pooled
+        return self.many(forms.single(record))
 
     def many(self, data: Any) -> Batch:
-        """Parse records, a DataFrame or a 2-D array. An invalid record is marked, not raised."""
+        """Parse records, a table or a 2-D array. An invalid record is marked, not raised."""
+        return self.check(self.unchecked(data))
+
+    def unchecked(self, data: Any) -> Batch:
+        """Do the same as `many`, but leave to `check` or a native call what a kernel can do."""
+        if (
+            type(data) is np.ndarray
+            and data.shape[1:] == self._native_row_shape
+            and _is_native(data)
+        ):
+            batch = Batch(len(data), self.shape)
+            batch.unchecked = data
+            return batch
         rows = forms.rows(data, self.columns)
         return self.array(rows) if isinstance(rows, np.ndarray) else self.records(rows)
+
+    def check(self, batch: Batch) -> Batch:
+        """Finish parsing a batch, if its input is `unchecked`."""
+        if (source := batch.unchecked) is not None:
+            if source is not batch.values:
+                batch.values[:] = source
+            batch.unchecked = None
+            self._validate(batch)
+        return batch
+
+    def calls(self, batch: BatchViews, source: Memory, itemsize: Integer) -> tuple[Call, Call]:
+        """Describe `check`. `itemsize` is that of `source`, or 0 if nothing is unchecked.
+
+        The second call's result is the number of invalid rows, whose problems are not described.
+        """
+        as_floats = (
+            batch.part_of(source, dtype, self.width).flat() for dtype in (np.float32, np.float64)
+        )
+        return (
+            Call(copy_input, itemsize, *as_floats, batch.values.flat(), when=itemsize),
+            Call(self._validate_rows, batch.values, batch.outcome, batch.faults, when=itemsize),
+        )
 
     def records(self, records: Sequence[Any], vectors: Vectors | None = None) -> Batch:
         """Parse records that are mappings, or JSON objects as bytes."""
@@ -159,7 +204,7 @@ class Parser:
             return True
         return bool(keys) and self.columns.isdisjoint(keys)
 
-    def _fill_values(self, values: Matrix, cells: list[Cells]) -> None:
+    def _fill_values(self, values: Matrix, cells: Sequence[Cells]) -> None:
         if self._converted_fields:
             for field, column in zip(self.fields.values(), zip(*cells, strict=True), strict=False):
                 values.T[field.slots] = field.numbers(column)

@@ -12,7 +12,9 @@ from shared_core.bundle.digest import digest_of
 from shared_core.bundle.folder import MANIFEST, Folder
 from shared_core.bundle.manifest import Gate, Manifest
 from shared_core.bundle.provenance import Leaves
+from shared_core.native.calls import Call, Scratch
 from shared_core.stages.batch import NO_ACTION, Batch
+from shared_core.stages.columns import BatchViews
 from shared_core.stages.parse.fields import Field
 from shared_core.stages.rules import kernels
 from shared_core.stages.rules.compiler import Compiler, by_precedence, errors_located_at
@@ -33,7 +35,6 @@ class Policy:
         self, folder: Folder, manifest: Manifest, fields: Sequence[Field], settings: Settings
     ) -> None:
         self._actions = manifest.all_actions
-        self._picks_one = manifest.model.picks_one
         text = folder.text(manifest.rules.path) if manifest.rules else ""
         rules = parse_rules(text, manifest.rules.path, settings.max_rules) if manifest.rules else []
         _check_names(rules)
@@ -73,6 +74,8 @@ class Policy:
         self._forces = np.full((self.program.size, 2), NO_ACTION, np.int64)
         for rank, index in enumerate(by_precedence(rules)):
             self._add_effects(index, rank)
+        effects = self._permits, self._forces, manifest.model.picks_one
+        self._apply_effects = partial(kernels.apply_effects, *effects)
 
     def leaves(self) -> Leaves:
         """Return the provenance entries of the lists, rules and gates, by label."""
@@ -85,16 +88,15 @@ class Policy:
         """Match the rules, mask the actions, and note which rows still need the model."""
         self.program.run(batch, batch.matched)
         rows = batch.row_buffer
-        count = kernels.apply_effects(
-            self._permits,
-            self._forces,
-            self._picks_one,
-            batch.matched,
-            batch.allowed,
-            batch.outcome,
-            rows,
-        )
+        count = self._apply_effects(batch.matched, batch.allowed, batch.outcome, rows)
         batch.rows_to_score = rows if count == len(rows) else rows[:count]
+
+    def calls(self, scratch: Scratch, batch: BatchViews) -> list[Call]:
+        """Describe `apply`."""
+        rows = batch.row_buffer
+        count = Call(self._apply_effects, batch.matched, batch.allowed, batch.outcome, rows)
+        batch.rows_to_score = rows.first(count)
+        return [*self.program.calls(scratch, batch, batch.matched), count]
 
     def _add_effects(self, index: int, rank: int) -> None:
         rule = self.rules[index]

@@ -120,6 +120,9 @@ class Probes:
             source: _Scanner(field_searches) for source, field_searches in searches.items()
         }
 
+    def __len__(self) -> int:
+        return self._count
+
     def read(self, batch: Batch) -> NDArray[np.float64]:
         """Return the results as `[rows, probes]`. The result for a missing field is undefined."""
         results = np.zeros((len(batch), self._count))

@@ -16,7 +16,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shared_core.native.arrays import Bits, Mask
-from shared_core.stages.batch import BLOCK_TERMS, Batch
+from shared_core.native.calls import Call, Scratch, View
+from shared_core.stages.batch import BLOCK_TERMS, LANES, TERM_WORDS, Batch
+from shared_core.stages.columns import BatchViews
 from shared_core.stages.rules import kernels
 from shared_core.stages.rules.graph import Condition, Operand, Term
 from shared_core.stages.rules.probes import Probe, Probes
@@ -39,7 +41,7 @@ class RuleProgram:
         """The number of bits: the requested conditions, followed by those that they depend on."""
         self.words = (self.size + 63) // 64
         self.registers = len(generator.code)
-        self._probes = Probes(generator.probes) if generator.probes else None
+        self.probes = Probes(generator.probes) if generator.probes else None
         self._match = partial(
             kernels.match,
             np.array(generator.code, np.int64).reshape(-1, 5),
@@ -50,8 +52,23 @@ class RuleProgram:
 
     def run(self, batch: Batch, matched: Bits) -> None:
         """Write a bit for each true condition to `matched`, which is `[rows, words]`."""
-        probes = self._probes.read(batch) if self._probes else NO_PROBES
-        self._match(batch.values, probes, batch.signals, batch.registers, batch.terms, matched)
+        if self.size:
+            probes = self.probes.read(batch) if self.probes else NO_PROBES
+            self._match(batch.values, probes, batch.signals, batch.registers, batch.terms, matched)
+
+    def calls(self, scratch: Scratch, batch: BatchViews, matched: View) -> list[Call]:
+        """Describe `run`."""
+        if not self.size:
+            return []
+        lanes = batch.rows.at_most(LANES)
+        registers = scratch.array(np.float64, self.registers, lanes)
+        terms = scratch.array(np.uint64, TERM_WORDS, lanes)
+        probes = (
+            batch.computed_in_python(self.probes.read, len(self.probes))
+            if self.probes
+            else NO_PROBES
+        )
+        return [Call(self._match, batch.values, probes, batch.signals, registers, terms, matched)]
 
     def holds(self, batch: Batch) -> Mask:
         """Return `[rows, bits]` bools, for a batch that was not sized for this program."""

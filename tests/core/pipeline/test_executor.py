@@ -81,5 +81,5 @@ def test_a_rollout_does_not_change_which_error_a_caller_gets(bundle, rollout):
 
 def test_stages_are_in_the_order_of_their_timers(load):
     """Otherwise the metrics would report negative durations."""
-    timers = [timer for timer, _ in load()._current().stages]
+    timers = [timer for timer, _, _ in load()._current().stages]
     assert timers == sorted(timers)

@@ -39,7 +39,7 @@ def test_probabilities_are_not_renormalised(load):
 def test_precedence(load, effects, action, source, flags):
     decision = load(onnx=constant(0.9, 0.1), rules=matching_rules(*effects)).decide(RECORD)
     assert (decision.action, decision.source, decision.flags) == (action, source, flags)
-    assert decision.rung == ("rules" if source == "rule" else "cpu")
+    assert decision.rung == ("rules" if source == "rule" else "compiled")
     assert (decision.probabilities is None) == (decision.confidence is None) == (source == "rule")
 
 
@@ -87,7 +87,7 @@ CERTAIN_MODEL = graph("""certain (float[N, 1] x) => (float[N, 2] p)
 def test_a_class_of_probability_zero_is_never_chosen(load):
     parts = {"onnx": CERTAIN_MODEL, "rules": matching_rules("forbid allow")}
     decision = load(**parts, fallback_actions=["allow", "review"]).decide(RECORD)
-    assert (decision.action, decision.source, decision.rung) == ("review", "fallback", "cpu")
+    assert (decision.action, decision.source, decision.rung) == ("review", "fallback", "compiled")
     with pytest.raises(RuleConflict, match=r"\['r0'\] leave only \['block', 'review'\]"):
         load(**parts).decide(RECORD)
 

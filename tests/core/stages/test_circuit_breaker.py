@@ -60,6 +60,7 @@ def make_rig(load, monkeypatch):
     )
     monkeypatch.setenv("LAYA_PLUGINS_BUDGET_MS", "32.8")  # the default, measured on the fake clock
     monkeypatch.setattr(reference, "thread_time", lambda: 0.0)
+    monkeypatch.setenv("LAYA_PLUGINS_RUNGS", "cuda,cpu,reference,rules")
     parts = {"cache": {"mode": "off"}, "fallback_actions": ["review"]}
     return lambda settings=None, **overrides: Rig(load(settings, **parts | overrides))
 

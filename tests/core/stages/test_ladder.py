@@ -30,7 +30,7 @@ def test_a_provider_that_loads_but_leaves_the_work_on_the_cpu(load, monkeypatch)
     monkeypatch.setitem(onnx_model.PROVIDERS, "cuda", "AzureExecutionProvider")
     runtime = load()
     assert "would leave Gemm, Softmax on the CPU" in runtime.rungs["cuda"]
-    assert runtime.decide({"amount": 1}).rung == "cpu"
+    assert runtime.decide({"amount": 1}).rung == "compiled"
 
 
 @pytest.mark.gpu
@@ -54,7 +54,7 @@ def test_a_batch_that_fails_on_one_rung_is_answered_by_the_next(load, monkeypatc
 
     rung(runtime).score = out_of_memory
     decisions = runtime.decide_many(amounts(*range(10, 74)))
-    assert {(d.source, d.rung, d.action) for d in decisions} == {("model", "cpu", "allow")}
+    assert {(d.source, d.rung, d.action) for d in decisions} == {("model", "compiled", "allow")}
     assert calls[:2] == [64, 1], "a rung that also fails its probe is not retried row by row"
     assert "rung cuda is demoted (memory)" in caplog.text
 

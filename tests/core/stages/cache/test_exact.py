@@ -89,7 +89,7 @@ def test_ids_and_times_are_not_in_the_key(load):
     assert (calls, [d.source for d in decisions], decisions[1].rung) == (
         [1],
         ["model", "exact"],
-        "cpu",
+        "compiled",
     )
 
 

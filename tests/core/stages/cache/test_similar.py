@@ -36,7 +36,7 @@ def test_a_near_record_gets_its_neighbours_scores(load_tabular):
     runtime = load_tabular(onnx=linear([[1, 0], [1, 0], [1, 0]], [0, 0]))
     first, calls = runtime.decide([1, 2, 3]), spy(runtime)
     second = runtime.decide([1.01, 2, 3])
-    assert (second.source, second.rung, calls) == ("similar", "cpu", [])
+    assert (second.source, second.rung, calls) == ("similar", "compiled", [])
     assert second.probabilities == first.probabilities
     assert sources(runtime, [3, 2, -1], [1, 2, 3]) == ["model", "exact"]
     counts = {"entries": 2, "hits": 2, "misses": 2, "similar_hits": 1}

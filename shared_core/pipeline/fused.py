@@ -1,0 +1,140 @@
+"""`FusedStages`: a pipeline's stages as one native call for each 512 rows.
+
+It calls the same kernels in the same order as the stages do one by one, and a test checks that the
+two agree. It handles only the usual case. If the cache is in use, the rung is demoted, a record is
+invalid or the model fails on one, the executor runs the stages one by one instead.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from shared_core.native.calls import (
+    MAX_ROWS,
+    Call,
+    Clock,
+    Integer,
+    Memory,
+    Scratch,
+    Step,
+    ThreadScratch,
+)
+from shared_core.native.linker import link
+from shared_core.stages.batch import INVALID, PENDING, Batch, Timer
+from shared_core.stages.cache.base import Cache, NoCache
+from shared_core.stages.cache.bypass import Bypass
+from shared_core.stages.columns import BatchViews
+from shared_core.stages.ladder.ladder import Ladder
+from shared_core.stages.parse.parser import Parser
+from shared_core.system.thread_pool import ThreadPool
+
+MIN_ROWS_WITHOUT_GIL = 8
+"""For fewer rows, getting the GIL back could take much longer than the call itself."""
+SECONDS_WORTH_A_THREAD = 150e-6
+
+
+class Stage(NamedTuple):
+    """Reads what earlier stages wrote into a batch, and writes its own columns."""
+
+    timer: Timer
+    run: Callable[[Batch], object]
+    calls: Callable[[Scratch, BatchViews], list[Call]] | None = None
+    """Describes `run` as kernel calls."""
+
+
+class FusedStages:
+    """Runs the stages of a pipeline whose top rung is native."""
+
+    def __init__(
+        self, parser: Parser, stages: Sequence[Stage], bypass: Bypass | None, ladder: Ladder
+    ) -> None:
+        assert ladder.native
+        self._bypass, self._breaker, self._observer = bypass, ladder.breaker, ladder.observer
+        self._rung, self._rows_per_call = ladder.breaker.rungs[0], min(ladder.batch_rows, MAX_ROWS)
+        self._scorer, self._threads = ladder.native, ladder.native.threads
+        self._rows_per_thread = max(SECONDS_WORTH_A_THREAD / ladder.native.seconds_per_row, 1)
+        self._pool = ThreadPool("laya-score", max(self._threads - 1, 1))
+
+        batch, scratch, source, itemsize = BatchViews(parser.shape), Scratch(), Memory(), Integer()
+        copy, validate = parser.calls(batch, source, itemsize)
+        clocks = [Clock() for _ in range(len(Timer) + 1)]
+        steps: list[Step] = [copy, validate, clocks[0]]
+        for timer in Timer:
+            for stage in (stage for stage in stages if stage.timer == timer and stage.calls):
+                steps += stage.calls(scratch, batch)  # type: ignore[misc]
+            steps.append(clocks[timer])
+        self._call = link(
+            steps,
+            [scratch, source, itemsize, *batch.parameters, *batch.python_inputs],
+            [validate + batch.unscored, batch.failures, *clocks],
+            releases_gil=batch.rows >= MIN_ROWS_WITHOUT_GIL,
+        )
+        self._scratch = ThreadScratch(scratch)
+        self._python_inputs = list(batch.python_inputs.values())
+
+    @classmethod
+    def of(
+        cls, parser: Parser, stages: Sequence[Stage], cache: Cache, ladder: Ladder
+    ) -> "FusedStages | None":
+        """Fuse the stages, or return None if they cannot run without Python between them."""
+        if not ladder.native or not isinstance(cache, NoCache | Bypass):
+            return None
+        if not all(stage.calls for stage in stages):
+            return None
+        return cls(parser, stages, cache if isinstance(cache, Bypass) else None, ladder)
+
+    def run(self, batch: Batch) -> bool:
+        """Check and decide a batch. Returns False, leaving it as it was, if this is not enough."""
+        rung, bypass, source, rows = self._rung, self._bypass, batch.unchecked, batch.rows
+        if rung.fault or rung.score is not self._scorer or batch.is_copy:
+            return False
+        if bypass and bypass.rows_to_bypass <= 0:
+            return False
+        if source is None:
+            source, itemsize = batch.memory, 0
+        elif self._python_inputs:  # these may read only valid records
+            return False
+        else:
+            itemsize = source.itemsize
+        inputs = [compute(batch) for compute in self._python_inputs] if self._python_inputs else ()
+        if rows <= self._rows_per_call and rows < 2 * self._rows_per_thread:
+            call_rows, scratch = rows, self._scratch.memory
+            results = self._call(scratch, source, itemsize, batch.memory, rows, 0, rows, *inputs)
+            call_seconds = batch.model_seconds = results[4] - results[3]
+        else:
+            call_rows, call_seconds, results = self._run_in_parts(batch, source, itemsize, inputs)
+        if results[0]:
+            if not itemsize:
+                states = batch.outcome["state"]
+                states[states != INVALID] = PENDING
+            return False
+        batch.unchecked, batch.failures, batch.timestamps = None, results[1], results[2:]
+        if bypass:
+            bypass.rows_to_bypass -= rows
+        now = self._breaker.clock()
+        self._observer.record_latency(rung, batch, range(call_rows), now - call_seconds, now)
+        return True
+
+    def _run_in_parts(
+        self, batch: Batch, source: Any, itemsize: int, inputs: Sequence[Any]
+    ) -> tuple[int, float, Sequence[Any]]:
+        """Returns the rows of one call, the model's mean time for them, and the results as one."""
+        rows, started = batch.rows, perf_counter()
+        threads = max(1, min(self._threads, int(rows / self._rows_per_thread)))
+        size = min(self._rows_per_call, -(-rows // threads))
+
+        def run_part(first_row: int) -> Any:
+            part = batch.memory, rows, first_row, min(size, rows - first_row)
+            return self._call(self._scratch.memory, source, itemsize, *part, *inputs)
+
+        parts = self._pool.share(run_part, range(0, rows, size), threads)
+        unusual, failures, *clocks = map(sum, zip(*parts, strict=True))
+        seconds = [end - start for start, end in pairwise(clocks)]
+        # Each stage gets its share of the time that has passed, in which threads overlapped.
+        ended = perf_counter()
+        scale = min(1, (ended - started) / max(sum(seconds), 1e-9))
+        shares = [scale * stage_seconds for stage_seconds in seconds]
+        batch.model_seconds = shares[Timer.CACHE - 1]
+        timestamps = accumulate(shares, initial=ended - sum(shares))
+        return size, seconds[Timer.CACHE - 1] / len(parts), (unusual, failures, *timestamps)
