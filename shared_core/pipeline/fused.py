@@ -50,10 +50,11 @@ class FusedStages:
         self, parser: Parser, stages: Sequence[Stage], bypass: Bypass | None, ladder: Ladder
     ) -> None:
         assert ladder.native
-        self._bypass, self._breaker, self._observer = bypass, ladder.breaker, ladder.observer
+        self._bypass, self._observer = bypass, ladder.observer
         self._rung, self._rows_per_call = ladder.breaker.rungs[0], min(ladder.batch_rows, MAX_ROWS)
         self._scorer, self._threads = ladder.native, ladder.native.threads
         self._rows_per_thread = max(SECONDS_WORTH_A_THREAD / ladder.native.seconds_per_row, 1)
+        self._rows_in_one_call = min(self._rows_per_call, int(2 * self._rows_per_thread))
         self._pool = ThreadPool("laya-score", max(self._threads - 1, 1))
 
         batch, scratch, source, itemsize = BatchViews(parser.shape), Scratch(), Memory(), Integer()
@@ -98,7 +99,7 @@ class FusedStages:
         else:
             itemsize = source.itemsize
         inputs = [compute(batch) for compute in self._python_inputs] if self._python_inputs else ()
-        if rows <= self._rows_per_call and rows < 2 * self._rows_per_thread:
+        if rows <= self._rows_in_one_call:
             call_rows, scratch = rows, self._scratch.memory
             results = self._call(scratch, source, itemsize, batch.memory, rows, 0, rows, *inputs)
             call_seconds = batch.model_seconds = results[4] - results[3]
@@ -112,8 +113,7 @@ class FusedStages:
         batch.unchecked, batch.failures, batch.timestamps = None, results[1], results[2:]
         if bypass:
             bypass.rows_to_bypass -= rows
-        now = self._breaker.clock()
-        self._observer.record_latency(rung, batch, range(call_rows), now - call_seconds, now)
+        self._observer.record_latency(rung, batch, call_rows, results[4] - call_seconds, results[4])
         return True
 
     def _run_in_parts(

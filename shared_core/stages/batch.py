@@ -30,7 +30,7 @@ Outcomes = Annotated[Records, OUTCOME, 1]
 
 BLOCK_TERMS: Final = 2048
 """The maximum number of rule terms that the kernel evaluates in one block."""
-TERM_WORDS: Final = BLOCK_TERMS // 64 + 1
+TERM_WORDS: Final = BLOCK_TERMS // 64
 LANES: Final = 32
 """The maximum number of rows that the rule kernel evaluates at once."""
 
@@ -105,10 +105,10 @@ class Batch:
     # From `parse`.
     values = _OnFirstUse[Matrix]()
     """Each feature in manifest order, unscaled, with NaN for missing."""
-    cells: Sequence[tuple[Any, ...]] = ()
+    cells: Sequence[tuple[Any, ...]]
     """Each record's values as they were read. Strings are taken from here."""
     problems = _OnFirstUse[dict[int, Problem]](lambda _: {})
-    unchecked: NDArray[Any] | None = None
+    unchecked: NDArray[Any] | None
     """Input that is still to be copied to `values` and validated. It may be `values` itself."""
 
     # From `windows`.
@@ -129,16 +129,16 @@ class Batch:
     """For a similar hit, the key of the entry that it came from."""
     shared_rows = _OnFirstUse[list[int]](lambda _: [])
     """The rows whose scores came from another replica, through the shared cache."""
-    model_seconds = 0.0
+    model_seconds: float
 
     # From `arbiter`.
     signals = _OnFirstUse[Matrix]()
     gates = _OnFirstUse[Bits]()
-    failures = 0
+    failures: int
     """How many rows have no answer."""
 
     # From the executor.
-    timestamps: Sequence[float] = (0.0, 0.0, 0.0, 0.0)
+    timestamps: Sequence[float]
     """When the first stage began, and then when the stages of each `Timer` ended."""
 
     # Scratch arrays for the kernels.
@@ -146,13 +146,15 @@ class Batch:
     registers = _OnFirstUse[Matrix](lambda batch: np.empty((batch.shape.registers, _lanes(batch))))
     terms = _OnFirstUse[Bits](lambda batch: np.empty((TERM_WORDS, _lanes(batch)), np.uint64))
 
-    is_copy = False
+    is_copy: bool
     """Whether this is a copy, whose columns may have been replaced by arrays outside `memory`."""
 
     def __init__(self, rows: int, shape: Shape) -> None:
         self.rows = self.capacity = rows
         self.shape: Shape = shape
         self.memory = np.empty(rows * shape.row_bytes, _BYTE)
+        self.cells, self.unchecked, self.is_copy = (), None, False
+        self.model_seconds, self.failures, self.timestamps = 0.0, 0, (0.0, 0.0, 0.0, 0.0)
 
     def __len__(self) -> int:
         return self.rows

@@ -45,7 +45,29 @@ FIND: Final = 24  # looks up register a in the hash table of c pairs at numbers[
 INSTRUCTION = np.dtype([(name, np.int64) for name in ("op", "out", "a", "b", "c")])
 Code = Annotated[Records, INSTRUCTION, 1]
 SLOW_FUNCTIONS: Final = (EXP, LOG, TANH, POWER)
-"""These are computed one value at a time."""
+
+LOG2_E: Final = math.log2(math.e)
+LN2_HIGH: Final = 0.6931471803691238
+LN2_LOW: Final = 1.9082149292705877e-10
+"""log(2) is their sum. The first has few enough bits that its multiples are exact."""
+EXP_SERIES: Final = tuple(1 / math.factorial(power) for power in range(13, -1, -1))
+
+
+@inline
+def _power_of_two(exponent: Any) -> float:
+    return np.int64((exponent + 1023) << 52).view(np.float64)
+
+
+@inline
+def _exp(x: float) -> float:
+    """Compute `math.exp` to within about an ulp, in a way that the compiler can vectorise."""
+    clamped = min(max(x, -750.0), 750.0) if x == x else 0.0
+    twos = np.rint(clamped * LOG2_E)
+    remainder, series = (clamped - twos * LN2_HIGH) - twos * LN2_LOW, 0.0
+    for coefficient in EXP_SERIES:
+        series = series * remainder + coefficient
+    half = np.int32(twos) >> 1  # in two steps, so that the result can be subnormal or infinite
+    return series * _power_of_two(half) * _power_of_two(np.int32(twos) - half) if x == x else x
 
 
 @inline
@@ -54,10 +76,12 @@ def _unary(op: int, x: Floats, out: Floats, rows: int) -> None:
         for row in range(rows):
             out[row] = np.float32(x[row])
         return
+    if op == EXP:
+        for row in range(rows):
+            out[row] = _exp(x[row])
+        return
     for row in range(rows):  # the compiler makes a loop for each `op`
-        if op == EXP:
-            out[row] = math.exp(x[row])
-        elif op == LOG:
+        if op == LOG:
             out[row] = math.log(x[row])
         elif op == SQRT:
             out[row] = math.sqrt(x[row])

@@ -11,13 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shared_core.native import vectors
-from shared_core.native.arrays import Floats, Floats32, Ints, Matrix, Matrix32, aligned
-from shared_core.native.calls import Call, Integer, Scratch, View, round_up
+from shared_core.native.arrays import Floats, Floats32, Ints, Matrix, Matrix32, Rows, aligned
+from shared_core.native.calls import Call, Scratch, View, round_up
 from shared_core.native.jit import inline, kernel
 from shared_core.native.vectors import LANES, load, multiply_add, splat
+from shared_core.stages.encode.encoder import Placement
 
 TILE_ROWS: Final = 6
-"""Rows that share each load of the weights. Their sums fill the registers of AVX2."""
+"""Rows that share each load of the weights. Their sums fill AVX2's registers for one panel, and
+hide the latency of AVX-512's for two.
+"""
 
 Panels32 = Annotated[NDArray[np.float32], np.float32, 3]
 Panels64 = Annotated[NDArray[np.float64], np.float64, 3]
@@ -32,18 +35,22 @@ class Layer(NamedTuple):
 
 
 class Network:
-    """Reads the registers `inputs`, and writes those from `first_output` on."""
+    """Reads the registers `inputs` (None for the whole input), and writes from `first_output`."""
 
-    def __init__(self, layers: Sequence[Layer], inputs: Ints, first_output: int) -> None:
+    def __init__(self, layers: Sequence[Layer], inputs: Ints | None, first_output: int) -> None:
         self._dtype, self._inputs = layers[0].weights.dtype, inputs
         self._outputs = first_output, layers[-1].weights.shape[1]
         self._layers = [(*_in_panels(layer), layer.rectifies) for layer in layers]
 
-    def calls(self, scratch: Scratch, registers: View, rows: Integer) -> list[Call]:
+    def calls(self, scratch: Scratch, source: Placement, registers: View) -> list[Call]:
         """Describe the step. `registers` is `[registers, rows]`."""
-        gather, dense, scatter = _KERNELS[self._dtype.itemsize]
-        activations = scratch.array(self._dtype, rows, len(self._inputs))
-        calls = [Call(gather, self._inputs, registers, activations)]
+        take, gather, dense, scatter = _KERNELS[self._dtype.itemsize]
+        rows, inputs = registers.shape[1], self._layers[0][0].shape[1]
+        activations = scratch.array(self._dtype, rows, inputs)
+        if self._inputs is None:
+            calls = [Call(take, *source, activations)]
+        else:
+            calls = [Call(gather, self._inputs, registers, activations)]
         for panels, bias, rectifies in self._layers:
             results = scratch.array(self._dtype, rows, len(bias))
             calls.append(Call(dense, panels, bias, rectifies, activations, results))
@@ -71,23 +78,37 @@ def _finish(total: Any, bias: Any, rectifies: bool, out: Any, row: int, column: 
 
 
 @inline
-def _several_rows(panels: Any, bias: Any, rectifies: bool, x: Any, out: Any, rows: int) -> None:
-    """Compute the first `rows` rows, a multiple of `TILE_ROWS`, one panel at a time."""
+def _add_products(values: Any, weights: Any, totals: Any) -> Any:
+    return (
+        multiply_add(values[0], weights, totals[0]),
+        multiply_add(values[1], weights, totals[1]),
+        multiply_add(values[2], weights, totals[2]),
+        multiply_add(values[3], weights, totals[3]),
+        multiply_add(values[4], weights, totals[4]),
+        multiply_add(values[5], weights, totals[5]),
+    )
+
+
+@inline
+def _tiles(
+    panels: Any, bias: Any, rectifies: bool, x: Any, out: Any, panel: int, both: bool
+) -> None:
+    """Compute a panel, or `both` it and the next, for each whole tile of rows."""
     _, inputs, lanes = panels.shape
-    for panel in range(len(panels)):
-        for row in range(0, rows, TILE_ROWS):
-            tile = x[row : row + TILE_ROWS]
-            a = b = c = d = e = f = splat(out.dtype.type(0))
-            for k in range(inputs):
-                weights = load(panels, (panel * inputs + k) * lanes)
-                a = multiply_add(splat(tile[0, k]), weights, a)
-                b = multiply_add(splat(tile[1, k]), weights, b)
-                c = multiply_add(splat(tile[2, k]), weights, c)
-                d = multiply_add(splat(tile[3, k]), weights, d)
-                e = multiply_add(splat(tile[4, k]), weights, e)
-                f = multiply_add(splat(tile[5, k]), weights, f)
-            for offset, total in enumerate((a, b, c, d, e, f)):
-                _finish(total, bias, rectifies, out, row + offset, panel * lanes)
+    for row in range(0, len(x) - TILE_ROWS + 1, TILE_ROWS):
+        zeros, tile = splat(out.dtype.type(0)), x[row:]
+        first = second = zeros, zeros, zeros, zeros, zeros, zeros
+        for k in range(inputs):
+            upper = splat(tile[0, k]), splat(tile[1, k]), splat(tile[2, k])
+            values = upper + (splat(tile[3, k]), splat(tile[4, k]), splat(tile[5, k]))  # noqa: RUF005
+            first = _add_products(values, load(panels, (panel * inputs + k) * lanes), first)
+            if both:
+                weights = load(panels, ((panel + 1) * inputs + k) * lanes)
+                second = _add_products(values, weights, second)
+        for offset in range(TILE_ROWS):
+            _finish(first[offset], bias, rectifies, out, row + offset, panel * lanes)
+            if both:
+                _finish(second[offset], bias, rectifies, out, row + offset, (panel + 1) * lanes)
 
 
 @inline
@@ -111,10 +132,22 @@ def _one_row(panels: Any, bias: Any, rectifies: bool, x: Any, out: Any, row: int
 @inline
 def _dense(panels: Any, bias: Any, rectifies: bool, x: Any, out: Any) -> None:
     """Apply a layer to `x`, `[rows, inputs or more]`. `out` is `[rows, len(bias)]`."""
-    tiled_rows = len(x) - len(x) % TILE_ROWS
-    _several_rows(panels, bias, rectifies, x, out, tiled_rows)
-    for row in range(tiled_rows, len(x)):
+    paired = len(panels) // 2 * 2 if vectors.REGISTER_BYTES == LANES else 0
+    for panel in range(0, paired, 2):
+        _tiles(panels, bias, rectifies, x, out, panel, True)
+    for panel in range(paired, len(panels)):
+        _tiles(panels, bias, rectifies, x, out, panel, False)
+    for row in range(len(x) - len(x) % TILE_ROWS, len(x)):
         _one_row(panels, bias, rectifies, x, out, row)
+
+
+@inline
+def _take(matrix: Matrix, first_column: int, rows: Rows, x: Any) -> None:
+    """Copy `matrix[rows, first_column:]` into `x`."""
+    for row in range(len(x)):
+        source = matrix[rows[row], first_column:]
+        for column in range(x.shape[1]):
+            x[row, column] = source[column]
 
 
 @inline
@@ -134,6 +167,16 @@ def _scatter(first_output: int, outputs: int, x: Any, registers: Matrix) -> None
         target = registers[first_output + column]
         for row in range(len(x)):
             target[row] = x[row, column]
+
+
+@kernel
+def take32(matrix: Matrix, first_column: int, rows: Rows, x: Matrix32) -> None:
+    _take(matrix, first_column, rows, x)
+
+
+@kernel
+def take64(matrix: Matrix, first_column: int, rows: Rows, x: Matrix) -> None:
+    _take(matrix, first_column, rows, x)
 
 
 @kernel
@@ -166,7 +209,7 @@ def scatter64(first_output: int, outputs: int, x: Matrix, registers: Matrix) -> 
     _scatter(first_output, outputs, x, registers)
 
 
-_KERNELS: dict[int, tuple[Any, Any, Any]] = {
-    4: (gather32, dense32, scatter32),
-    8: (gather64, dense64, scatter64),
+_KERNELS: dict[int, tuple[Any, ...]] = {
+    4: (take32, gather32, dense32, scatter32),
+    8: (take64, gather64, dense64, scatter64),
 }

@@ -1,6 +1,6 @@
 """Building programs, which are lists of steps over registers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,8 @@ from shared_core.models.compiled.register_kernels import load_inputs, store_outp
 from shared_core.models.compiled.trees.ensemble import Ensemble
 from shared_core.models.compiled.trees.forest import Forest
 from shared_core.native.arrays import Floats, Ints, Records
-from shared_core.native.calls import Call, Integer, Scratch, View
+from shared_core.native.calls import Call, Scratch, View
+from shared_core.stages.encode.encoder import Placement
 
 
 class Arithmetic(NamedTuple):
@@ -20,7 +21,7 @@ class Arithmetic(NamedTuple):
     code: Records
     numbers: Floats
 
-    def calls(self, scratch: Scratch, registers: View, rows: Integer) -> list[Call]:
+    def calls(self, scratch: Scratch, source: Placement, registers: View) -> list[Call]:
         return [Call(kernels.calculate, *self, registers)]
 
 
@@ -33,6 +34,8 @@ class ProgramBuilder:
     def __init__(self, inputs: int) -> None:
         self.registers = self.inputs = inputs
         self.weight_bytes = self.slow_functions = 0
+        self.loads_inputs = False
+        """Whether any step reads an input from its register."""
         self.thresholds: dict[int, Floats] = {}
         """The split thresholds of each input column that the trees read directly."""
         self._steps: list[Step] = []
@@ -43,6 +46,7 @@ class ProgramBuilder:
 
     def apply(self, op: int, *operands: int) -> int:
         """Return the register that holds the result of `op` on the registers `operands`."""
+        self.will_read(operands)
         if (op, *operands) not in self._register_of:
             self._register_of[op, *operands] = self._emit(op, *operands)
         return self._register_of[op, *operands]
@@ -56,11 +60,13 @@ class ProgramBuilder:
 
     def look_up(self, indices: Sequence[int], table: Floats) -> list[int]:
         """Return, for each of the registers `indices`, one that holds that element of `table`."""
+        self.will_read(indices)
         start = self._add_constants(table)
         return [self._emit(kernels.LOOK_UP, index, start, len(table)) for index in indices]
 
     def find(self, words: Sequence[int], keys: Ints, values: Floats) -> list[int]:
         """Return, for each of the registers `words`, one that holds that key's value, or NaN."""
+        self.will_read(words)
         pairs = 2 << len(keys).bit_length()
         kernels.fill_table(keys.view(np.uint64), values, table := np.full(2 * pairs, np.nan))
         start = self._add_constants(table)
@@ -71,11 +77,14 @@ class ProgramBuilder:
         first_output = self.registers
         self.registers += layers[-1].weights.shape[1]
         self.weight_bytes += sum(layer.weights.nbytes for layer in layers)
-        self._add_step(Network(layers, inputs, first_output))
+        takes_whole_input = np.array_equal(inputs, range(self.inputs))
+        self.will_read([] if takes_whole_input else inputs)
+        self._add_step(Network(layers, None if takes_whole_input else inputs, first_output))
         return np.arange(first_output, self.registers)
 
     def trees(self, ensemble: Ensemble, inputs: Ints) -> Ints:
         """Add an ensemble that reads the registers `inputs`, and return those of its sums."""
+        self.will_read(inputs)
         sums = [self._emit(kernels.CONSTANT, self._add_constants([base])) for base in ensemble.base]
         self._add_step(Forest(ensemble, inputs, sums[0]))
         splits = np.flatnonzero(~ensemble.is_leaf)
@@ -88,6 +97,10 @@ class ProgramBuilder:
             column: thresholds for column, thresholds in by_column if column < self.inputs
         }
         return np.array(sums, np.int64)
+
+    def will_read(self, registers: Iterable[int]) -> None:
+        """Note that a step reads these registers."""
+        self.loads_inputs |= any(register < self.inputs for register in registers)
 
     def steps(self) -> list[Step]:
         """Return the program so far."""
@@ -117,21 +130,16 @@ class Program:
 
     def __init__(self, builder: ProgramBuilder, is_fp32: bool, outputs: Ints) -> None:
         self.width, self.outputs, self.thresholds = builder.inputs, len(outputs), builder.thresholds
-        self.steps, self.is_fp32 = builder.steps(), is_fp32
+        builder.will_read(outputs)
+        self.steps = builder.steps()
+        self._loading = builder.inputs if builder.loads_inputs else 0, is_fp32
         self._registers, self._outputs = builder.registers, outputs
 
-    def calls(
-        self, scratch: Scratch, matrix: View, first_column: int, rows: View, out: View
-    ) -> list[Call]:
-        """Describe running the program on `matrix[rows, first_column:]`, which is FP64.
-
-        `out` is `[len(rows), outputs]` and FP32.
-        """
-        (count,) = rows.shape
-        assert isinstance(count, Integer)
-        registers = scratch.array(np.float64, self._registers, count)
+    def calls(self, scratch: Scratch, source: Placement, out: View) -> list[Call]:
+        """Describe running the program on an FP64 input. `out` is `[rows, outputs]` and FP32."""
+        registers = scratch.array(np.float64, self._registers, *source.rows.shape)
         return [
-            Call(load_inputs, first_column, self.width, self.is_fp32, matrix, rows, registers),
-            *(call for step in self.steps for call in step.calls(scratch, registers, count)),
+            Call(load_inputs, *self._loading, *source, registers),
+            *(call for step in self.steps for call in step.calls(scratch, source, registers)),
             Call(store_outputs, self._outputs, registers, out),
         ]

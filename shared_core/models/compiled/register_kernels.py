@@ -49,7 +49,7 @@ def _transpose_rows(matrix: Matrix, starts: Any, columns: int, registers: Matrix
 
 @kernel
 def load_inputs(
-    first_column: int, columns: int, is_fp32: bool, matrix: Matrix, rows: Rows, registers: Matrix
+    columns: int, is_fp32: bool, matrix: Matrix, first_column: int, rows: Rows, registers: Matrix
 ) -> None:
     """Copy `columns` columns of `matrix[rows]` into the first `registers`, `[registers, rows]`.
 

@@ -11,7 +11,7 @@ from shared_core.native.arrays import Matrix, Rows, Scores
 from shared_core.native.calls import MAX_ROWS, Call, Integer, Memory, Scratch, ThreadScratch, View
 from shared_core.native.linker import link
 from shared_core.stages.batch import Batch
-from shared_core.stages.encode.encoder import NumberEncoder
+from shared_core.stages.encode.encoder import NumberEncoder, Placement
 from shared_core.stages.ladder.base import NativeScorer, Scorer
 
 Describe = Callable[[Scratch, View, View, View], list[Call]]
@@ -45,7 +45,8 @@ def linked(describe: Describe, width: int) -> Callable[[Matrix, Rows], Scores]:
 def run_on_matrix(program: Program) -> Callable[[Matrix], Scores]:
     """Return a function from a program's whole input, as FP64, to its output."""
     score = linked(
-        lambda s, matrix, rows, out: program.calls(s, matrix, 0, rows, out), program.outputs
+        lambda s, matrix, rows, out: program.calls(s, Placement(matrix, 0, rows), out),
+        program.outputs,
     )
     return lambda matrix: score(np.ascontiguousarray(matrix, np.float64), np.arange(len(matrix)))
 
@@ -72,7 +73,7 @@ class CompiledScorer(NativeScorer):
         return self._score(batch, rows)
 
     def calls(self, scratch: Scratch, values: View, rows: View, scores: View) -> list[Call]:
-        encoding, (matrix, first_column, matrix_rows) = self._encoder.calls(scratch, values, rows)
+        encoding, source = self._encoder.calls(scratch, values, rows)
         raw, conversion = self._outputs.calls(scratch, self._program.outputs, scores)
-        program = self._program.calls(scratch, matrix, first_column, matrix_rows, raw)
+        program = self._program.calls(scratch, source, raw)
         return [*encoding, *program, *conversion]

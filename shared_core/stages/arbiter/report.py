@@ -45,7 +45,7 @@ class _BatchIds:
         forks.reset_in_child(self._restart)
 
     def _restart(self) -> None:
-        self.process, self.counter = secrets.token_hex(8), itertools.count()
+        self.remaining = map(f"{secrets.token_hex(8)}-%x".__mod__, itertools.count())
 
 
 _ids = _BatchIds()
@@ -111,7 +111,8 @@ class Reporter:
     def decision(self, batch: Batch, row: int, batch_id: str, row_number: int) -> Decision:
         """Build a row's `Decision`. An error names the row as `row_number`, the caller's number."""
         if batch.rows == 1 and not batch.is_copy:  # making the columns' arrays would be slow
-            codes, confidence, *outputs = batch.shape.read_only_row(batch.memory)
+            numbers = batch.shape.read_only_row(batch.memory)
+            codes, confidence, outputs = numbers[0], numbers[1], numbers[2:]
         else:
             outcome, outputs = batch.outcome[row], batch.scores[row].tolist()
             bits = batch.matched[row].tobytes() + batch.gates[row].tobytes()
@@ -131,11 +132,12 @@ class Reporter:
             batch.scores[rows].tolist(),
         )
 
-    def action_names(self, batch: Batch, rows: slice) -> list[str | None]:
-        """Return the action of each of some rows."""
-        if batch.rows == rows.stop - rows.start == 1 and not batch.is_copy:
+    def action_names(self, batch: Batch, first_row: int, count: int) -> list[str | None]:
+        """Return the actions of `count` adjacent rows."""
+        if batch.rows == count == 1 and not batch.is_copy:
             return [self._explain_codes(batch.shape.read_only_row(batch.memory)[0])[0]]
-        return self._action_array.take(batch.outcome["action"][rows]).tolist()  # type: ignore[no-any-return]
+        choices = batch.outcome["action"][first_row : first_row + count]
+        return self._action_array.take(choices).tolist()  # type: ignore[no-any-return]
 
     def _decision(
         self,
@@ -145,7 +147,7 @@ class Reporter:
         row_number: int,
         codes: bytes,
         confidence: float,
-        outputs: list[float],
+        outputs: Sequence[float],
     ) -> Decision:
         action, is_scored, source, rung, gated, rules, flags = self._explain_codes(codes)
         scores = dict(zip(self._classes, outputs)) if is_scored else None  # noqa: B905
@@ -219,7 +221,7 @@ class Reporter:
 
 def next_batch_id() -> str:
     """Return a new batch id, which is unique across processes."""
-    return f"{_ids.process}-{next(_ids.counter):x}"
+    return next(_ids.remaining)
 
 
 class BatchDecisions(Decisions):
@@ -236,8 +238,12 @@ class BatchDecisions(Decisions):
         self._reporter = reporter
         self._batch = batch
         self._id = batch_id
-        self._rows = slice(first_row, first_row + len(row_numbers))
+        self._first_row = first_row
         self._row_numbers = row_numbers
+
+    @property
+    def _rows(self) -> slice:
+        return slice(self._first_row, self._first_row + len(self._row_numbers))
 
     def __len__(self) -> int:
         return len(self._row_numbers)
@@ -253,7 +259,7 @@ class BatchDecisions(Decisions):
 
     @property
     def actions(self) -> list[str | None]:
-        return self._reporter.action_names(self._batch, self._rows)
+        return self._reporter.action_names(self._batch, self._first_row, len(self._row_numbers))
 
     @property
     def sources(self) -> list[Source | None]:
@@ -263,7 +269,7 @@ class BatchDecisions(Decisions):
         return self._batch.outcome["confidence"][self._rows]
 
     def _decision(self, row: int) -> Decision:
-        batch_row = self._rows.start + row
+        batch_row = self._first_row + row
         return self._reporter.decision(self._batch, batch_row, self._id, self._row_numbers[row])
 
     def _errors(self) -> dict[int, LayaError]:
@@ -280,5 +286,5 @@ class BatchDecisions(Decisions):
 
     def _error(self, row: int) -> LayaError:
         return at_row(
-            self._reporter.error(self._batch, self._rows.start + row), self._row_numbers[row]
+            self._reporter.error(self._batch, self._first_row + row), self._row_numbers[row]
         )

@@ -43,7 +43,7 @@ class CircuitBreaker:
         """`rungs` holds every loaded rung, and `active` holds those to try now, in order."""
         self.moves: Counter[tuple[str, str]] = Counter()
         """Demotions and recoveries, counted by rung and reason (a fault kind or "recovered")."""
-        self.clock: Callable[[], float] = time.monotonic
+        self.clock: Callable[[], float] = time.perf_counter
         self.slow_threshold = SLOW_SHARE_OF_BUDGET * settings.budget_ms / 1000
         self._name = name
         self._has_fallback = has_fallback
@@ -66,9 +66,9 @@ class CircuitBreaker:
         self._task.start()
 
     def record_latency(
-        self, rung: Rung, batch: Batch, rows: Rows | range, start: float, now: float
+        self, rung: Rung, batch: Batch, rows: Rows | int, start: float, now: float
     ) -> None:
-        """Record the latency of a call that has just ended.
+        """Record the latency of a call that has just ended. A number stands for the first `rows`.
 
         This takes no lock, because a lost count has little effect.
         """
@@ -82,7 +82,8 @@ class CircuitBreaker:
         if now - start > self.slow_threshold:
             rung.slow_calls += 1
             if rung.slow_calls == 1 and not rung.fault:
-                rung.slow_sample = ProbeSample(batch.copy(np.asarray(rows)), np.arange(len(rows)))
+                sample = batch.copy(np.arange(rows) if isinstance(rows, int) else rows)
+                rung.slow_sample = ProbeSample(sample, np.arange(len(sample)))
                 rung.slow_seconds = now - start
 
     def poll(self) -> float | None:
@@ -176,6 +177,6 @@ class NullCircuitBreaker:
         pass
 
     def record_latency(
-        self, rung: Rung, batch: Batch, rows: Rows | range, start: float, now: float
+        self, rung: Rung, batch: Batch, rows: Rows | int, start: float, now: float
     ) -> None:
         pass

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shared_core.api.errors import InvalidInput, show
+from shared_core.stages.parse.tables import Table, open_table
 
 RecordsOrArray = list[Any] | NDArray[Any]
 
@@ -23,7 +24,7 @@ def single(record: Any) -> RecordsOrArray:
 def rows(
     data: Any, columns: Container[str] | None = None, candidate_columns: Container[str] = ()
 ) -> RecordsOrArray:
-    """Reduce records, a DataFrame or an array to a list of records or a 2-D array.
+    """Reduce records, a table or an array to a list of records or a 2-D array.
 
     Args:
         data: What the caller passed.
@@ -39,8 +40,8 @@ def rows(
         return np.ma.filled(data.astype(np.float64), np.nan)
     if isinstance(data, np.ndarray):
         return data if data.dtype.kind in "fiub" else _to_float_array(data)
-    if hasattr(data, "columns") and hasattr(data, "to_numpy"):
-        return _frame_to_records(data, columns, candidate_columns)
+    if isinstance(data := open_table(data), Table):
+        return _table_to_records(data, columns, candidate_columns)
     if isinstance(data, Mapping | str | bytes) or not hasattr(data, "__iter__"):
         raise InvalidInput(f"got {show(data)}; expected records, a DataFrame or a 2-D array")
     items = data if isinstance(data, list) else list(data)
@@ -57,17 +58,16 @@ def _to_float_array(items: Any) -> NDArray[np.float64]:
         raise InvalidInput(f"expected mappings, or an array of numbers: {error}") from None
 
 
-def _frame_to_records(
-    frame: Any, columns: Container[str] | None, candidate_columns: Container[str]
+def _table_to_records(
+    table: Table, columns: Container[str] | None, candidate_columns: Container[str]
 ) -> list[dict[str, Any]]:
-    labels = [label for label in frame.columns if columns is None or str(label) in columns]
-    if len(set(labels)) < len(labels):
-        duplicate = next(label for label in labels if labels.count(label) > 1)
+    counts = Counter(table.names)
+    names = [name for name in counts if columns is None or name in columns]
+    if duplicate := next((name for name in names if counts[name] > 1), None):
         raise InvalidInput(f"the DataFrame has two columns named {duplicate!r}; drop one")
-    if not labels:
-        return [dict.fromkeys(map(str, frame.columns[:1]))] * len(frame)
-    if candidate_columns:
-        unique = (label for label, count in Counter(frame.columns).items() if count == 1)
-        labels += [name for name in unique if str(name) in candidate_columns and name not in labels]
-    values = zip(*(frame[label].to_list() for label in labels), strict=True)
-    return list(map(dict, map(zip, repeat([str(label) for label in labels]), values)))
+    if not names:
+        return [dict.fromkeys(table.names[:1])] * table.rows
+    names += [n for n in counts if counts[n] == 1 and n in candidate_columns and n not in names]
+    positions = {name: position for position, name in enumerate(table.names)}
+    values = zip(*(table.values(positions[name]) for name in names), strict=True)
+    return list(map(dict, map(zip, repeat(names), values)))

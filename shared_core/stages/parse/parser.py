@@ -21,6 +21,8 @@ from shared_core.stages.parse import documents, forms
 from shared_core.stages.parse.fields import Field
 from shared_core.stages.parse.kernels import SlotConstraints, copy_input, validate_rows
 from shared_core.stages.parse.records import Cells, RecordReader
+from shared_core.stages.parse.table_reader import TableReader
+from shared_core.stages.parse.tables import Table, open_table
 
 Vectors = Mapping[str, NDArray[Any]]
 """By feature name, a `[rows, size]` array for each vector that is sent apart from the records."""
@@ -55,6 +57,7 @@ class Parser:
         ]
         self._max_depth = settings.max_json_depth
         self._reader = RecordReader(fields, settings.max_json_depth)
+        self._table_reader = TableReader(fields)
         self._converted_fields = [field for field in fields if not field.cell_is_number]
         self._row_struct = struct.Struct(f"{len(fields)}d")
         field_by_slot = self._field_by_slot
@@ -108,6 +111,11 @@ class Parser:
             batch = Batch(len(data), self.shape)
             batch.unchecked = data
             return batch
+        if type(data) is not list and isinstance(data := open_table(data), Table):
+            batch = Batch(data.rows, self.shape)
+            if data.rows and self._table_reader.read(data, batch):
+                batch.unchecked = batch.values
+                return batch
         rows = forms.rows(data, self.columns)
         return self.array(rows) if isinstance(rows, np.ndarray) else self.records(rows)
 

@@ -36,6 +36,7 @@ class _StructDecoder:
         attributes: dict[Field, str] = {}
         self.struct = self._define(paths, () if nest else parents - names, "", attributes)
         self.decode = msgspec.json.Decoder(self.struct).decode
+        self._convert_all = _list_converter(self.struct)
         self.cells: Callable[[Any], Cells] = msgspec.structs.astuple
         if parents:
             # attrgetter returns a tuple only for several names, so add one more and drop it.
@@ -73,7 +74,27 @@ class _StructDecoder:
     def read(self, records: Sequence[Any], as_json: bool) -> list[Cells]:
         if as_json:
             return list(map(self.cells, map(self.decode, records)))
-        return list(map(self.cells, map(msgspec.convert, records, repeat(self.struct))))
+        return list(map(self.cells, self._convert_all(records)))
+
+
+def _list_converter(item_type: Any) -> Callable[[Any], Any]:
+    """Return a function that converts a list. In a struct, msgspec analyses its type only once."""
+    holder = msgspec.defstruct("Holder", [("items", list[item_type])], array_like=True)
+    return lambda items: msgspec.convert((items,), holder).items  # type: ignore[attr-defined]
+
+
+class ColumnReader:
+    """Reads the values of one field, as `RecordReader` would read each of them in a record."""
+
+    def __init__(self, field: Field) -> None:
+        self._field, self._convert = field, _list_converter(field.decode_type | None)
+
+    def read(self, values: list[Any]) -> list[Any]:
+        """Return a cell for each value, or raise `InvalidInput`."""
+        try:
+            return self._convert(values)  # type: ignore[no-any-return]
+        except (*_DECODE_ERRORS, TypeError):
+            return [_clean(self._field, value) for value in values]
 
 
 class RecordReader:

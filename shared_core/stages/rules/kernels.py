@@ -2,14 +2,15 @@
 
 import math
 import sys
-from typing import Final
+from typing import Any, Final
 
 import numpy as np
 
 from shared_core.api.rungs import NO_RUNG
 from shared_core.native.arrays import Bits, Floats, IntMatrix, Ints, Mask, Matrix, Rows, Words
-from shared_core.native.intrinsics import pick
+from shared_core.native.intrinsics import keep_scalar, pick
 from shared_core.native.jit import ONE, has_bit, inline, kernel, lowest_bit, set_bit
+from shared_core.native.vectors import load, splat, store, where
 from shared_core.stages.batch import NO_ACTION, PENDING, RULE, Outcomes
 
 # An instruction is `[op, a, b, c, d]`. An instruction that computes a number stores it in the
@@ -29,7 +30,7 @@ BEGIN: Final = 10  # start a block of `a` terms, all true
 TEST: Final = 11  # find register a among the c edges at numbers[b]; AND that row of bitsets[d:]
 FINISH: Final = 12  # each term i that is still true matches its condition, links[a + i]
 
-LINEAR_SCAN_EDGES: Final = 12
+LINEAR_SCAN_EDGES: Final = 64
 LARGEST: Final = sys.float_info.max
 
 
@@ -45,31 +46,97 @@ def _calculate(op: int, x: float, y: float) -> float:
 
 
 @inline
-def _find_intervals(
-    numbers: Floats, first: int, count: int, values: Floats, intervals: Words
+def _test_by_scan(
+    edges: Floats, table: Words, words: int, x: Floats, lanes: int, terms: Bits
 ) -> None:
-    """Find the interval of each value among the `count` sorted edges at `numbers[first:]`.
+    """Do the same as `_test_by_search`, trying each edge on 8 lanes at once."""
+    for word in range(words):
+        for next_lane in range(0, lanes, 8):
+            lane = min(next_lane, lanes - 8)  # testing a lane twice changes nothing
+            values = load(x, lane)
+            bits = where(values == values, splat(table[words + word]), splat(table[word]))
+            for number, edge in enumerate(edges):
+                above = splat(table[np.uint64((number + 2) * words + word)])
+                bits = where(values >= splat(edge), above, bits)
+            place = word * terms.shape[1] + lane
+            store(terms, place, load(terms, place) & bits)
 
-    `values` and `intervals` have an element for each lane. The result is 0 for a missing value, and
-    otherwise 1 plus the number of edges at or below the value.
+
+@inline
+def _test_by_search(
+    edges: Floats, table: Words, words: int, x: Floats, lanes: int, terms: Bits
+) -> None:
+    """AND each lane's `terms` with the row of `table`, `[intervals * words]`, for its value in `x`.
+
+    The row is 0 for a missing value, and otherwise 1 plus the number of edges at or below it.
     """
-    if (
-        count <= LINEAR_SCAN_EDGES and len(values) >= LINEAR_SCAN_EDGES
-    ):  # try each edge on all values in parallel
-        for lane in range(len(values)):
-            intervals[lane] = values[lane] == values[lane]
-        for edge in numbers[first : first + count]:
-            for lane in range(len(values)):
-                intervals[lane] += np.uint64(edge <= values[lane])
-        return
-    for lane in range(len(values)):
-        value, base, remaining = values[lane], np.uint64(first), np.uint64(count)
+    for lane in range(lanes):
+        value, base, remaining = x[lane], np.uint64(0), np.uint64(len(edges))
         while remaining > ONE:
             half = remaining >> ONE
-            base = pick(numbers[base + half - ONE] <= value, base + half, base)
+            base = pick(edges[base + half - ONE] <= value, base + half, base)
             remaining -= half
-        edges_below = base - np.uint64(first) + np.uint64(numbers[base] <= value)
-        intervals[lane] = edges_below + np.uint64(value == value)
+        interval = base + np.uint64(edges[base] <= value) + np.uint64(value == value)
+        for word in range(words):
+            keep_scalar()
+            terms[word, lane] &= table[interval * np.uint64(words) + np.uint64(word)]
+
+
+@inline
+def _match_lanes(program: Any, inputs: Any, start: int, lanes: int, matched: Bits) -> None:
+    """Do the work of `match`, whose arguments come in two tuples, for `lanes` rows from `start`."""
+    code, numbers, bitsets, links = program
+    values, probes, signals, registers, terms = inputs
+    words = 0
+    for instruction in range(len(code)):
+        op, a, b, c, out = (
+            code[instruction, 0],
+            code[instruction, 1],
+            code[instruction, 2],
+            code[instruction, 3],
+            registers[instruction],
+        )
+        if op == TEST:
+            edges, table = numbers[np.uint64(b) : b + c], bitsets[np.uint64(code[instruction, 4]) :]
+            if lanes >= 8 and c * words <= LINEAR_SCAN_EDGES:
+                _test_by_scan(edges, table, words, registers[np.uint64(a)], lanes, terms)
+            else:
+                _test_by_search(edges, table, words, registers[np.uint64(a)], lanes, terms)
+        elif op == FEATURE:
+            for lane in range(lanes):
+                out[lane] = values[np.uint64(start + lane), np.uint64(a)]
+        elif op == BEGIN:
+            words = (a + 63) >> 6
+            for word in range(words):
+                for lane in range(lanes):
+                    terms[word, lane] = ~np.uint64(0) >> np.uint64(max(word * 64 + 64 - a, 0))
+        elif op == FINISH:
+            for word in range(words):
+                for lane in range(lanes):
+                    bits = terms[word, lane]
+                    while bits:
+                        set_bit(matched, start + lane, links[a + word * 64 + lowest_bit(bits)])
+                        bits &= bits - ONE
+        elif op == PROBE:
+            for lane in range(lanes):
+                is_missing = math.isnan(registers[b, lane]) or math.isnan(registers[c, lane])
+                out[lane] = math.nan if is_missing else probes[start + lane, a]
+        elif op == SIGNAL:
+            for lane in range(lanes):
+                out[lane] = signals[start + lane, a]
+        elif op == CONSTANT:
+            for lane in range(lanes):
+                out[lane] = numbers[a]
+        elif op == PICK:
+            for lane in range(lanes):
+                out[lane] = math.nan
+                for choice in range(b):
+                    if has_bit(matched, start + lane, links[a + choice]):
+                        out[lane] = numbers[c + choice]
+                        break
+        else:
+            for lane in range(lanes):
+                out[lane] = _calculate(op, registers[a, lane], registers[b, lane])
 
 
 @kernel
@@ -89,64 +156,18 @@ def match(
 
     `matched`, `[rows, words]`, receives a bit for each condition that holds. `numbers`, `bitsets`
     and `links` are flat pools that instructions index into. `registers`, `[instructions, lanes]`,
-    and `terms`, `[block words + 1, lanes]`, are scratch arrays. A *lane* is one of the rows that
+    and `terms`, `[block words, lanes]`, are scratch arrays. A *lane* is one of the rows that
     are processed together: each instruction runs on all lanes before the next instruction starts.
     """
-    words, intervals = 0, terms[-1]
     for row in range(len(matched)):
         for word in range(matched.shape[1]):
             matched[row, word] = 0
+    program, inputs = (code, numbers, bitsets, links), (values, probes, signals, registers, terms)
+    if len(values) == 1:  # the compiler makes a version without loops over the lanes
+        _match_lanes(program, inputs, 0, 1, matched)
+        return
     for start in range(0, len(values), max(terms.shape[1], 1)):
-        lanes = min(terms.shape[1], len(values) - start)
-        for instruction in range(len(code)):
-            op, a, b, c, out = (
-                code[instruction, 0],
-                code[instruction, 1],
-                code[instruction, 2],
-                code[instruction, 3],
-                registers[instruction],
-            )
-            if op == TEST:
-                _find_intervals(numbers, b, c, registers[a, :lanes], intervals)
-                for word in range(words):
-                    table, term_bits = bitsets[code[instruction, 4] + word :], terms[word]
-                    for lane in range(lanes):
-                        term_bits[lane] &= table[intervals[lane] * np.uint64(words)]
-            elif op == FEATURE:
-                for lane in range(lanes):
-                    out[lane] = values[np.uint64(start + lane), np.uint64(a)]
-            elif op == BEGIN:
-                words = (a + 63) >> 6
-                for word in range(words):
-                    for lane in range(lanes):
-                        terms[word, lane] = ~np.uint64(0) >> np.uint64(max(word * 64 + 64 - a, 0))
-            elif op == FINISH:
-                for word in range(words):
-                    for lane in range(lanes):
-                        bits = terms[word, lane]
-                        while bits:
-                            set_bit(matched, start + lane, links[a + word * 64 + lowest_bit(bits)])
-                            bits &= bits - ONE
-            elif op == PROBE:
-                for lane in range(lanes):
-                    is_missing = math.isnan(registers[b, lane]) or math.isnan(registers[c, lane])
-                    out[lane] = math.nan if is_missing else probes[start + lane, a]
-            elif op == SIGNAL:
-                for lane in range(lanes):
-                    out[lane] = signals[start + lane, a]
-            elif op == CONSTANT:
-                for lane in range(lanes):
-                    out[lane] = numbers[a]
-            elif op == PICK:
-                for lane in range(lanes):
-                    out[lane] = math.nan
-                    for choice in range(b):
-                        if has_bit(matched, start + lane, links[a + choice]):
-                            out[lane] = numbers[c + choice]
-                            break
-            else:
-                for lane in range(lanes):
-                    out[lane] = _calculate(op, registers[a, lane], registers[b, lane])
+        _match_lanes(program, inputs, start, min(terms.shape[1], len(values) - start), matched)
 
 
 @kernel

@@ -1,6 +1,7 @@
 """`Forest`: the program step for a tree ensemble, which chooses a kernel for each batch size."""
 
 import math
+from typing import cast
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from shared_core.native.arrays import Floats, IntMatrix, Ints, Matrix
 from shared_core.native.calls import MAX_ROWS, Call, Integer, Scratch, View, round_up
 from shared_core.native.jit import kernel
 from shared_core.native.vectors import LANES
+from shared_core.stages.encode.encoder import Placement
 
 
 class Forest:
@@ -46,8 +48,9 @@ class Forest:
         if self.bulk_rows <= MAX_ROWS:
             self._for_bulk = symmetric.Layout(trees, form) if form else bit_sliced.Layout(trees)
 
-    def calls(self, scratch: Scratch, registers: View, rows: Integer) -> list[Call]:
+    def calls(self, scratch: Scratch, source: Placement, registers: View) -> list[Call]:
         """Describe the step. `registers` is `[registers, rows]`."""
+        rows = cast(Integer, registers.shape[1])
         # The extra cache line keeps the outputs of one row from competing for a cache set.
         sums = scratch.array(np.int64, len(self._scaling[0]), MAX_ROWS + 8)
         is_few, is_bulk = rows < self.bulk_rows, rows >= self.bulk_rows
