@@ -85,7 +85,7 @@ def _probe_rungs(device: int) -> dict[str, str]:
     def compiled() -> str:
         from shared_core.toolkit import trees  # noqa: F401  (the import compiles the kernels)
 
-        return "for tree ensembles"
+        return "for trees, linear models and small MLPs"
 
     def reference() -> str:
         from onnx.reference import ReferenceEvaluator

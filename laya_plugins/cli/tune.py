@@ -60,9 +60,9 @@ def tune(
         trials.append(trial)
         if trial.batch_rows == 1:
             progress(f"trying {trial.rung} with {trial.threads} thread(s)")
-    machine, choice = profiles.Machine.here(settings), tuner.choose(trials, p99_ms)
+    machine, (choice, reason) = profiles.Machine.here(settings), tuner.choose(trials, p99_ms)
     profile = profiles.Profile(
-        profiles.FORMAT, pipeline.bundle.model_digest, machine, p99_ms, choice, trials
+        profiles.FORMAT, pipeline.bundle.model_digest, machine, p99_ms, choice, trials, reason
     )
     draft = folder / f"{machine.file}.draft"
     draft.write_bytes(msgspec.json.format(msgspec.json.encode(profile)))
@@ -71,6 +71,8 @@ def tune(
     tables.show(
         report if as_json else {key: report[key] for key in ("trials", "choice")}, as_json, 200
     )
+    if not as_json:
+        typer.echo(f"Chose {tuner.describe(choice)}. {reason}")
     progress(f"wrote {folder / machine.file}")
     if choice.p99_ms > p99_ms:
         raise UsageError(

@@ -7,7 +7,9 @@ format.
 
 import hashlib
 import hmac
+from binascii import hexlify
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Final
 
 import msgspec
@@ -16,7 +18,7 @@ FORMAT: Final = 1
 PATTERN: Final = "trace-*.jsonl*"
 
 _HASH_PREFIX, _HASH_SUFFIX = b',"hash":"', b'"}\n'
-_TAIL_BYTES = len(_HASH_PREFIX) + 64 + len(_HASH_SUFFIX)
+TAIL_BYTES = len(_HASH_PREFIX) + 64 + len(_HASH_SUFFIX)
 
 
 class Header(msgspec.Struct, tag_field="type", tag="header"):
@@ -44,20 +46,26 @@ class Seal(msgspec.Struct, tag_field="type", tag="seal"):
     """Whether the writer went on to another file."""
 
 
+@lru_cache(16)
 def hasher(key: str | None, purpose: bytes = b"chain") -> Callable[[bytes], bytes]:
     """Return a function that hashes bytes to hex digits.
 
     Without a key it is SHA-256. With a key it is an HMAC, whose own key is derived from `key` and
     `purpose`, so that hashes made for different purposes are unrelated.
     """
-    initial_hmac = (
-        hmac.new(hmac.digest(key.encode(), purpose, "sha256"), None, "sha256") if key else None
+    if not key:
+        return lambda data: hexlify(hashlib.sha256(data).digest())
+    # This is RFC 2104 with its two initial states kept. The `hmac` module takes twice as long.
+    block = hmac.digest(key.encode(), purpose, "sha256").ljust(64, b"\0")
+    new_inner, new_outer = (
+        hashlib.sha256(bytes(b ^ pad for b in block)).copy for pad in b"\x36\x5c"
     )
 
     def digest(data: bytes) -> bytes:
-        state = initial_hmac.copy() if initial_hmac else hashlib.sha256()
-        state.update(data)
-        return state.hexdigest().encode()
+        inner, outer = new_inner(), new_outer()
+        inner.update(data)
+        outer.update(inner.digest())
+        return hexlify(outer.digest())
 
     return digest
 
@@ -75,10 +83,10 @@ def chain_lines(
 
 def split(line: bytes) -> tuple[bytes, bytes]:
     """Split a complete line into its JSON object and its hash. The hash is empty if it has none."""
-    tail = line[-_TAIL_BYTES:]
+    tail = line[-TAIL_BYTES:]
     has_hash = tail.startswith(_HASH_PREFIX) and tail.endswith(_HASH_SUFFIX)
     return (
-        (line[:-_TAIL_BYTES] + b"}", tail[len(_HASH_PREFIX) : -len(_HASH_SUFFIX)])
+        (line[:-TAIL_BYTES] + b"}", tail[len(_HASH_PREFIX) : -len(_HASH_SUFFIX)])
         if has_hash
         else (line, b"")
     )

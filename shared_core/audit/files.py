@@ -73,4 +73,4 @@ class TraceFiles:
                 os.ftruncate(file, self._size)
             raise
         self._size += written
-        self._last_hash = chain.split(lines)[1]
+        self._last_hash = chain.split(lines[-chain.TAIL_BYTES :])[1]

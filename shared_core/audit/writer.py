@@ -3,11 +3,13 @@
 import logging
 import secrets
 import threading
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Sequence
-from itertools import groupby
+from itertools import accumulate, groupby, islice
+from operator import itemgetter
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -15,7 +17,6 @@ from shared_core.api.errors import BundleError, Overloaded, Unavailable
 from shared_core.api.settings import Settings
 from shared_core.audit import chain
 from shared_core.audit.files import TraceFiles
-from shared_core.stages.batch import Batch
 from shared_core.system import forks
 from shared_core.system.tasks import PeriodicTask
 
@@ -28,13 +29,9 @@ STALL_SECONDS = 1.0
 STEP_ROWS = 512
 
 
-class QueuedBatch(NamedTuple):
-    """A decided batch that waits to be written, with the function that encodes it as lines."""
-
-    encode: Callable[[Sequence["QueuedBatch"]], list[bytes]]
-    batch: Batch
-    batch_id: str
-    time: float
+QueuedBatch = tuple[Callable[[Sequence[Any]], list[bytes]], int, str, Any]
+"""A function that encodes such tuples as lines, and a decided batch's rows, id and contents."""
+_ENCODE, _ROWS = itemgetter(0), itemgetter(1)
 
 
 class TraceWriter:
@@ -64,7 +61,8 @@ class TraceWriter:
         )
         self._queue: deque[QueuedBatch] = deque()
         self._rows = self._dropped = 0
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._is_closing = self._is_failing = False
         self._is_started = False
 
@@ -78,9 +76,9 @@ class TraceWriter:
             Unavailable: The writer is closing, or writes are failing and the mode is "refuse".
             Overloaded: The queue is full, the writer has stalled, and the mode is "refuse".
         """
-        rows, settings = len(item.batch), self._settings
+        rows, settings = item[1], self._settings
         refuses = settings.trace_when_full == "refuse"
-        with self._changed:
+        with self._lock:
             while True:
                 if self._is_closing or (refuses and self._is_failing):
                     raise Unavailable("the trace cannot be written; the server's log has the cause")
@@ -142,12 +140,12 @@ class TraceWriter:
 
         Batches leave the queue only after they are written, so a failed write loses nothing.
         """
-        items, rows, dropped = list[QueuedBatch](), 0, self._dropped
-        while len(items) < len(self._queue) and rows < STEP_ROWS:
-            items.append(self._queue[len(items)])
-            rows += len(items[-1].batch)
+        with self._lock:
+            waiting, dropped = list(islice(self._queue, STEP_ROWS)), self._dropped
+        items = waiting[: bisect_left(list(accumulate(map(_ROWS, waiting))), STEP_ROWS) + 1]
+        rows = sum(map(_ROWS, items))
         lines = [msgspec.json.encode(chain.Dropped(dropped))] if dropped else []
-        for encode, group in groupby(items, lambda item: item.encode):
+        for encode, group in groupby(items, _ENCODE):
             lines += _encode_or_drop(encode, list(group))
         if lines:
             self._files.append(lines)
@@ -159,7 +157,7 @@ class TraceWriter:
                 self._is_failing = False
                 log.warning("the trace in %s is being written again", self.folder)
             self._changed.notify_all()
-        return rows >= STEP_ROWS
+        return rows >= STEP_ROWS or len(items) == STEP_ROWS
 
 
 def _encode_or_drop(
@@ -171,8 +169,8 @@ def _encode_or_drop(
     except Exception:
         if len(items) > 1:
             return [line for item in items for line in _encode_or_drop(encode, [item])]
-        log.exception("batch %s is left out of the trace", items[0].batch_id)
-        return [msgspec.json.encode(chain.Dropped(len(items[0].batch)))]
+        log.exception("batch %s is left out of the trace", items[0][2])
+        return [msgspec.json.encode(chain.Dropped(_ROWS(items[0])))]
 
 
 _writers: dict[object, TraceWriter] = {}

@@ -196,6 +196,6 @@ def _recorder(
 ) -> Recorder:
     manifest, settings, tracer = bundle.manifest, resources.settings, None
     if trace := resources.trace:
-        tracer = Tracer(trace, manifest, fields, reporter, cache_spec, bundle.model_digest)
+        tracer = Tracer(trace, manifest, fields, shape, reporter, cache_spec, bundle.model_digest)
     baseline = Baseline(bundle.statistics, manifest, fields) if bundle.statistics else None
     return Recorder(Meter(manifest, policy, shape, settings), baseline, tracer, settings)

@@ -79,8 +79,7 @@ def execute_one(pipeline: Pipeline, record: Any) -> Decision:
         pipeline.recorder.meter.count_refusal(error, perf_counter() - start)
         raise
     decision = pipeline.reporter.decision(batch, 0, batch_id, 0)
-    if not pipeline.recorder.tracer:  # the trace reads the batch later, in the background
-        parser.pool.append(pooled)
+    parser.pool.append(pooled)
     return decision
 
 

@@ -72,6 +72,8 @@ class Profile(msgspec.Struct, frozen=True):
     p99_ms: float
     choice: Trial
     trials: list[Trial]
+    reason: str = ""
+    """Why `choice` was chosen, for people to read."""
 
 
 def profiles_folder(bundle: Path, settings: Settings) -> Path:

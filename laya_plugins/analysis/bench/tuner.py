@@ -72,12 +72,42 @@ def trials(
                 break
 
 
-def choose(results: Sequence[Trial], p99_ms: float) -> Trial:
-    """Return the highest-throughput trial within `p99_ms`, or else the one with the lowest p99."""
+def choose(results: Sequence[Trial], p99_ms: float) -> tuple[Trial, str]:
+    """Return the highest-throughput trial within `p99_ms`, or else the one with the lowest p99.
+
+    Of trials that are nearly as fast, it takes the highest rung, the fewest threads and then the
+    largest batch. The second result says why, in a few sentences.
+    """
     if not (within := [trial for trial in results if trial.p99_ms <= p99_ms]):
-        return min(results, key=lambda trial: trial.p99_ms)
-    best = max(trial.records_a_second for trial in within)
-    near_best = (trial for trial in within if trial.records_a_second >= NEAR_BEST_SHARE * best)
-    return min(
-        near_best, key=lambda trial: (RUNGS.index(trial.rung), trial.threads, trial.batch_rows)
+        choice = min(results, key=lambda trial: trial.p99_ms)
+        lowest = f"this one had the lowest, {choice.p99_ms:.3g} ms"
+        return choice, f"No trial had a p99 within {p99_ms:g} ms, and {lowest}."
+    best = max(within, key=lambda trial: trial.records_a_second)
+    near_best = (t for t in within if t.records_a_second >= NEAR_BEST_SHARE * best.records_a_second)
+    choice = min(near_best, key=lambda t: (RUNGS.index(t.rung), t.threads, -t.batch_rows))
+    rate = f"{choice.records_a_second:,.0f} records a second"
+    candidates = f"the {len(within)} trials with a p99 within {p99_ms:g} ms"
+    reason = (
+        f"It had the highest throughput, {rate}, of {candidates}."
+        if choice is best
+        else f"Of {candidates}, it reached {rate}, which is within {1 - NEAR_BEST_SHARE:.0%} of "
+        f"the best, {describe(best)}. A higher rung, fewer threads or a larger batch wins such a tie."
     )
+    return choice, reason + _why_no_larger_batch(choice, results, p99_ms)
+
+
+def describe(trial: Trial) -> str:
+    """Name a trial's configuration."""
+    return f"{trial.rung} with {trial.threads} thread(s) and batches of {trial.batch_rows:,}"
+
+
+def _why_no_larger_batch(choice: Trial, results: Sequence[Trial], p99_ms: float) -> str:
+    for trial in results:
+        is_alike = (trial.rung, trial.threads) == (choice.rung, choice.threads)
+        if is_alike and trial.batch_rows > choice.batch_rows:
+            return f" Batches of {trial.batch_rows:,} " + (
+                f"had a p99 of {trial.p99_ms:.3g} ms, which is over the limit."
+                if trial.p99_ms > p99_ms
+                else f"were slower, at {trial.records_a_second:,.0f} records a second."
+            )
+    return ""

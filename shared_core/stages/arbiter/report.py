@@ -1,10 +1,10 @@
 """Converts a decided batch to `Decision` objects, each built only when it is accessed."""
 
-import itertools
 import secrets
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache, partial
+from itertools import count, repeat
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,8 @@ SOURCES = [_SOURCE_NAMES.get(state) for state in range(states.REFUSED + 1)]
 
 _OUTCOME_CODES = struct.Struct("=bb??i")
 """The fields of an `OUTCOME` before its confidence."""
-MIN_ROWS_AT_ONCE = 8
+MIN_ROWS_BY_COLUMN = 16
+"""Fewer decisions than this are built faster one by one."""
 
 Answer = tuple[str | None, tuple[str, ...] | None]
 """An action, and the labels if the model is a multi-label model."""
@@ -45,7 +46,7 @@ class _BatchIds:
         forks.reset_in_child(self._restart)
 
     def _restart(self) -> None:
-        self.remaining = map(f"{secrets.token_hex(8)}-%x".__mod__, itertools.count())
+        self.remaining = map(f"{secrets.token_hex(8)}-%x".__mod__, count())
 
 
 _ids = _BatchIds()
@@ -117,38 +118,6 @@ class Reporter:
             outcome, outputs = batch.outcome[row], batch.scores[row].tolist()
             bits = batch.matched[row].tobytes() + batch.gates[row].tobytes()
             codes, confidence = bits + outcome.tobytes()[: _OUTCOME_CODES.size], outcome.item()[-1]
-        return self._decision(batch, batch_id, row, row_number, codes, confidence, outputs)
-
-    def decisions(
-        self, batch: Batch, batch_id: str, rows: slice, row_numbers: Iterable[int]
-    ) -> Iterator[Decision]:
-        """Do the same as `decision` for a slice of rows, which is faster for each."""
-        return map(
-            partial(self._decision, batch, batch_id),
-            range(rows.start, rows.stop),
-            row_numbers,
-            _codes(batch, rows),
-            batch.outcome["confidence"][rows].tolist(),
-            batch.scores[rows].tolist(),
-        )
-
-    def action_names(self, batch: Batch, first_row: int, count: int) -> list[str | None]:
-        """Return the actions of `count` adjacent rows."""
-        if batch.rows == count == 1 and not batch.is_copy:
-            return [self._explain_codes(batch.shape.read_only_row(batch.memory)[0])[0]]
-        choices = batch.outcome["action"][first_row : first_row + count]
-        return self._action_array.take(choices).tolist()  # type: ignore[no-any-return]
-
-    def _decision(
-        self,
-        batch: Batch,
-        batch_id: str,
-        row: int,
-        row_number: int,
-        codes: bytes,
-        confidence: float,
-        outputs: Sequence[float],
-    ) -> Decision:
         action, is_scored, source, rung, gated, rules, flags = self._explain_codes(codes)
         scores = dict(zip(self._classes, outputs)) if is_scored else None  # noqa: B905
         are_probabilities = is_scored and self._kind != "scores"
@@ -168,6 +137,43 @@ class Reporter:
             self._digest,
             None if source else str(at_row(self.error(batch, row), row_number)),
         )
+
+    def columns(self, batch: Batch, rows: slice) -> list[Iterable[Any]]:
+        """Return what `decision` gives for many rows, as the fields from `action` to `digest`."""
+        explained = map(self._explain_codes, _codes(batch, rows))
+        actions, are_scored, sources, *reasons = zip(*explained, strict=True)
+        scores: list[Any] = list(
+            map(dict, map(zip, repeat(self._classes), batch.scores[rows].tolist()))
+        )
+        confidences = batch.outcome["confidence"][rows].tolist()
+        for row in np.flatnonzero(np.logical_not(are_scored)).tolist():
+            scores[row] = confidences[row] = None
+        labels: Iterable[Any] = repeat(None)
+        if self._kind == "labels":
+            by_row = zip(range(rows.start, rows.stop), scores, actions, sources, strict=True)
+            labels = [
+                source and self._labels(batch, row, outputs, action)
+                for row, outputs, action, source in by_row
+            ]
+        outputs = [repeat(None), confidences, scores]
+        if self._kind == "scores":
+            outputs = [scores, repeat(None), repeat(None)]
+        return [
+            actions,
+            labels,
+            *outputs,
+            sources,
+            *reasons,
+            repeat(self._version),
+            repeat(self._digest),
+        ]
+
+    def action_names(self, batch: Batch, first_row: int, rows: int) -> list[str | None]:
+        """Return the actions of `rows` adjacent rows."""
+        if batch.rows == rows == 1 and not batch.is_copy:
+            return [self._explain_codes(batch.shape.read_only_row(batch.memory)[0])[0]]
+        choices = batch.outcome["action"][first_row : first_row + rows]
+        return self._action_array.take(choices).tolist()  # type: ignore[no-any-return]
 
     def counts(self, batch: Batch, row: int) -> dict[str, float | None]:
         """Return each window's total for a row, or `None` where the total is missing."""
@@ -249,9 +255,11 @@ class BatchDecisions(Decisions):
         return len(self._row_numbers)
 
     def __iter__(self) -> Iterator[Decision]:
-        if len(self) < MIN_ROWS_AT_ONCE:
+        if len(self) < MIN_ROWS_BY_COLUMN or self._batch.failures:
             return super().__iter__()
-        return self._reporter.decisions(self._batch, self._id, self._rows, self._row_numbers)
+        rows = self._rows
+        ids = map(f"{self._id}-%d".__mod__, range(rows.start, rows.stop))
+        return map(Decision, ids, *self._reporter.columns(self._batch, rows), repeat(None))
 
     @property
     def probabilities(self) -> NDArray[np.float32]:

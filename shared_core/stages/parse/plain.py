@@ -8,7 +8,7 @@ import numpy as np
 
 from shared_core.stages.batch import Batch
 from shared_core.stages.parse.fields import Field
-from shared_core.stages.parse.strings import JsonListText
+from shared_core.stages.parse.strings import CategoryField, JsonListText
 
 
 def records(batch: Batch, fields: Sequence[Field]) -> list[dict[str, Any]]:
@@ -25,7 +25,9 @@ def column(batch: Batch, field: Field) -> list[Any]:
     if field.per_second != 1:
         scaled = numbers * field.per_second
         numbers = np.where(scaled.round() / field.per_second == numbers, scaled.round(), scaled)
-    if field.keeps_unlisted:  # keep spaces and case, because the model sees them
+    if isinstance(field, CategoryField) and field.default_is_listed and not (numbers < 0).any():
+        values = field.texts[np.where(is_present, numbers, 0).astype(np.intp)]
+    elif field.keeps_unlisted:  # keep spaces and case, because the model sees them
         values = np.array(list(map(str, field.values_in(batch, np.arange(len(batch))))), object)
     elif field.numeric:
         values = np.asarray(numbers == 1 if field.type == "bool" else numbers, object)
@@ -34,4 +36,4 @@ def column(batch: Batch, field: Field) -> list[Any]:
     values[~is_present] = None
     if getattr(field.feature, "structured", False):
         return [json.loads(text) if isinstance(text, JsonListText) else text for text in values]
-    return list(values.tolist())
+    return values.tolist()  # type: ignore[no-any-return]

@@ -83,6 +83,12 @@ class CategoryField(BaseCategoryField):
     def _index_values(self) -> None:
         self.decode_type = vocabulary(self.listed, self._unlisted_code)
         self._codes = {code.text: code for code in self.decode_type}
+        self.texts = np.array(list(map(str, self.listed)), object)
+
+    @property
+    def default_is_listed(self) -> bool:
+        """Whether the default, if there is one, is spelt exactly as a listed value."""
+        return self.feature.default is None or str(self.feature.default) in self._codes
 
     def clean(self, value: object) -> Any:
         name = scalars.to_name(value)

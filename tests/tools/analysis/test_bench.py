@@ -78,17 +78,33 @@ def test_synthetic_records_are_valid_and_follow_the_statistics(bundle):
     assert any(record["a.v"] is None for record in generated)
 
 
-def test_tune_chooses_the_simplest_fast_trial_within_the_limit():
-    trials = [
-        Trial("compiled", 1, 32, 1, 2, 960),
-        Trial("compiled", 2, 128, 2, 3, 1000),
-        Trial("cpu", 1, 1024, 20, 40, 2000),
-    ]
-    assert [tuner.choose(trials, limit) for limit in (0.1, 32.8, 50)] == [
-        trials[0],
-        trials[0],
-        trials[2],
-    ]
+TRIALS = [
+    Trial("compiled", 1, 1, 0.1, 0.2, 500),
+    Trial("compiled", 1, 8, 0.5, 0.6, 970),
+    Trial("compiled", 1, 32, 1, 2, 960),
+    Trial("compiled", 2, 128, 2, 3, 1000),
+    Trial("cpu", 1, 1024, 20, 40, 2000),
+]
+
+
+@pytest.mark.parametrize(
+    ("limit", "index", "reason"),
+    [
+        (0.1, 0, "No trial had a p99 within 0.1 ms, and this one had the lowest, 0.2 ms."),
+        (0.3, 0, "Batches of 8 had a p99 of 0.6 ms, which is over the limit."),
+        (32.8, 2, "within 5% of the best, compiled with 2 thread(s) and batches of 128"),
+        (50, 4, "It had the highest throughput, 2,000 records a second, of the 5 trials"),
+    ],
+)
+def test_tune_chooses_the_simplest_fast_trial_within_the_limit_and_says_why(limit, index, reason):
+    choice, explanation = tuner.choose(TRIALS, limit)
+    assert choice == TRIALS[index]
+    assert reason in explanation
+
+
+def test_tune_says_when_larger_batches_were_slower():
+    trials = [Trial("cpu", 1, 1, 1, 1, 1000), Trial("cpu", 1, 8, 9, 9, 800)]
+    assert "Batches of 8 were slower, at 800 records a second." in tuner.choose(trials, 50)[1]
 
 
 def test_a_profile_is_used_only_on_its_machine_and_for_its_model(
@@ -97,7 +113,7 @@ def test_a_profile_is_used_only_on_its_machine_and_for_its_model(
     def largest_call(**settings):
         runtime = Runtime.load(folder, **settings)
         calls = spy(runtime)
-        runtime.decide_many(np.arange(300.0)[:, None])
+        runtime.decide_many(np.arange(600.0)[:, None])
         return max(calls)
 
     monkeypatch.setattr(tuner, "BATCH_ROWS", (1, 8))
@@ -107,6 +123,7 @@ def test_a_profile_is_used_only_on_its_machine_and_for_its_model(
     )
     (file,) = folder.glob("profiles/*")
     assert json.loads(file.read_text()) == printed
+    assert "records a second" in printed["reason"]
     assert {trial["batch_rows"] for trial in printed["trials"]} == {1, 8}
     assert "CPUExecutionProvider" in printed["machine"]["providers"]
     assert (largest_call(), largest_call(batch_rows=50)) == (printed["choice"]["batch_rows"], 50)
@@ -115,10 +132,10 @@ def test_a_profile_is_used_only_on_its_machine_and_for_its_model(
     real_here = Machine.here
     with monkeypatch.context() as patch:
         patch.setattr(Machine, "here", lambda settings: replace(real_here(settings), cpu="another"))
-        assert largest_call() == 256
+        assert largest_call() == 512
     assert "none is for this machine: another" in caplog.text
     (folder / "model.onnx").write_bytes(constant(0.5, 0.5))
-    assert largest_call() == 256
+    assert largest_call() == 512
     assert "is for another model" in caplog.text
     file.write_text("{")
-    assert largest_call() == 256
+    assert largest_call() == 512

@@ -6,7 +6,7 @@ import pytest
 from shared_core.api.rungs import RUNGS
 from shared_core.stages.ladder.rung import Rung
 from tests import bundles
-from tests.bundles import AMOUNT, linear, rule_only
+from tests.bundles import AMOUNT, fragile, linear, rule_only
 from tests.tools.cli.test_commands import run
 
 
@@ -101,7 +101,7 @@ def test_rungs_that_disagree_are_an_error(bundle, monkeypatch):
         rung.score = lambda *arguments: score(*arguments) * factor
 
     monkeypatch.setattr(Rung, "__post_init__", skewed)
-    assert faults(bundle())[0].startswith("error rungs cpu and reference differ")
+    assert faults(bundle())[0].startswith("error rungs compiled and reference differ")
 
 
 def test_against_lists_each_change_with_its_cause(bundle, tmp_path):
@@ -132,7 +132,7 @@ def test_against_lists_each_change_with_its_cause(bundle, tmp_path):
 @pytest.mark.parametrize("with_bundle", [False, True])
 def test_doctor(bundle, monkeypatch, with_bundle):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
-    report = json.loads(run("doctor", *[bundle()] * with_bundle, "--json").stdout)
+    report = json.loads(run("doctor", *[bundle(onnx=fragile())] * with_bundle, "--json").stdout)
     assert list(report["rungs"]) == list(RUNGS)
     assert report["rungs"]["cpu"] == "up"
     assert report["rungs"]["compiled"].startswith("down" if with_bundle else "up")

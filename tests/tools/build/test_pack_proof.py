@@ -16,7 +16,7 @@ from laya_plugins import BundleError, LayaError, Runtime, pack
 from laya_plugins.build.pack import templates, trees
 from laya_plugins.build.pack.convert import features, scalers
 from laya_plugins.build.pack.convert import xgboost as xgboost_reader
-from shared_core.models.compiled.program import TreeProgram
+from shared_core.models.compiled.scorer import CompiledScorer
 from shared_core.stages.encode.encoder import NumberEncoder
 from tests.commands import run
 from tests.tools.build.test_pack_parity import CITIES, NUMBERS, TREES, encoded, forest, table, typed
@@ -143,8 +143,8 @@ def test_a_bundle_with_another_model_or_order_of_features_does_not_load(folder, 
 
 def test_a_rung_that_fails_the_self_test_is_down_and_the_next_answers(folder, monkeypatch, logged):
     monkeypatch.setattr("shared_core.models.compiled.rung.TOLERANCE", 1)
-    call = TreeProgram.__call__
-    monkeypatch.setattr(TreeProgram, "__call__", lambda *args: call(*args) * np.float32(0.9))
+    call = CompiledScorer.__call__
+    monkeypatch.setattr(CompiledScorer, "__call__", lambda *args: call(*args) * np.float32(0.9))
     assert Runtime.load(folder).decide(FRESH.iloc[0]).rung == "cpu"
     assert "rung compiled is down: its scores differ" in logged()[0]
 
