@@ -3,17 +3,25 @@
 import importlib
 from pathlib import Path
 
-from benchmarks import chart
 from benchmarks.measure import run
 
-MODULES = ["in_process", "text", "rules", "scaling", "memory", "platforms"]
+MODULES = [
+    "trees",
+    "wide",
+    "in_process",
+    "tables",
+    "text",
+    "encoders",
+    "rules",
+    "scaling",
+    "memory",
+    "platforms",
+]
 MODULES += ["reuse", "classifier", "lookups", "oversight", "capacity", "questions"]
 MODULES += ["training", "faults", "soak"]
 
 
 def main(data: Path, work: Path) -> None:
-    importlib.import_module("benchmarks.wide").main(data, work)
-    chart.draw()
     for module in MODULES:
         importlib.import_module(f"benchmarks.{module}").main(data, work)
 

@@ -1,38 +1,33 @@
-"""Draws the README's chart from the results of this run."""
+"""Draws the README's chart."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import matplotlib
-import numpy as np
 from matplotlib.figure import Figure
 
-from benchmarks.measure import RESULTS
-
 FILE = Path(__file__).parents[1] / "docs/speed.svg"
-BARS = {  # maps each bar's label to the title of its report
-    "XGBoost, 1,000 trees, batches of 256": "XGBoost, 1,000 trees: batches of 256, 1 thread(s)",
-    "LightGBM, 1,000 trees, batches of 256": "LightGBM, 1,000 trees: batches of 256, 1 thread(s)",
-    "XGBoost, 1,000 trees, one record": "XGBoost, 1,000 trees: one record, 1 thread(s)",
-    "Random forest, batches of 256": "A forest of 100 full trees: batches of 256, 1 thread(s)",
-    "Small MLP, batches of 256": "An MLP of 256 and 128 units: batches of 256, 1 thread(s)",
-}
+TICKS = (0.25, 0.5, 1, 2, 4, 8, 16)
 
 
-def draw() -> None:
-    rates = [RESULTS[title] for title in BARS.values()]
-    ratios = [np.divide(r.get("decide") or r["decide_many"], r["ONNX Runtime"]) for r in rates]
-    low, median, high = np.quantile(ratios, (0, 0.5, 1), axis=1)
+def draw(sizes: Sequence[int], speedups: dict[str, dict[str, list[float]]]) -> None:
+    """Draw a panel for each kind of model, with a line for each table's speedups by batch size."""
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "0"}):
-        plot = (figure := Figure((8, 2.8), layout="constrained")).subplots()
-        plot.barh(list(BARS), median, 0.6, xerr=(median - low, high - median), color="#2a6fbb")
-        for row, (ratio, end) in enumerate(zip(median, high, strict=True)):
-            plot.annotate(
-                f"{ratio:.1f}×", (max(end, 1), row), (5, 0), textcoords="offset points", va="center"
-            )
-        plot.axvline(1, color="#444", linestyle=":")
-        plot.set_xlabel("Throughput over bare ONNX Runtime's (1 thread; median and range)")
-        figure.suptitle("With validation, 50 rules and a gate switched on")
-        plot.margins(x=0.1)
-        plot.invert_yaxis()
-        plot.spines[["top", "right"]].set_visible(False)
+        figure = Figure((9, 3.4), layout="constrained")
+        panels = figure.subplots(1, len(speedups), sharey=True)
+        for panel, (model, tables) in zip(panels, speedups.items(), strict=True):
+            for table, ratios in tables.items():
+                panel.loglog(sizes, ratios, marker="o", markersize=3, label=table)
+            panel.axhline(1, color="#444", linestyle=":")
+            panel.set_title("Random forest" if model == "forest" else model, fontsize=11)
+            panel.set_xticks(sizes, map(str, sizes), fontsize=8)
+            panel.set_yticks(TICKS, [f"{tick:g}×" for tick in TICKS])
+            panel.set_xlabel("Records a call", fontsize=9)
+            panel.minorticks_off()
+            panel.spines[["top", "right"]].set_visible(False)
+        labelled_lines = panels[0].get_legend_handles_labels()
+        figure.legend(*labelled_lines, loc="outside lower center", ncols=4, frameon=False)
+        figure.suptitle(
+            "Throughput over the fastest other engine at each batch size, on one thread"
+        )
         figure.savefig(FILE, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))

@@ -52,17 +52,12 @@ def interleave(
     return {name: [result[name] for result in results[1:]] for name in rounds}
 
 
-RESULTS: dict[str, dict[str, list[float]]] = {}
-"""The rates of every report in this run, by title. The chart is drawn from them."""
-
-
 def report(title: str, rates: dict[str, list[float]]) -> dict[str, float]:
     """Print each contender's median rate, and its ratio to the first contender's rate.
 
     The ratio is shown as a median with its range over the rounds. Returns the median ratios.
     """
     print(f"\n{title}")
-    RESULTS[title] = rates
     baseline_rates, median_ratios = next(iter(rates.values())), {}
     for name, contender_rates in rates.items():
         ratios = [

@@ -64,6 +64,8 @@ def make_rules(table: pd.DataFrame, count: int, random: np.random.Generator) -> 
         column = table[name]
         if not pd.api.types.is_numeric_dtype(column):
             return name, "==", str(random.choice(sorted(column.unique())))
+        if column.nunique() <= 2:  # such as a one-hot column
+            return name, ">", float(column.mean())
         share = random.uniform(0.05, 0.35)
         op = str(random.choice(["<", ">"]))
         return name, op, float(column.quantile(share if op == "<" else 1 - share))

@@ -15,7 +15,6 @@ NOT_OURS_TO_INSTALL = {
     "compression",  # in the standard library from Python 3.14
     # Imported only to read a model that the user made with them:
     *("catboost", "lightgbm", "xgboost", "skops", "sentence_transformers", "transformers"),
-    "polars",  # imported only to read one of its tables
 }
 
 

@@ -26,6 +26,8 @@ from shared_core.toolkit.pipelines import (
 CALIBRATION_ROWS = 200
 TOLERANCE_FACTOR = 3
 """The self-test allows this multiple of the measured error: other processors round differently."""
+PER_CHANNEL_OPSET = 13
+"""The first ONNX opset that can give each channel its own scale."""
 _MATRIX_OPS = ["MatMul", "Gemm", "Conv"]
 
 
@@ -162,6 +164,8 @@ def _to_int8(model: onnx.ModelProto, inputs: list[Any], path: Path) -> None:
         def get_next(self) -> Any:
             return inputs.pop() if inputs else None
 
+    if any(not opset.domain and opset.version < PER_CHANNEL_OPSET for opset in model.opset_import):
+        model = onnx.version_converter.convert_version(model, PER_CHANNEL_OPSET)
     weights = {tensor.name for tensor in model.graph.initializer}
     for index, node in enumerate(model.graph.node):
         node.name = f"{node.op_type}_{index}"

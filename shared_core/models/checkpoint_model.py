@@ -71,6 +71,9 @@ class CheckpointModel:
             for rung, device in devices.items()
         }
 
+    def trim(self, top_rung: str) -> None:
+        pass
+
     def may_hang(self, rung: str) -> bool:
         """PyTorch cannot be interrupted on any device."""
         return True

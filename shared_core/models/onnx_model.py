@@ -53,6 +53,7 @@ class OnnxModel:
         )
         self._outputs = ModelOutputs(section, self._graph.file)
         self._examples = examples
+        self._cpu_session: onnx_session.ClosableRun | None = None
         self.width = len(section.classes)
         self.slots = slots_of(inputs)
         self.digest = digest_of(
@@ -71,9 +72,11 @@ class OnnxModel:
             # ONNX Runtime's threads add trees up in an order that depends on the batch's size.
             # Splitting the rows between threads gives a record identical scores in any batch.
             session_threads = 1 if graph.has("TreeEnsemble") else threads
-            return onnx_session.open_run(
-                graph, provider, session_threads, settings.device, settings.hang_ms
-            )
+            arguments = graph, provider, session_threads, settings.device, settings.hang_ms
+            if graph is not self._graph or provider != onnx_session.CPU:
+                return onnx_session.open_run(*arguments)
+            self._cpu_session = onnx_session.ClosableRun(partial(onnx_session.open_run, *arguments))
+            return self._cpu_session
 
         return {
             "cuda": partial(self._load, open_run, PROVIDERS["cuda"], threads),
@@ -81,6 +84,11 @@ class OnnxModel:
             "cpu": partial(self._load, open_run, PROVIDERS["cpu"], threads),
             "reference": partial(self._interpret, open_run, settings.budget_ms),
         }
+
+    def trim(self, top_rung: str) -> None:
+        """Below `compiled`, ONNX Runtime is rarely needed, and trees take it 5 times their size."""
+        if top_rung == "compiled" and self._cpu_session:
+            self._cpu_session.close()
 
     def may_hang(self, rung: str) -> bool:
         """A GPU driver can hang. On the CPU, only a graph with a loop can run for ever."""

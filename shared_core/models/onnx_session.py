@@ -50,6 +50,23 @@ def open_run(
     )
 
 
+class ClosableRun:
+    """A `Run` whose session can be closed to save memory. The next call opens it again."""
+
+    def __init__(self, open_again: Callable[[], Run]) -> None:
+        self._open, self._lock = open_again, forks.work_lock()
+        self._run: Run | None = open_again()
+
+    def __call__(self, inputs: dict[str, NDArray[Any]]) -> NDArray[Any]:
+        if (run := self._run) is None:
+            with self._lock:
+                run = self._run = self._run or self._open()
+        return run(inputs)
+
+    def close(self) -> None:
+        self._run = None
+
+
 def _run_with_io_binding(session: Any, graph: OnnxGraph) -> Run:
     """Return a `Run` with I/O binding: inputs go to the device once, and only scores come back."""
     if any(tensor.dtype.kind == "O" for tensor in graph.inputs):  # strings cannot be bound

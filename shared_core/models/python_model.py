@@ -117,6 +117,9 @@ class PythonModel:
 
         return {rung: partial(load, score) for rung, score in self._scorers.items()}
 
+    def trim(self, top_rung: str) -> None:
+        pass
+
     def may_hang(self, rung: str) -> bool:
         """The user's code can do anything."""
         return True

@@ -6,7 +6,9 @@ same structure share their machine code. LLVM comes with Numba, and no C compile
 """
 
 import ctypes
+import itertools
 import math
+import os
 import sys
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -15,6 +17,7 @@ from typing import Any, cast
 import numba
 import numpy as np
 from llvmlite import binding
+from numba.core.compiler_lock import global_compiler_lock
 
 from shared_core.native import jit
 from shared_core.native.calls import Clock, Integer, Memory, Real, Size, Step, View
@@ -22,6 +25,7 @@ from shared_core.native.calls import Clock, Integer, Memory, Real, Size, Step, V
 _ARRAY_DATA_OFFSET = object.__basicsize__
 """In an ndarray, the address of the data follows the object's header."""
 _METH_FASTCALL = 0x80
+_numbers = itertools.count()
 
 
 class _MethodDefinition(ctypes.Structure):
@@ -38,6 +42,14 @@ _new_function = ctypes.PYFUNCTYPE(
 )(("PyCFunction_NewEx", ctypes.pythonapi))
 
 
+if hasattr(os, "register_at_fork"):  # a fork waits, or the child's LLVM would stay locked
+    _LOCK = global_compiler_lock
+    os.register_at_fork(
+        before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release
+    )
+
+
+@global_compiler_lock  # type: ignore[untyped-decorator]
 def link(
     steps: Sequence[Step],
     parameters: Sequence[Integer | Real],
@@ -61,21 +73,26 @@ def link(
     writer.return_results(results)
     # The function owns the table, and with it every array whose address is in the table.
     owner = np.array(writer.constants, np.int64), steps
-    definition, _ = _compile("\n".join(writer.lines))
+    definition = _compile("\n".join(writer.lines))
     return cast(Callable[..., Any], _new_function(definition, owner, None))
 
 
 @cache
-def _compile(body: str) -> tuple[_MethodDefinition, object]:
-    """Compile a function's body. Returns its definition, and the engine that holds its code."""
-    module = binding.parse_assembly(
-        f"define i64 @run(i64 %owner, i64 %arguments, i64 %count) {{\n{body}\n}}"
-    )
+def _engine() -> Any:
+    """Return the engine that holds the machine code of every linked function, for good."""
     machine = binding.Target.from_default_triple().create_target_machine(opt=0)
-    engine = binding.create_mcjit_compiler(module, machine)
+    return binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
+
+
+@cache
+def _compile(body: str) -> _MethodDefinition:
+    name, engine = f"linked_kernels_{next(_numbers)}", _engine()
+    text = f"define i64 @{name}(i64 %owner, i64 %arguments, i64 %count) {{\n{body}\n}}"
+    engine.add_module(module := binding.parse_assembly(text))
     engine.finalize_object()
-    address = engine.get_function_address("run")
-    return _MethodDefinition(b"linked_kernels", address, _METH_FASTCALL, None), engine
+    address = engine.get_function_address(name)
+    engine.remove_module(module)  # which frees its IR
+    return _MethodDefinition(b"linked_kernels", address, _METH_FASTCALL, None)
 
 
 class _Writer:

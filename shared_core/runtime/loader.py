@@ -20,6 +20,7 @@ from shared_core.stages.cache.snapshots import Snapshots
 from shared_core.stages.windows.redis_store import RedisStore
 from shared_core.stages.windows.store import MemoryStore
 from shared_core.system import cpus
+from shared_core.system.memory import release_freed_memory
 from shared_core.system.redis_connection import RedisConnection
 
 log = logging.getLogger("laya_plugins")
@@ -69,6 +70,7 @@ class BundleLoader:
                 "%s: its cache is neither saved nor shared; give the model a fingerprint", name
             )
         self._metrics.add(pipeline)
+        release_freed_memory()
         return pipeline
 
     def check_replicable(self, pipeline: Pipeline) -> None:

@@ -91,7 +91,8 @@ def choose(results: Sequence[Trial], p99_ms: float) -> tuple[Trial, str]:
         f"It had the highest throughput, {rate}, of {candidates}."
         if choice is best
         else f"Of {candidates}, it reached {rate}, which is within {1 - NEAR_BEST_SHARE:.0%} of "
-        f"the best, {describe(best)}. A higher rung, fewer threads or a larger batch wins such a tie."
+        f"the best, {describe(best)}. Such a tie goes to the higher rung, to fewer threads, and "
+        "then to the larger batch."
     )
     return choice, reason + _why_no_larger_batch(choice, results, p99_ms)
 

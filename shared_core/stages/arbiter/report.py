@@ -171,7 +171,7 @@ class Reporter:
     def action_names(self, batch: Batch, first_row: int, rows: int) -> list[str | None]:
         """Return the actions of `rows` adjacent rows."""
         if batch.rows == rows == 1 and not batch.is_copy:
-            return [self._explain_codes(batch.shape.read_only_row(batch.memory)[0])[0]]
+            return [self.actions[batch.shape.read_only_action(batch.memory)[0]]]
         choices = batch.outcome["action"][first_row : first_row + rows]
         return self._action_array.take(choices).tolist()  # type: ignore[no-any-return]
 

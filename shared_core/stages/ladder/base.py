@@ -60,6 +60,9 @@ class Model(Protocol):
         A loader may raise `RungDownError`.
         """
 
+    def trim(self, top_rung: str) -> None:
+        """Once the rungs are loaded, free what the lower ones can load again when they are used."""
+
     def may_hang(self, rung: str) -> bool:
         """Return whether this rung might hang. If so, servers call it off the event loop."""
 

@@ -62,6 +62,8 @@ class Ladder:
                     name,
                     reason,
                 )
+        if rungs:
+            model.trim(rungs[0].name)
         top = rungs[0].score if rungs else None
         self.native = top if isinstance(top, NativeScorer) else None
         """The top rung's scorer, if it can share a native call with the other stages."""

@@ -82,7 +82,7 @@ class TableReader:
                 return False
             slot_values = np.empty((field.width, len(cells)))
             slot_values[:] = field.numbers(cells)
-            columns.append((field.slots, slot_values.T[indices]))
+            columns.append((field.slots, slot_values.take(indices, axis=1).T))
             cell_columns.append(None if field.numeric else (cells, indices))
         for start in range(0, table.rows, ROWS_AT_ONCE):
             part = batch.values[start : start + ROWS_AT_ONCE]

@@ -4,6 +4,8 @@ None of these libraries is imported unless the caller has passed one of its tabl
 """
 
 from collections.abc import Sequence
+from functools import cache
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -79,13 +81,10 @@ class _PolarsTable(Table):
         return {n: s.to_numpy() for n, s in series.items() if str(s.dtype) in _POLARS_NUMBERS}
 
     def _encode_strings(self, column: int) -> Encoded | None:
-        import polars
-
-        if (series := self._series[column]).dtype not in (polars.String, polars.Categorical):
-            return None
-        distinct = (series := series.cast(polars.String)).drop_nulls().unique().to_list()
-        indices = series.cast(polars.Enum(distinct)).to_physical().cast(polars.Int64)
-        return [*distinct, None], indices.fill_null(-1).to_numpy()
+        series = self._series[column]
+        is_string = str(series.dtype).startswith(("String", "Categorical", "Enum"))
+        # Polars's own ways take longer than reading every string.
+        return _encode_arrow(series.to_arrow()) if is_string and _has_pyarrow() else None
 
 
 _POLARS_NUMBERS = {"Float32", "Float64"} | {
@@ -109,11 +108,19 @@ class _ArrowTable(Table):
 
     def _encode_strings(self, column: int) -> Encoded | None:
         array = self._table.column(column)
-        if not str(array.type).startswith(("string", "large_string", "dictionary")):
-            return None
-        encoded = array.dictionary_encode().combine_chunks()
-        indices = encoded.indices.cast("int64").fill_null(-1)
-        return [*encoded.dictionary.to_pylist(), None], indices.to_numpy()
+        is_string = str(array.type).startswith(("string", "large_string", "dictionary"))
+        return _encode_arrow(array.combine_chunks()) if is_string else None
+
+
+def _encode_arrow(array: Any) -> Encoded:
+    encoded = array.dictionary_encode()
+    indices = encoded.indices.cast("int64").fill_null(-1) if array.null_count else encoded.indices
+    return [*encoded.dictionary.to_pylist(), None], indices.to_numpy()
+
+
+@cache
+def _has_pyarrow() -> bool:
+    return find_spec("pyarrow") is not None
 
 
 def open_table(data: Any) -> Any:

@@ -17,7 +17,9 @@ from sklearn.preprocessing import StandardScaler
 from xgboost import XGBClassifier, XGBRegressor
 
 from laya_plugins import Runtime
-from tests.bundles import feature, fragile, graph
+from shared_core.models import onnx_session
+from shared_core.models.compiled import arithmetic_kernels
+from tests.bundles import feature, fragile, graph, rung
 
 X, Y = make_classification(1500, 6, n_informative=4, n_classes=3, flip_y=0.2, random_state=0)
 X = X.astype(np.float32)
@@ -123,7 +125,7 @@ def test_layers_are_merged_only_where_that_keeps_their_meaning(load, body):
     parts = parts_for(Ridge().fit(X, Y), 1)
     parts["onnx"] = graph(f"g (float[N, 6] x) => (float[N, 1] y) <{constants}> {{ {body} }}")
     decisions, cpu = (
-        load({"rungs": [rung]}, **parts).decide_many(X) for rung in ("compiled", "cpu")
+        load({"rungs": [name]}, **parts).decide_many(X) for name in ("compiled", "cpu")
     )
     assert np.allclose(decisions.probabilities, cpu.probabilities, 0, 1e-5)
 
@@ -134,6 +136,27 @@ def test_the_rung_is_down_if_it_disagrees_with_onnx_runtime(load, monkeypatch):
     runtime = load(**parts_for(XGBClassifier(n_estimators=5).fit(X, Y), 3))
     assert "does not give the scores" in runtime.rungs["compiled"]
     assert runtime.decide(X[0]).rung == "cpu"
+
+
+def test_onnx_runtime_is_opened_again_when_the_compiled_rung_fails(load, monkeypatch):
+    runtime, opened = load(**parts_for(XGBClassifier(n_estimators=5).fit(X, Y), 3)), []
+    expected, open_session = runtime.decide_many(X), onnx_session.open_session
+    monkeypatch.setattr(
+        onnx_session, "open_session", lambda *args: opened.append(args) or open_session(*args)
+    )
+    rung(runtime).score = lambda batch, rows: 1 / 0
+    for _ in range(2):
+        decisions = runtime.decide_many(X)
+        assert ({d.rung for d in decisions}, decisions.actions) == ({"cpu"}, expected.actions)
+    assert len(opened) == 1
+
+
+def test_the_vectorised_exponential_is_as_precise_as_numpys():
+    x = np.append(np.random.default_rng(0).uniform(-760, 720, 9999), [0, np.inf, -np.inf, np.nan])
+    code = np.array([(arithmetic_kernels.EXP, 1, 0, 0, 0)], arithmetic_kernels.INSTRUCTION)
+    arithmetic_kernels.calculate(code, np.zeros(0), registers := np.stack([x, x]))
+    with np.errstate(over="ignore"):
+        np.testing.assert_allclose(registers[1], np.exp(x), rtol=5e-16, atol=1e-323)
 
 
 def test_a_graph_with_a_batch_size_of_one_is_compiled_for_any_batch_size(load):

@@ -119,6 +119,15 @@ def test_an_outlier_does_not_affect_a_quantised_bundle(cancer, network, tmp_path
     assert "row by row" not in caplog.text
 
 
+def test_a_graph_of_an_old_opset_is_quantised(cancer, network, tmp_path):
+    model = onnx.load(network / "model.onnx")
+    (opset,) = (opset for opset in model.opset_import if not opset.domain)
+    opset.version = 11  # before each channel could have its own scale
+    onnx.save(model, network / "model.onnx")
+    flags = ["--to", "int8", "--out", tmp_path / "int8", "--max-disagreement", 0.02]
+    assert run("quantize", network, cancer[0] / "data.csv", *flags).exception is None
+
+
 def test_a_dynamically_quantised_model(cancer, network):
     quantization.quantize_dynamic(onnx.load(network / "model.onnx"), network / "model.onnx")
     assert_an_outlier_changes_nothing(network, cancer[2])
