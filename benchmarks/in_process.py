@@ -14,7 +14,7 @@ def compare(folder: Path, records: list[dict], threads: int) -> None:
     assert runtime.decide_many(records).actions == glue.decide_many(records)
     singles, many = records[:3000], batches(records[:10240], 256)
     rounds = {"glue": rate(glue.decide, singles), "decide": rate(runtime.decide, singles)}
-    report(f"One dict, {threads} thread(s)", interleave(rounds))
+    report(f"One dict, {threads} thread(s)", interleave(rounds, 21))
     rounds = {
         "glue": rate(glue.decide_many, many, 256),
         "decide_many, actions": rate(lambda b: runtime.decide_many(b).actions, many, 256),

@@ -43,13 +43,12 @@ def main(data: Path, work: Path) -> None:
     statistics.write(folder, offline.load(folder), records[:5000], with_rules=True)
     untraced = Runtime.load(folder, threads=1)
 
-    def one(runtime: Runtime, count: int = 10_000):
-        return rate(runtime.decide, records[:count])
+    def one(runtime: Runtime, count: int = 50_000):
+        return rate(runtime.decide, (records * 2)[:count])
 
-    def batch(runtime: Runtime, count: int = 100):
-        return rate(
-            lambda chunk: runtime.decide_many(chunk).actions, batches(records, 256)[:count], 256
-        )
+    def batch(runtime: Runtime, count: int = 500):
+        chunks = batches(records * 5, 256)[:count]
+        return rate(lambda chunk: runtime.decide_many(chunk).actions, chunks, 256)
 
     for title, make_round, short_count in (("One dict", one, 500), ("256 dicts", batch, 20)):
         rounds = {"no metrics": False, "metrics": True}

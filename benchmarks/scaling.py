@@ -5,6 +5,8 @@ import tracemalloc
 from pathlib import Path
 
 import onnxruntime
+import psutil
+from sklearn.ensemble import RandomForestClassifier
 
 from benchmarks import streams, wide, workload
 from benchmarks.measure import interleave, rate, report, run
@@ -19,6 +21,23 @@ def peak_bytes(folder: Path, rows) -> int:
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     return peak
+
+
+def resident_bytes(folder: Path, rows, copies: int = 8) -> float:
+    """How much the process grows for each copy of a bundle that it loads and uses."""
+    runtimes, sizes = [], []
+    for _ in range(copies + 1):  # the first load also imports modules
+        runtimes.append(Runtime.load(folder, threads=1))
+        runtimes[-1].decide_many(rows)
+        gc.collect()
+        sizes.append(psutil.Process().memory_info().rss)
+    return (sizes[-1] - sizes[0]) / copies
+
+
+def report_footprint(title: str, folder: Path, rows) -> None:
+    file_bytes, resident = (folder / "model.onnx").stat().st_size, resident_bytes(folder, rows)
+    report(f"Loading {title}", interleave({"Runtime.load": rate(Runtime.load, [folder])}, 5))
+    print(f"  {resident / 1e6:.1f} MB for a file of {file_bytes / 1e6:.1f} MB", flush=True)
 
 
 def tenfold(dimension: str, small: tuple, large: tuple) -> None:
@@ -48,6 +67,9 @@ def main(data: Path, work: Path) -> None:
     model = streams.trees().fit(x[:2000], y[:2000])
     many = wide.export(model)
     few = wide.export(model.set_params(n_estimators=20).fit(x[:2000], y[:2000]))
+    report_footprint("1,000 trees", wide.write(work / "more", many, x), x[:1024])
+    forest = wide.export(RandomForestClassifier(100, random_state=0).fit(x[:6000], y[:6000]))
+    report_footprint("100 full trees", wide.write(work / "more", forest, x), x[:1024])
     rows, base = x[:1024], wide.write(work / "base", few, x, 200)
     tenfold("rows", (base, rows), (base, x[:10_240]))
     tenfold("rules", (base, rows), (wide.write(work / "more", few, x, 2000), rows))

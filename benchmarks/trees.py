@@ -69,6 +69,10 @@ def load(folder: Path, traffic: np.ndarray, rules: int = 0, threads: int = 1) ->
     manifest = tomllib.loads((variant / "laya.toml").read_text())
     classes = manifest["model"]["classes"] = wide.CLASSES[: len(manifest["model"]["classes"])]
     manifest |= {"actions": [*classes, "review"], "cache": {"mode": "off"}}
+    if manifest["features"][0]["type"] == "vector":  # as for a wide array, but rules need names
+        manifest["features"] = [
+            {"name": f"x{n}", "type": "number"} for n in range(traffic.shape[1])
+        ]
     if rules:
         manifest["gate"] = [{"when": "confidence < 0.6", "action": "review"}]
         frame = pd.DataFrame(traffic).add_prefix("x")

@@ -1,21 +1,19 @@
-"""Bundles of 128 numbers and five classes, with 50 rules and a gate, against their bare models."""
+"""Small networks on 128 numbers and five classes, against ONNX Runtime alone."""
 
-import pickle
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import pandas as pd
 import tomli_w
-from lightgbm import LGBMClassifier
-from onnxmltools import convert_lightgbm, convert_xgboost
+from onnxmltools import convert_xgboost
 from onnxmltools.convert.common.data_types import FloatTensorType
 from skl2onnx import to_onnx
 from sklearn.datasets import make_classification
-from sklearn.ensemble import RandomForestClassifier
+from sklearn.linear_model import LogisticRegression
 from sklearn.neural_network import MLPClassifier
 
-from benchmarks import streams, workload
+from benchmarks import workload
 from benchmarks.measure import batches, interleave, rate, report, run
 from laya_plugins import Runtime
 
@@ -23,10 +21,8 @@ WIDTH = 128
 TRAINING = 6000
 CLASSES = ["allow", "block", "hold", "refer", "retry"]
 MODELS = {
-    "XGBoost, 1,000 trees": streams.trees,
-    "LightGBM, 1,000 trees": lambda: LGBMClassifier(n_estimators=200, verbose=-1),
-    "A forest of 100 full trees": lambda: RandomForestClassifier(100, random_state=0),
     "An MLP of 256 and 128 units": lambda: MLPClassifier((256, 128), tol=0.01, random_state=0),
+    "Logistic regression": LogisticRegression,
 }
 
 
@@ -37,11 +33,8 @@ def table() -> tuple[np.ndarray, np.ndarray]:
 
 def export(model) -> bytes:
     """Convert to ONNX with each library's usual converter, with plain tensors as outputs."""
-    types, library = [("X", FloatTensorType([None, WIDTH]))], type(model).__module__.split(".")[0]
-    if library == "xgboost":
-        graph = convert_xgboost(model, initial_types=types)
-    elif library == "lightgbm":
-        graph = convert_lightgbm(model, initial_types=types, zipmap=False)
+    if type(model).__module__.startswith("xgboost"):
+        graph = convert_xgboost(model, initial_types=[("X", FloatTensorType([None, WIDTH]))])
     else:
         graph = to_onnx(model, np.zeros((1, WIDTH), np.float32), options={"zipmap": False})
     return graph.SerializeToString()
@@ -71,27 +64,11 @@ def write(folder: Path, graph: bytes, rows: np.ndarray, rules: int = 50) -> Path
     return folder
 
 
-def trained(name: str, work: Path):
-    (x, y), file = table(), work / f"{name}.pickle"
-    if not file.exists():
-        model = MODELS[name]().fit(x[:TRAINING], y[:TRAINING])
-        file.write_bytes(pickle.dumps((model, export(model))))
-    return pickle.loads(file.read_bytes())
-
-
-def native(model, threads: int):
-    """Return the library's own fastest predict function, or None for the MLP."""
-    if hasattr(model, "get_booster"):
-        model.get_booster().set_param("nthread", threads)
-        return model.get_booster().inplace_predict
-    if hasattr(model, "booster_"):
-        return lambda rows: model.booster_.predict(rows, num_threads=threads)
-    return model.set_params(n_jobs=threads).predict_proba if hasattr(model, "n_jobs") else None
-
-
-def compare(name: str, work: Path, threads: int) -> None:
-    (model, graph), rows = trained(name, work), table()[0][TRAINING:]
-    runtime = Runtime.load(write(work / "wide", graph, rows), threads=threads)
+def compare(name: str, graph: bytes, rows: np.ndarray, work: Path, threads: int) -> None:
+    runtimes = {
+        label: Runtime.load(write(work / "wide", graph, rows, rules), threads=threads)
+        for label, rules in {"laya-plugins": 0, "with 50 rules": 50}.items()
+    }
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
     session = onnxruntime.InferenceSession(graph, options)
@@ -99,34 +76,25 @@ def compare(name: str, work: Path, threads: int) -> None:
     def bare(matrix: np.ndarray) -> np.ndarray:
         return session.run(["probabilities"], {"X": matrix})[0]
 
-    assert np.allclose(runtime.decide_many(rows[:256]).probabilities, bare(rows[:256]), 0, 1e-5)
-    rounds = {
-        "ONNX Runtime": rate(bare, rows[:1500, None]),
-        "decide": rate(runtime.decide, rows[:1500]),
-    }
-    report(f"{name}: one record, {threads} thread(s)", interleave(rounds))
-    many = batches(rows[: 4096 if native(model, threads) else None], 256)
-    rounds = {
-        "ONNX Runtime": rate(bare, many, 256),
-        **(
-            {"its own library": rate(predict, many, 256)}
-            if (predict := native(model, threads))
-            else {}
-        ),
-        "decide_many": rate(lambda batch: runtime.decide_many(batch).actions, many, 256),
-    }
-    if not predict:  # the MLP is fast enough for the cost of the rules to show
-        without_rules = Runtime.load(write(work / "wide", graph, rows, rules=0), threads=threads)
-        rounds["decide_many, no rules"] = rate(
-            lambda batch: without_rules.decide_many(batch).actions, many, 256
-        )
-    report(f"{name}: batches of 256, {threads} thread(s)", interleave(rounds))
+    for runtime in runtimes.values():
+        assert np.allclose(runtime.decide_many(rows).probabilities, bare(rows), 0, 1e-5)
+    pause = 0.2 * (threads > 1)
+    rounds = {"ONNX Runtime": rate(bare, rows[:1500, None])}
+    rounds |= {label: rate(runtime.decide, rows[:1500]) for label, runtime in runtimes.items()}
+    report(f"{name}: one record, {threads} thread(s)", interleave(rounds, 15, pause))
+    many = batches(rows, 256)
+    rounds = {"ONNX Runtime": rate(bare, many, 256)}
+    for label, runtime in runtimes.items():
+        rounds[label] = rate(lambda batch, r=runtime: r.decide_many(batch).actions, many, 256)
+    report(f"{name}: batches of 256, {threads} thread(s)", interleave(rounds, 15, pause))
 
 
 def main(data: Path, work: Path) -> None:
-    for name in MODELS:
+    x, y = table()
+    for name, model in MODELS.items():
+        graph = export(model().fit(x[:TRAINING], y[:TRAINING]))
         for threads in (1, 2):
-            compare(name, work, threads)
+            compare(name, graph, x[TRAINING:], work, threads)
 
 
 if __name__ == "__main__":

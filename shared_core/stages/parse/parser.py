@@ -92,8 +92,15 @@ class Parser:
         elif (cells := self._reader.read_typed_one(record)) is not None and not (
             self._all_optional and self.columns.isdisjoint(record)
         ):
-            pooled.cells, pooled.unchecked = [cells], pooled.values
-            self._fill_values(pooled.values, pooled.cells)
+            pooled.cells = [cells]
+            pooled.unchecked = values = pooled.values
+            if self._converted_fields:
+                self._fill_values(values, pooled.cells)
+                return pooled
+            try:
+                self._row_struct.pack_into(values, 0, *cells)  # type: ignore[arg-type, unused-ignore]
+            except struct.error:  # a cell is None
+                values[0] = cells
             return pooled
         return self.many(forms.single(record))
 
@@ -218,10 +225,7 @@ class Parser:
                 values.T[field.slots] = field.numbers(column)
             return
         try:  # several times faster than NumPy's own conversion, but it fails on None
-            if len(cells) == 1:
-                self._row_struct.pack_into(values, 0, *cells[0])  # type: ignore[arg-type, unused-ignore]
-            else:
-                values.ravel()[:] = np.frombuffer(b"".join(starmap(self._row_struct.pack, cells)))
+            values.ravel()[:] = np.frombuffer(b"".join(starmap(self._row_struct.pack, cells)))
         except struct.error:
             values[:] = cells
 

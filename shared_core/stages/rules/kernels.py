@@ -25,10 +25,11 @@ MULTIPLY: Final = 6
 DIVIDE: Final = 7
 COMPARE: Final = 8  # -1, 0 or 1
 PICK: Final = 9  # numbers[c + i] for the first i < b whose condition, links[a + i], matched
-# These three evaluate a block of terms at once, with a bit for each.
+# These evaluate a block of terms at once, with a bit for each.
 BEGIN: Final = 10  # start a block of `a` terms, all true
 TEST: Final = 11  # find register a among the c edges at numbers[b]; AND that row of bitsets[d:]
 FINISH: Final = 12  # each term i that is still true matches its condition, links[a + i]
+COPY_TERMS: Final = 13  # the same, where term i is condition i
 
 LINEAR_SCAN_EDGES: Final = 64
 LARGEST: Final = sys.float_info.max
@@ -110,6 +111,10 @@ def _match_lanes(program: Any, inputs: Any, start: int, lanes: int, matched: Bit
             for word in range(words):
                 for lane in range(lanes):
                     terms[word, lane] = ~np.uint64(0) >> np.uint64(max(word * 64 + 64 - a, 0))
+        elif op == COPY_TERMS:
+            for word in range(words):
+                for lane in range(lanes):
+                    matched[np.uint64(start + lane), word] |= terms[word, lane]
         elif op == FINISH:
             for word in range(words):
                 for lane in range(lanes):
@@ -174,6 +179,7 @@ def match(
 def apply_effects(
     permits: Mask,
     forces: IntMatrix,
+    with_effects: Words,
     picks_one: bool,
     matched: Bits,
     allowed: Mask,
@@ -184,8 +190,9 @@ def apply_effects(
 
     `permits`, `[conditions, actions]`, says which actions each condition allows when it matches.
     `forces`, `[conditions, 2]`, holds the forced action or `NO_ACTION`, and its rank (the lowest
-    wins). `matched` is `[rows, words]`. A single remaining action decides a row only if the model
-    `picks_one` action.
+    wins). `matched` is `[rows, words]`, and `with_effects`, `[words]`, has the bits of the
+    conditions that forbid or force something. A single remaining action decides a row only if the
+    model `picks_one` action.
 
     Writes `allowed`, `[rows, actions]`, and the rows to score to `pending`. Returns their number.
     """
@@ -199,7 +206,7 @@ def apply_effects(
         for action in range(actions):
             allowed[row, action] = True
         for word in range(matched.shape[1]):
-            bits = matched[row, word]
+            bits = matched[row, word] & with_effects[word]
             while bits:
                 rule = word * 64 + lowest_bit(bits)
                 bits &= bits - ONE
@@ -209,7 +216,7 @@ def apply_effects(
 
         forced_action, best_rank = NO_ACTION, len(forces)
         for word in range(matched.shape[1]):
-            bits = matched[row, word]
+            bits = matched[row, word] & with_effects[word]
             while bits:
                 rule = word * 64 + lowest_bit(bits)
                 bits &= bits - ONE

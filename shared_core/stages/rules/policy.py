@@ -74,7 +74,10 @@ class Policy:
         self._forces = np.full((self.program.size, 2), NO_ACTION, np.int64)
         for rank, index in enumerate(by_precedence(rules)):
             self._add_effects(index, rank)
-        effects = self._permits, self._forces, manifest.model.picks_one
+        has_effect = np.zeros(64 * self.program.words, np.bool_)
+        has_effect[: self.program.size] = ~self._permits.all(1) | (self._forces[:, 0] != NO_ACTION)
+        with_effects = np.packbits(has_effect, bitorder="little").view(np.uint64)
+        effects = self._permits, self._forces, with_effects, manifest.model.picks_one
         self._apply_effects = partial(kernels.apply_effects, *effects)
 
     def leaves(self) -> Leaves:

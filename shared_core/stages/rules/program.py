@@ -164,8 +164,11 @@ class _CodeGenerator:
             self.numbers += edges
             self.bitsets.append(table)
             self._bitsets_size += len(table)
-        self._write(kernels.FINISH, len(self.links))
-        self.links += [bit for bit, _ in block]
+        if (bits := [bit for bit, _ in block]) == list(range(len(block))):
+            self._write(kernels.COPY_TERMS)
+        else:
+            self._write(kernels.FINISH, len(self.links))
+            self.links += bits
 
     def _register(self, operand: Operand) -> int:
         if operand not in self._registers:
