@@ -1,4 +1,4 @@
-"""The executor: every record, from any caller, is decided by `run_stages`.
+"""The executor: every record, from any caller, is decided by a pipeline's stages here.
 
 `execute` is the path of a request: parse, run the stages, record, answer. Tools and explanations
 call `run_stages` directly, because nobody acts on their decisions and nothing is recorded.

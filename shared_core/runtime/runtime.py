@@ -98,7 +98,7 @@ class Runtime:
         """Decide several records as one batch.
 
         Args:
-            records: Mappings, a DataFrame or a 2-D array.
+            records: Mappings, a pandas or Polars DataFrame, an Arrow table or a 2-D array.
             errors: With "raise", the first record that is invalid or has no answer fails the call.
                 With "keep", that record gets `action=None` and an `error`; the rest are decided.
 

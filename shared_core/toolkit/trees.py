@@ -1,4 +1,4 @@
-"""For tools: the tree compiler. The first import compiles its kernels, which takes seconds."""
+"""For tools: the model compiler. The first import compiles its kernels, which takes seconds."""
 
 from shared_core.models.compiled.rung import compile_graph
 
