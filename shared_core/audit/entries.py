@@ -92,7 +92,7 @@ class Tracer:
         """Queue a batch for the trace, or count it as dropped. Raises as `TraceWriter.put`."""
         problems = batch.problems if batch.failures else None
         contents = batch.memory.tobytes(), batch.cells, problems, batch.counted_at, time.time()
-        if not self._writer.put((self._encode_lines, batch.rows, batch_id, contents)):
+        if not self._writer.put(QueuedBatch(self._encode_lines, batch.rows, batch_id, contents)):
             self.dropped += batch.rows
 
     def _encode_lines(self, items: Sequence[QueuedBatch]) -> list[bytes]:
@@ -101,7 +101,7 @@ class Tracer:
         The batches are joined and read by column, because reading a column costs about the same at
         any length, and many batches have only one row.
         """
-        _, row_counts, batch_ids, contents = zip(*items, strict=True)
+        _, row_counts, batch_ids, contents = zip(*map(msgspec.structs.astuple, items), strict=True)
         memories, cells, problems, counted_at, seconds = zip(*contents, strict=True)
         batch = self._joined(row_counts, memories, cells, problems)
         if not batch.rows:

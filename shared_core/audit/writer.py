@@ -7,7 +7,7 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import accumulate, groupby, islice
-from operator import itemgetter
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +29,14 @@ STALL_SECONDS = 1.0
 STEP_ROWS = 512
 
 
-QueuedBatch = tuple[Callable[[Sequence[Any]], list[bytes]], int, str, Any]
-"""A function that encodes such tuples as lines, and a decided batch's rows, id and contents."""
-_ENCODE, _ROWS = itemgetter(0), itemgetter(1)
+class QueuedBatch(msgspec.Struct):
+    """A decided batch that waits to be written, with the function that encodes it as lines."""
+
+    encode: Callable[[Sequence["QueuedBatch"]], list[bytes]]
+    rows: int
+    batch_id: str
+    contents: Any
+    """What `encode` needs, which the caller does not change afterwards."""
 
 
 class TraceWriter:
@@ -76,7 +81,7 @@ class TraceWriter:
             Unavailable: The writer is closing, or writes are failing and the mode is "refuse".
             Overloaded: The queue is full, the writer has stalled, and the mode is "refuse".
         """
-        rows, settings = item[1], self._settings
+        rows, settings = item.rows, self._settings
         refuses = settings.trace_when_full == "refuse"
         with self._lock:
             while True:
@@ -142,10 +147,12 @@ class TraceWriter:
         """
         with self._lock:
             waiting, dropped = list(islice(self._queue, STEP_ROWS)), self._dropped
-        items = waiting[: bisect_left(list(accumulate(map(_ROWS, waiting))), STEP_ROWS) + 1]
-        rows = sum(map(_ROWS, items))
+        items = waiting[
+            : bisect_left(list(accumulate(item.rows for item in waiting)), STEP_ROWS) + 1
+        ]
+        rows = sum(item.rows for item in items)
         lines = [msgspec.json.encode(chain.Dropped(dropped))] if dropped else []
-        for encode, group in groupby(items, _ENCODE):
+        for encode, group in groupby(items, attrgetter("encode")):
             lines += _encode_or_drop(encode, list(group))
         if lines:
             self._files.append(lines)
@@ -157,7 +164,7 @@ class TraceWriter:
                 self._is_failing = False
                 log.warning("the trace in %s is being written again", self.folder)
             self._changed.notify_all()
-        return rows >= STEP_ROWS or len(items) == STEP_ROWS
+        return rows >= STEP_ROWS
 
 
 def _encode_or_drop(
@@ -169,8 +176,8 @@ def _encode_or_drop(
     except Exception:
         if len(items) > 1:
             return [line for item in items for line in _encode_or_drop(encode, [item])]
-        log.exception("batch %s is left out of the trace", items[0][2])
-        return [msgspec.json.encode(chain.Dropped(_ROWS(items[0])))]
+        log.exception("batch %s is left out of the trace", items[0].batch_id)
+        return [msgspec.json.encode(chain.Dropped(items[0].rows))]
 
 
 _writers: dict[object, TraceWriter] = {}

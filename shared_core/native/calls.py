@@ -28,14 +28,10 @@ class Integer:
 
     def __init__(self, instruction: str = "", *operands: "Size") -> None:
         self.instruction, self.operands = instruction, operands
-        self.limit = MAX_ROWS
-        """The most that it can be, if it is a size of a scratch array."""
 
     def at_most(self, limit: int) -> "Integer":
         """Return the smaller of this and `limit`."""
-        smaller = (self < limit) * self + (self >= limit) * limit
-        smaller.limit = limit
-        return smaller
+        return (self < limit) * self + (self >= limit) * limit
 
     def __add__(self, other: "Size") -> "Integer":
         return Integer("add", self, other)
@@ -110,14 +106,15 @@ Step = Call | Clock
 class Scratch(Memory):
     """A parameter for the memory that holds the temporary arrays of a sequence of calls."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_rows: int) -> None:
         super().__init__()
-        self.size = 0
+        self.size, self._max_rows = 0, max_rows
 
-    def array(self, dtype: DTypeLike, *shape: Size) -> View:
-        """Reserve an array. Any size that is an `Integer` must stay within its `limit`."""
+    def array(self, dtype: DTypeLike, *shape: Size, max_rows: int = MAX_ROWS) -> View:
+        """Reserve an array. Any size that is an `Integer` must not exceed either `max_rows`."""
+        max_rows = min(max_rows, self._max_rows)
         view = View(self + self.size, dtype, shape)
-        elements = math.prod(size if isinstance(size, int) else size.limit for size in shape)
+        elements = math.prod(size if isinstance(size, int) else max_rows for size in shape)
         self.size += round_up(elements * np.dtype(dtype).itemsize, CACHE_LINE)
         return view
 

@@ -87,7 +87,7 @@ def execute_many(pipeline: Pipeline, records: Any, is_partial: bool) -> Decision
     """A faster `execute` for one request to one pipeline. Raises as `execute_one` does."""
     start = perf_counter()
     try:
-        batch = pipeline.parser.unchecked(records)
+        batch = pipeline.parser.deferred(records)
         batch_id = _decide_alone(pipeline, batch, is_partial, start)
     except LayaError as error:
         pipeline.recorder.meter.count_refusal(error, perf_counter() - start)
@@ -96,10 +96,10 @@ def execute_many(pipeline: Pipeline, records: Any, is_partial: bool) -> Decision
 
 
 def _decide_alone(pipeline: Pipeline, batch: Batch, is_partial: bool, start: float) -> str:
-    """Decide and record a batch that is a whole request, and may be unchecked. Returns its id."""
+    """Decide and record a batch that is a whole request, and may be unfinished. Returns its id."""
     fused = pipeline.fused
-    if not (fused and batch.unchecked is not None and fused.run(batch)):
-        if (problems := pipeline.parser.check(batch).problems) and not is_partial:
+    if not (fused and batch.pending_input is not None and fused.run(batch)):
+        if (problems := pipeline.parser.finish(batch).problems) and not is_partial:
             raise at_row(problems[min(problems)].error(), min(problems))
         run_stages(pipeline, batch)
     if batch.failures and not is_partial:

@@ -11,7 +11,6 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from shared_core.native.calls import (
-    MAX_ROWS,
     Call,
     Clock,
     Integer,
@@ -51,13 +50,19 @@ class FusedStages:
     ) -> None:
         assert ladder.native
         self._bypass, self._observer = bypass, ladder.observer
-        self._rung, self._rows_per_call = ladder.breaker.rungs[0], min(ladder.batch_rows, MAX_ROWS)
+        self._rung = ladder.breaker.rungs[0]
+        self._max_call_rows = min(ladder.batch_rows, ladder.native.max_rows)
         self._scorer, self._threads = ladder.native, ladder.native.threads
         self._rows_per_thread = max(SECONDS_WORTH_A_THREAD / ladder.native.seconds_per_row, 1)
-        self._rows_in_one_call = min(self._rows_per_call, int(2 * self._rows_per_thread))
+        self._max_unsplit_rows = min(self._max_call_rows, int(2 * self._rows_per_thread))
         self._pool = ThreadPool("laya-score", max(self._threads - 1, 1))
 
-        batch, scratch, source, itemsize = BatchViews(parser.shape), Scratch(), Memory(), Integer()
+        batch, scratch, source, itemsize = (
+            BatchViews(parser.shape),
+            Scratch(self._max_call_rows),
+            Memory(),
+            Integer(),
+        )
         copy, validate = parser.calls(batch, source, itemsize)
         clocks = [Clock() for _ in range(len(Timer) + 1)]
         steps: list[Step] = [copy, validate, clocks[0]]
@@ -86,34 +91,37 @@ class FusedStages:
         return cls(parser, stages, cache if isinstance(cache, Bypass) else None, ladder)
 
     def run(self, batch: Batch) -> bool:
-        """Check and decide a batch. Returns False, leaving it as it was, if this is not enough."""
-        rung, bypass, source, rows = self._rung, self._bypass, batch.unchecked, batch.rows
+        """Finish and decide a batch. Returns False, leaving it as it was, if this is not enough."""
+        rung, bypass, source, rows = self._rung, self._bypass, batch.pending_input, batch.rows
         if rung.fault or rung.score is not self._scorer or batch.is_copy:
             return False
         if bypass and bypass.rows_to_bypass <= 0:
             return False
-        if source is None:
+        if source is None:  # an `itemsize` of 0 makes the call ignore its source
             source, itemsize = batch.memory, 0
         elif self._python_inputs:  # these may read only valid records
             return False
         else:
             itemsize = source.itemsize
         inputs = [compute(batch) for compute in self._python_inputs] if self._python_inputs else ()
-        if rows <= self._rows_in_one_call:
-            call_rows, scratch = rows, self._scratch.memory
+        if rows <= self._max_unsplit_rows:
+            scratch = self._scratch.memory
             results = self._call(scratch, source, itemsize, batch.memory, rows, 0, rows, *inputs)
-            call_seconds = batch.model_seconds = results[4] - results[3]
+            invalid_or_unscored, failures, _, model_started, model_ended, _ = results
+            call_rows, batch.model_seconds = rows, model_ended - model_started
         else:
             call_rows, call_seconds, results = self._run_in_parts(batch, source, itemsize, inputs)
-        if results[0]:
+            invalid_or_unscored, failures, _, _, model_ended, _ = results
+            model_started = model_ended - call_seconds
+        if invalid_or_unscored:
             if not itemsize:
                 states = batch.outcome["state"]
                 states[states != INVALID] = PENDING
             return False
-        batch.unchecked, batch.failures, batch.timestamps = None, results[1], results[2:]
+        batch.pending_input, batch.failures, batch.timestamps = None, failures, results[2:]
         if bypass:
             bypass.rows_to_bypass -= rows
-        self._observer.record_latency(rung, batch, call_rows, results[4] - call_seconds, results[4])
+        self._observer.record_latency(rung, batch, call_rows, model_started, model_ended)
         return True
 
     def _run_in_parts(
@@ -122,14 +130,14 @@ class FusedStages:
         """Returns the rows of one call, the model's mean time for them, and the results as one."""
         rows, started = batch.rows, perf_counter()
         threads = max(1, min(self._threads, int(rows / self._rows_per_thread)))
-        size = min(self._rows_per_call, -(-rows // threads))
+        size = min(self._max_call_rows, -(-rows // threads))
 
         def run_part(first_row: int) -> Any:
             part = batch.memory, rows, first_row, min(size, rows - first_row)
             return self._call(self._scratch.memory, source, itemsize, *part, *inputs)
 
         parts = self._pool.share(run_part, range(0, rows, size), threads)
-        unusual, failures, *clocks = map(sum, zip(*parts, strict=True))
+        invalid_or_unscored, failures, *clocks = map(sum, zip(*parts, strict=True))
         seconds = [end - start for start, end in pairwise(clocks)]
         # Each stage gets its share of the time that has passed, in which threads overlapped.
         ended = perf_counter()
@@ -137,4 +145,5 @@ class FusedStages:
         shares = [scale * stage_seconds for stage_seconds in seconds]
         batch.model_seconds = shares[Timer.CACHE - 1]
         timestamps = accumulate(shares, initial=ended - sum(shares))
-        return size, seconds[Timer.CACHE - 1] / len(parts), (unusual, failures, *timestamps)
+        results = invalid_or_unscored, failures, *timestamps
+        return size, seconds[Timer.CACHE - 1] / len(parts), results

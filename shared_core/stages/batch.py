@@ -31,7 +31,7 @@ Outcomes = Annotated[Records, OUTCOME, 1]
 BLOCK_TERMS: Final = 2048
 """The maximum number of rule terms that the kernel evaluates in one block."""
 TERM_WORDS: Final = BLOCK_TERMS // 64
-LANES: Final = 32
+RULE_LANES: Final = 32
 """The maximum number of rows that the rule kernel evaluates at once."""
 
 
@@ -89,7 +89,7 @@ class _OnFirstUse(Generic[Value]):
 
 
 def _lanes(batch: "Batch") -> int:
-    return min(batch.capacity, LANES)
+    return min(batch.capacity, RULE_LANES)
 
 
 class Batch:
@@ -108,7 +108,7 @@ class Batch:
     cells: Sequence[tuple[Any, ...]]
     """Each record's values as they were read. Strings are taken from here."""
     problems = _OnFirstUse[dict[int, Problem]](lambda _: {})
-    unchecked: NDArray[Any] | None
+    pending_input: NDArray[Any] | None
     """Input that is still to be copied to `values` and validated. It may be `values` itself."""
 
     # From `windows`.
@@ -153,7 +153,7 @@ class Batch:
         self.rows = self.capacity = rows
         self.shape: Shape = shape
         self.memory = np.empty(rows * shape.row_bytes, _BYTE)
-        self.cells, self.unchecked, self.is_copy = (), None, False
+        self.cells, self.pending_input, self.is_copy = (), None, False
         self.model_seconds, self.failures, self.timestamps = 0.0, 0, (0.0, 0.0, 0.0, 0.0)
 
     def __len__(self) -> int:

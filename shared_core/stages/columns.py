@@ -64,10 +64,10 @@ class Shape:
             self.row_bytes += np.dtype((dtype, tuple(row_shape))).itemsize
         codes = 8 * (rule_words + gate_words) + OUTCOME.fields["confidence"][1]  # type: ignore[index]
         layout = f"={self.columns['matched'][0]}x{codes}s{1 + classes}f"
-        self.read_only_row: _Reader = struct.Struct(layout).unpack_from
+        self.unpack_single_row: _Reader = struct.Struct(layout).unpack_from
         """Reads a batch of one row: its bytes from `matched` on, its confidence and its scores."""
         action_offset = self.columns["outcome"][0] + OUTCOME.fields["action"][1]  # type: ignore[index]
-        self.read_only_action: _Reader = struct.Struct(f"={action_offset}xi").unpack_from
+        self.unpack_single_action: _Reader = struct.Struct(f"={action_offset}xi").unpack_from
 
     def array(self, name: str, memory: NDArray[np.uint8], rows: int) -> NDArray[Any]:
         """Return a column of a batch of `rows` rows."""

@@ -1,5 +1,6 @@
 """A thread pool that keeps working in a forked child."""
 
+import contextlib
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -34,7 +35,10 @@ class ThreadPool:
         def work() -> list[Result]:
             return [function(item) for item in remaining]
 
-        helpers = [self.submit(work) for _ in range(threads - 1)]
+        helpers = []
+        with contextlib.suppress(RuntimeError):  # the pool refuses work once Python is exiting
+            for _ in range(threads - 1):
+                helpers.append(self.submit(work))
         results = work()
         for helper in helpers:
             results += [] if helper.cancel() else helper.result()

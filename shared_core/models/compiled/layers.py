@@ -1,16 +1,31 @@
 """Recognising dense layers in a graph, so that a run of them becomes one `Network` step."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
+from numpy.typing import NDArray
 
-from shared_core.models.compiled.network import Layer
 from shared_core.native.arrays import Ints
+from shared_core.native.calls import round_up
+from shared_core.native.vectors import LANES
 from shared_core.stages.ladder.base import RungDownError
 
 PRODUCTS = ("MatMul", "Gemm", "LinearClassifier", "LinearRegressor")
+
+
+class Layer(NamedTuple):
+    """`x @ weights + bias`, followed by a ReLU if `rectifies`."""
+
+    weights: NDArray[Any]
+    bias: NDArray[Any] | None = None
+    rectifies: bool = False
+
+    @property
+    def padded_bytes(self) -> int:
+        """The size of the weights, once each input's are padded to whole vectors."""
+        return int(len(self.weights) * round_up(self.weights[0].nbytes, LANES))
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,11 +5,12 @@ other rows.
 """
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Final, NamedTuple
+from typing import Annotated, Any, Final
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shared_core.models.compiled.layers import Layer
 from shared_core.native import vectors
 from shared_core.native.arrays import Floats, Floats32, Ints, Matrix, Matrix32, Rows, aligned
 from shared_core.native.calls import Call, Scratch, View, round_up
@@ -24,14 +25,6 @@ hide the latency of AVX-512's for two.
 
 Panels32 = Annotated[NDArray[np.float32], np.float32, 3]
 Panels64 = Annotated[NDArray[np.float64], np.float64, 3]
-
-
-class Layer(NamedTuple):
-    """`x @ weights + bias`, followed by a ReLU if `rectifies`."""
-
-    weights: NDArray[Any]
-    bias: NDArray[Any] | None = None
-    rectifies: bool = False
 
 
 class Network:

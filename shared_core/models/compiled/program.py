@@ -1,18 +1,27 @@
 """Building programs, which are lists of steps over registers."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from shared_core.models.compiled import arithmetic_kernels as kernels
-from shared_core.models.compiled.network import Layer, Network
+from shared_core.models.compiled.layers import Layer
 from shared_core.models.compiled.register_kernels import load_inputs, store_outputs
 from shared_core.models.compiled.trees.ensemble import Ensemble
-from shared_core.models.compiled.trees.forest import Forest
 from shared_core.native.arrays import Floats, Ints, Records
-from shared_core.native.calls import Call, Scratch, View
+from shared_core.native.calls import MAX_ROWS, Call, Scratch, View
 from shared_core.stages.encode.encoder import Placement
+
+MAX_REGISTER_BYTES = 8 << 20
+"""Each thread keeps its registers, so a very wide model takes fewer rows in a call."""
+
+
+class Step(Protocol):
+    """Reads the program's input or some registers, and writes other registers."""
+
+    def calls(self, scratch: Scratch, source: Placement, registers: View) -> list[Call]:
+        """Describe the step. `registers` is `[registers, rows]`."""
 
 
 class Arithmetic(NamedTuple):
@@ -23,9 +32,6 @@ class Arithmetic(NamedTuple):
 
     def calls(self, scratch: Scratch, source: Placement, registers: View) -> list[Call]:
         return [Call(kernels.calculate, *self, registers)]
-
-
-Step = Arithmetic | Forest | Network
 
 
 class ProgramBuilder:
@@ -74,9 +80,11 @@ class ProgramBuilder:
 
     def network(self, layers: Sequence[Layer], inputs: Ints) -> Ints:
         """Add dense layers that read the registers `inputs`, and return those of their outputs."""
+        from shared_core.models.compiled.network import Network  # its kernels are slow to load
+
         first_output = self.registers
         self.registers += layers[-1].weights.shape[1]
-        self.weight_bytes += sum(layer.weights.nbytes for layer in layers)
+        self.weight_bytes += sum(layer.padded_bytes for layer in layers)
         takes_whole_input = np.array_equal(inputs, range(self.inputs))
         self.will_read([] if takes_whole_input else inputs)
         self._add_step(Network(layers, None if takes_whole_input else inputs, first_output))
@@ -84,6 +92,8 @@ class ProgramBuilder:
 
     def trees(self, ensemble: Ensemble, inputs: Ints) -> Ints:
         """Add an ensemble that reads the registers `inputs`, and return those of its sums."""
+        from shared_core.models.compiled.trees.forest import Forest  # its kernels are slow to load
+
         self.will_read(inputs)
         sums = [self._emit(kernels.CONSTANT, self._add_constants([base])) for base in ensemble.base]
         self._add_step(Forest(ensemble, inputs, sums[0]))
@@ -134,6 +144,8 @@ class Program:
         self.steps = builder.steps()
         self._loading = builder.inputs if builder.loads_inputs else 0, is_fp32
         self._registers, self._outputs = builder.registers, outputs
+        self.max_rows = min(max(MAX_REGISTER_BYTES // (8 * self._registers), 1), MAX_ROWS)
+        """The most rows for one call."""
 
     def calls(self, scratch: Scratch, source: Placement, out: View) -> list[Call]:
         """Describe running the program on an FP64 input. `out` is `[rows, outputs]` and FP32."""

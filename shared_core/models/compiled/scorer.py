@@ -8,7 +8,7 @@ from shared_core.models import scorers
 from shared_core.models.compiled.program import Program
 from shared_core.models.outputs import ModelOutputs
 from shared_core.native.arrays import Matrix, Rows, Scores
-from shared_core.native.calls import MAX_ROWS, Call, Integer, Memory, Scratch, ThreadScratch, View
+from shared_core.native.calls import Call, Integer, Memory, Scratch, ThreadScratch, View
 from shared_core.native.linker import link
 from shared_core.stages.batch import Batch
 from shared_core.stages.encode.encoder import NumberEncoder, Placement
@@ -18,9 +18,9 @@ Describe = Callable[[Scratch, View, View, View], list[Call]]
 """Describes the calls that score `matrix[rows]`, given `(scratch, matrix, rows, scores)`."""
 
 
-def linked(describe: Describe, width: int) -> Callable[[Matrix, Rows], Scores]:
+def linked(describe: Describe, width: int, max_rows: int) -> Callable[[Matrix, Rows], Scores]:
     """Return a function that scores `matrix[rows]`, and gives `width` scores for each row."""
-    matrix, rows, scores, scratch = Memory(), Memory(), Memory(), Scratch()
+    matrix, rows, scores, scratch = Memory(), Memory(), Memory(), Scratch(max_rows)
     sizes = matrix_rows, columns, count = Integer(), Integer(), Integer()
     calls = describe(
         scratch,
@@ -32,8 +32,8 @@ def linked(describe: Describe, width: int) -> Callable[[Matrix, Rows], Scores]:
     local = ThreadScratch(scratch)
 
     def score(matrix: Matrix, rows: Rows) -> Scores:
-        if (count := len(rows)) > MAX_ROWS:
-            parts = np.split(rows, range(MAX_ROWS, count, MAX_ROWS))
+        if (count := len(rows)) > max_rows:
+            parts = np.split(rows, range(max_rows, count, max_rows))
             return np.concatenate([score(matrix, part) for part in parts])
         scores = np.empty((count, width), np.float32)
         run(local.memory, matrix, rows, scores, *matrix.shape, count)
@@ -47,6 +47,7 @@ def run_on_matrix(program: Program) -> Callable[[Matrix], Scores]:
     score = linked(
         lambda s, matrix, rows, out: program.calls(s, Placement(matrix, 0, rows), out),
         program.outputs,
+        program.max_rows,
     )
     return lambda matrix: score(np.ascontiguousarray(matrix, np.float64), np.arange(len(matrix)))
 
@@ -63,8 +64,9 @@ class CompiledScorer(NativeScorer):
         seconds_per_row: float,
     ) -> None:
         self.threads, self.seconds_per_row = threads, seconds_per_row
+        self.max_rows = program.max_rows
         self._encoder, self._program, self._outputs = encoder, program, outputs
-        score = linked(self.calls, outputs.width)
+        score = linked(self.calls, outputs.width, program.max_rows)
         self._score: Scorer = scorers.across_threads(
             lambda batch, rows: score(batch.values, rows), threads, seconds_per_row
         )

@@ -98,7 +98,7 @@ class _Translator:
         if not isinstance(value, Layers):
             return value
         if value not in self._networks:
-            weight_bytes = sum(layer.weights.nbytes for layer in value.layers)
+            weight_bytes = sum(layer.padded_bytes for layer in value.layers)
             if self.builder.weight_bytes + weight_bytes > MAX_WEIGHT_BYTES:
                 raise RungDownError("ONNX Runtime is as fast on such large matrix products")
             registers = self.builder.network(value.layers, value.inputs)
@@ -158,7 +158,8 @@ class _Translator:
                 return self._softmax(inputs[0])
             case "Normalizer" if attributes["norm"] == b"L1":
                 total = self._reduce(ops.ADD, self._elementwise(ops.ABS, FLOAT64, inputs[0]))
-                return self._elementwise(ops.DIVIDE, FLOAT32, inputs[0], total)
+                shares = self._elementwise(ops.DIVIDE, FLOAT32, inputs[0], total)
+                return self._elementwise(ops.WHERE, FLOAT32, total, shares, inputs[0])
         raise RungDownError(f"the graph has the unsupported operator {node.op_type}")
 
     def tensor(self, value: Value) -> RegisterTensor:

@@ -112,7 +112,7 @@ class Reporter:
     def decision(self, batch: Batch, row: int, batch_id: str, row_number: int) -> Decision:
         """Build a row's `Decision`. An error names the row as `row_number`, the caller's number."""
         if batch.rows == 1 and not batch.is_copy:  # making the columns' arrays would be slow
-            numbers = batch.shape.read_only_row(batch.memory)
+            numbers = batch.shape.unpack_single_row(batch.memory)
             codes, confidence, outputs = numbers[0], numbers[1], numbers[2:]
         else:
             outcome, outputs = batch.outcome[row], batch.scores[row].tolist()
@@ -171,7 +171,7 @@ class Reporter:
     def action_names(self, batch: Batch, first_row: int, rows: int) -> list[str | None]:
         """Return the actions of `rows` adjacent rows."""
         if batch.rows == rows == 1 and not batch.is_copy:
-            return [self.actions[batch.shape.read_only_action(batch.memory)[0]]]
+            return [self.actions[batch.shape.unpack_single_action(batch.memory)[0]]]
         choices = batch.outcome["action"][first_row : first_row + rows]
         return self._action_array.take(choices).tolist()  # type: ignore[no-any-return]
 
@@ -246,6 +246,7 @@ class BatchDecisions(Decisions):
         self._id = batch_id
         self._first_row = first_row
         self._row_numbers = row_numbers
+        self._scores: NDArray[np.float32] | None = None
 
     @property
     def _rows(self) -> slice:
@@ -263,7 +264,9 @@ class BatchDecisions(Decisions):
 
     @property
     def probabilities(self) -> NDArray[np.float32]:
-        return self._batch.scores[self._rows]
+        if self._scores is None:  # a view would keep the batch's inputs in memory too
+            self._scores = self._batch.scores[self._rows].copy()
+        return self._scores
 
     @property
     def actions(self) -> list[str | None]:

@@ -26,6 +26,8 @@ class NativeScorer(ABC):
 
     threads: int
     """How many threads a large batch may use."""
+    max_rows: int
+    """The most rows that one run of `calls` may have."""
     seconds_per_row: float
     """In a large batch, on one thread."""
 

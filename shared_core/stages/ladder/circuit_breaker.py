@@ -68,8 +68,9 @@ class CircuitBreaker:
     def record_latency(
         self, rung: Rung, batch: Batch, rows: Rows | int, start: float, now: float
     ) -> None:
-        """Record the latency of a call that has just ended. A number stands for the first `rows`.
+        """Record the latency of a call that has just ended.
 
+        If `rows` is a number, the call scored those of the first `rows` that no rule decided.
         This takes no lock, because a lost count has little effect.
         """
         if now >= rung.window_ends:
@@ -82,8 +83,10 @@ class CircuitBreaker:
         if now - start > self.slow_threshold:
             rung.slow_calls += 1
             if rung.slow_calls == 1 and not rung.fault:
-                sample = batch.copy(np.arange(rows) if isinstance(rows, int) else rows)
-                rung.slow_sample = ProbeSample(sample, np.arange(len(sample)))
+                if isinstance(rows, int):
+                    rows = np.flatnonzero(batch.outcome["rung"][:rows] == rung.code)
+                sample = ProbeSample(batch.copy(rows), np.arange(len(rows)))
+                rung.slow_sample = sample if len(rows) else None
                 rung.slow_seconds = now - start
 
     def poll(self) -> float | None:

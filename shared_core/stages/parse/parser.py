@@ -84,16 +84,16 @@ class Parser:
         self._clock_checked_fields = fields
 
     def one(self, record: Any, pooled: Batch) -> Batch:
-        """Parse one record. For common types, this refills `pooled`, and leaves it unchecked."""
+        """Parse one record. For common types, this refills `pooled`, as `deferred` would."""
         if type(record) is np.ndarray:
             if record.shape == self._native_row_shape and _is_native(record):
-                pooled.cells, pooled.unchecked = (), record
+                pooled.cells, pooled.pending_input = (), record
                 return pooled
         elif (cells := self._reader.read_typed_one(record)) is not None and not (
             self._all_optional and self.columns.isdisjoint(record)
         ):
             pooled.cells = [cells]
-            pooled.unchecked = values = pooled.values
+            pooled.pending_input = values = pooled.values
             if self._converted_fields:
                 self._fill_values(values, pooled.cells)
                 return pooled
@@ -106,37 +106,37 @@ class Parser:
 
     def many(self, data: Any) -> Batch:
         """Parse records, a table or a 2-D array. An invalid record is marked, not raised."""
-        return self.check(self.unchecked(data))
+        return self.finish(self.deferred(data))
 
-    def unchecked(self, data: Any) -> Batch:
-        """Do the same as `many`, but leave to `check` or a native call what a kernel can do."""
+    def deferred(self, data: Any) -> Batch:
+        """Do the same as `many`, but leave to `finish` or a native call what a kernel can do."""
         if (
             type(data) is np.ndarray
             and data.shape[1:] == self._native_row_shape
             and _is_native(data)
         ):
             batch = Batch(len(data), self.shape)
-            batch.unchecked = data
+            batch.pending_input = data
             return batch
         if type(data) is not list and isinstance(data := open_table(data), Table):
             batch = Batch(data.rows, self.shape)
             if data.rows and self._table_reader.read(data, batch):
-                batch.unchecked = batch.values
+                batch.pending_input = batch.values
                 return batch
         rows = forms.rows(data, self.columns)
         return self.array(rows) if isinstance(rows, np.ndarray) else self.records(rows)
 
-    def check(self, batch: Batch) -> Batch:
-        """Finish parsing a batch, if its input is `unchecked`."""
-        if (source := batch.unchecked) is not None:
+    def finish(self, batch: Batch) -> Batch:
+        """Finish parsing a batch, if it has a `pending_input`."""
+        if (source := batch.pending_input) is not None:
             if source is not batch.values:
                 batch.values[:] = source
-            batch.unchecked = None
+            batch.pending_input = None
             self._validate(batch)
         return batch
 
     def calls(self, batch: BatchViews, source: Memory, itemsize: Integer) -> tuple[Call, Call]:
-        """Describe `check`. `itemsize` is that of `source`, or 0 if nothing is unchecked.
+        """Describe `finish`. `itemsize` is that of `source`, or 0 if no input is pending.
 
         The second call's result is the number of invalid rows, whose problems are not described.
         """

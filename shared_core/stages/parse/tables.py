@@ -84,7 +84,9 @@ class _PolarsTable(Table):
         series = self._series[column]
         is_string = str(series.dtype).startswith(("String", "Categorical", "Enum"))
         # Polars's own ways take longer than reading every string.
-        return _encode_arrow(series.to_arrow()) if is_string and _has_pyarrow() else None
+        return (
+            _encode_arrow(series.to_frame().to_arrow()[0]) if is_string and _has_pyarrow() else None
+        )
 
 
 _POLARS_NUMBERS = {"Float32", "Float64"} | {
@@ -109,11 +111,16 @@ class _ArrowTable(Table):
     def _encode_strings(self, column: int) -> Encoded | None:
         array = self._table.column(column)
         is_string = str(array.type).startswith(("string", "large_string", "dictionary"))
-        return _encode_arrow(array.combine_chunks()) if is_string else None
+        return _encode_arrow(array) if is_string else None
 
 
-def _encode_arrow(array: Any) -> Encoded:
-    encoded = array.dictionary_encode()
+def _encode_arrow(array: Any) -> Encoded | None:
+    import pyarrow
+
+    try:
+        encoded = array.dictionary_encode().combine_chunks()
+    except pyarrow.ArrowException:  # Arrow cannot merge the dictionaries of some chunks
+        return None
     indices = encoded.indices.cast("int64").fill_null(-1) if array.null_count else encoded.indices
     return [*encoded.dictionary.to_pylist(), None], indices.to_numpy()
 

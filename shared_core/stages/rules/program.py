@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from shared_core.native.arrays import Bits, Mask
 from shared_core.native.calls import Call, Scratch, View
-from shared_core.stages.batch import BLOCK_TERMS, LANES, TERM_WORDS, Batch
+from shared_core.stages.batch import BLOCK_TERMS, RULE_LANES, TERM_WORDS, Batch
 from shared_core.stages.columns import BatchViews
 from shared_core.stages.rules import kernels
 from shared_core.stages.rules.graph import Condition, Operand, Term
@@ -60,9 +60,9 @@ class RuleProgram:
         """Describe `run`."""
         if not self.size:
             return []
-        lanes = batch.rows.at_most(LANES)
-        registers = scratch.array(np.float64, self.registers, lanes)
-        terms = scratch.array(np.uint64, TERM_WORDS, lanes)
+        lanes = batch.rows.at_most(RULE_LANES)
+        registers = scratch.array(np.float64, self.registers, lanes, max_rows=RULE_LANES)
+        terms = scratch.array(np.uint64, TERM_WORDS, lanes, max_rows=RULE_LANES)
         probes = (
             batch.computed_in_python(self.probes.read, len(self.probes))
             if self.probes

@@ -13,7 +13,7 @@ from sklearn.decomposition import PCA
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import Normalizer, StandardScaler
 from xgboost import XGBClassifier, XGBRegressor
 
 from laya_plugins import Runtime
@@ -149,6 +149,13 @@ def test_onnx_runtime_is_opened_again_when_the_compiled_rung_fails(load, monkeyp
         decisions = runtime.decide_many(X)
         assert ({d.rung for d in decisions}, decisions.actions) == ({"cpu"}, expected.actions)
     assert len(opened) == 1
+
+
+def test_a_row_of_zeros_passes_through_a_normalizer(load):
+    model = make_pipeline(Normalizer("l1"), LogisticRegression()).fit(X, Y)
+    rows = np.vstack([np.zeros(6, np.float32), X[:9]])
+    decisions = load({"rungs": ["compiled"]}, **parts_for(model, 3)).decide_many(rows)
+    assert np.allclose(decisions.probabilities, model.predict_proba(rows), 0, 1e-5)
 
 
 def test_the_vectorised_exponential_is_as_precise_as_numpys():

@@ -210,10 +210,11 @@ def test_sums_are_as_precise_as_fp32_at_any_scale(tmp_path, scale):
     assert np.allclose(scores, run({"x": matrix}), rtol=1.2e-7, atol=0)
 
 
-def test_leaves_that_fixed_point_cannot_hold_together_are_refused(tmp_path):
-    maker, leaves = RandomTrees(np.random.default_rng(0), np.float64, 2, 9), [1e20] + [0.1] * 9
-    graph, _ = open_graph(tmp_path, maker.model([maker.grown(9)], 1, False, leaves.pop))
-    with pytest.raises(RungDownError, match="vastly larger than the rest"):
+@pytest.mark.parametrize("leaves", [[1e20] + [0.1] * 9, [1e12] * 9 + [1e-3], [1e9] * 9 + [4e-6]])
+def test_leaves_that_fixed_point_cannot_hold_together_are_refused(tmp_path, leaves):
+    maker = RandomTrees(np.random.default_rng(0), np.float64, 2, 9)
+    graph, _ = open_graph(tmp_path, maker.model([maker.grown(9)], 1, False, list(leaves).pop))
+    with pytest.raises(RungDownError, match="vastly larger than others"):
         translate(graph, 2)
 
 

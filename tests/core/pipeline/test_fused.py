@@ -1,5 +1,7 @@
 """The stages as one native call, against the same stages one by one."""
 
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -112,3 +114,27 @@ def test_a_caller_may_change_its_array_after_the_call(tmp_path):
     decisions = load(tmp_path).decide_many(array := np.array([[0, 160.0], [0, 1.0]]))
     array[:] = np.nan
     assert [(d.action, d.rules) for d in decisions] == [("block", ("large",)), ("allow", ())]
+
+
+def test_probabilities_do_not_keep_the_batch_in_memory(tmp_path):
+    assert load(tmp_path).decide_many(np.ones((9, 2))).probabilities.base is None
+
+
+def test_a_large_batch_is_decided_while_python_exits(bundle):
+    program = f"""if True:
+        import atexit, numpy, laya_plugins
+        runtime = laya_plugins.Runtime.load({str(bundle(cache={"mode": "off"}))!r}, threads=2)
+        atexit.register(lambda: print(set(runtime.decide_many(numpy.ones((99_999, 1))).actions)))"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert result.stdout == "{'allow'}\n", result.stderr
+
+
+def test_a_wide_model_keeps_little_scratch_memory(bundle):
+    weights = np.random.default_rng(0).normal(size=(12_000, 2))
+    features = [feature("word", "category", encoding="hashed", size=len(weights))]
+    folder = bundle(onnx=linear(weights, [0, 0]), features=features, cache={"mode": "off"})
+    compiled, cpu = (Runtime.load(folder, rungs=[rung]) for rung in ("compiled", "cpu"))
+    records = [{"word": str(n)} for n in range(600)]
+    expected = cpu.decide_many(records).probabilities
+    assert np.allclose(compiled.decide_many(records).probabilities, expected, 0, 1e-6)
+    assert len(compiled._current().fused._scratch.memory) < 25e6

@@ -115,3 +115,9 @@ def test_numbers_are_read_from_the_tables_own_memory(library):
 def test_an_arrow_stream_is_read_once(runtime):
     table = pa.table({"amount": ["x", "1"], "user": ["a", "b"]})
     assert runtime.decide_many(table.to_reader(), "keep").actions == [None, "review"]
+
+
+def test_chunks_whose_dictionaries_arrow_cannot_merge(runtime):
+    users = [pd.Categorical([f"{part}{n % 100}" for n in range(200)]) for part in "ab"]
+    table = pa.concat_tables(pa.table({"amount": np.ones(200), "user": part}) for part in users)
+    assert outcome(runtime.decide_many, table) == outcome(runtime.decide_many, table.to_pylist())

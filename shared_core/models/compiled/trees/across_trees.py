@@ -22,8 +22,8 @@ from shared_core.native.vectors import LANES, load, splat, where
 LAST_NODE: Final = 255
 """A tree's splits are numbered from 0 up, parents first, and its leaves from here down."""
 
-# A step is a vector of each of these. A page is 64 columns of the bins.
-PAGE, COLUMN, MASK, EDGE, LEFT, RIGHT = range(6)
+# A step is a vector of each of these. A block is 64 columns of the bins.
+BLOCK, COLUMN, MASK, EDGE, LEFT, RIGHT = range(6)
 STEP_BYTES: Final = 6 * LANES
 
 GROUP = np.dtype(
@@ -40,12 +40,12 @@ GROUP = np.dtype(
 def cycles_per_row(trees: BinnedTrees, symmetric: SymmetricTrees | None) -> float:
     """Estimate the processor cycles for one row, which are infinite if the trees do not fit."""
     lengths = trees.depths if symmetric else trees.split_counts
-    groups, pages = trees.groups(LANES, lengths), math.ceil(trees.columns / LANES)
+    groups, blocks = trees.groups(LANES, lengths), math.ceil(trees.columns / LANES)
     steps = sum(lengths[group[-1]] for group in groups)
     is_too_large = not symmetric and (trees.split_counts + trees.leaf_counts).max() > LAST_NODE + 1
-    if is_too_large or pages > 256 or not vectors.HAS_SHUFFLE:
+    if is_too_large or blocks > 256 or not vectors.HAS_SHUFFLE:
         return math.inf
-    per_step = 4 + 2 * pages if vectors.HAS_WIDE_SHUFFLE else 4 + 10 * pages
+    per_step = 4 + 2 * blocks if vectors.HAS_WIDE_SHUFFLE else 4 + 10 * blocks
     return float(steps * per_step + 1.5 * trees.width * sum(map(len, groups)))
 
 
@@ -100,11 +100,11 @@ def _read_bins(steps: ByteArray, step: int, bins: Bytes, row: int, columns: int)
         return vectors.look_up(bins, start, offsets, 16)
     if columns <= 32 and not vectors.HAS_WIDE_SHUFFLE:
         return vectors.look_up(bins, start, offsets, 32)
-    found, page = vectors.look_up(bins, start, offsets, 64), splat(np.uint8(0))
-    for page_start in range(start + LANES, start + columns, LANES):
-        page = page + splat(np.uint8(1))
-        is_on_page = load(steps, step + PAGE * LANES) == page
-        found = where(is_on_page, vectors.look_up(bins, page_start, offsets, 64), found)
+    found, block = vectors.look_up(bins, start, offsets, 64), splat(np.uint8(0))
+    for block_start in range(start + LANES, start + columns, LANES):
+        block = block + splat(np.uint8(1))
+        is_in_block = load(steps, step + BLOCK * LANES) == block
+        found = where(is_in_block, vectors.look_up(bins, block_start, offsets, 64), found)
     return found
 
 
@@ -133,7 +133,7 @@ def across_trees(
     """Add each tree's leaf to `sums`, `[outputs, rows or more]`.
 
     `values` is `[outputs of a tree, leaves]`, `bins` is `[rows, columns rounded up to whole
-    pages]`, and `leaves`, `[64]`, is scratch.
+    blocks]`, and `leaves`, `[64]`, is scratch.
     """
     for group in groups:
         for row in range(len(bins)):

@@ -17,8 +17,9 @@ from shared_core.stages.ladder.base import RungDownError
 LEAF_BYTES: Final = 6
 MAX_SYMMETRIC_DEPTH: Final = 8
 """So that a leaf's index fits in a byte."""
-MAX_ROUNDING_ERROR: Final = 1e-7
-"""For a sum of leaves, relative to 1 or to the median leaf, whichever is larger."""
+FP32_ROUNDING: Final = 2.0**-25
+MAX_ERROR: Final = 1e-7
+"""How far fixed point may move a sum of leaves, beyond what rounding each to FP32 would."""
 
 
 class BinnedTrees:
@@ -102,12 +103,12 @@ class BinnedTrees:
         np.maximum.at(largest, leaf_outputs.ravel(), np.abs(weights).ravel())
         bits = min(8 * LEAF_BYTES - 2, 60 - trees.bit_length())  # no sum overflows
         step = np.ldexp(1.0, np.maximum(np.frexp(largest)[1] - bits, -1000))
-        typical = np.median(np.abs(weights[weights != 0])) if weights.any() else 0
-        if not np.isfinite(largest).all() or (
-            trees * step.max() / 2 > MAX_ROUNDING_ERROR * max(1, typical)
-        ):
-            raise RungDownError("a few leaves of the trees are vastly larger than the rest")
+        if not np.isfinite(largest).all():
+            raise RungDownError("a leaf of the trees is not finite")
         values = np.rint(weights / step[leaf_outputs]).astype(np.int64)
+        errors = np.abs(values * step[leaf_outputs] - weights) - FP32_ROUNDING * np.abs(weights)
+        if np.maximum.reduceat(errors.clip(0).max(axis=1), self.first_leaf).sum() > MAX_ERROR:
+            raise RungDownError("some leaves of the trees are vastly larger than others")
         lowest, offset = np.minimum.reduceat(values, self.first_leaf), np.zeros(outputs, np.int64)
         np.add.at(offset, self.output[:, None] + np.arange(self.width), lowest)
         return values - lowest[self.tree[self.leaves]], offset, step
