@@ -7,8 +7,10 @@ import numpy as np
 
 from shared_core.models.compiled import arithmetic_kernels as kernels
 from shared_core.models.compiled.layers import Layer
+from shared_core.models.compiled.network import Network
 from shared_core.models.compiled.register_kernels import load_inputs, store_outputs
 from shared_core.models.compiled.trees.ensemble import Ensemble
+from shared_core.models.compiled.trees.forest import Forest
 from shared_core.native.arrays import Floats, Ints, Records
 from shared_core.native.calls import MAX_ROWS, Call, Scratch, View
 from shared_core.stages.encode.encoder import Placement
@@ -80,8 +82,6 @@ class ProgramBuilder:
 
     def network(self, layers: Sequence[Layer], inputs: Ints) -> Ints:
         """Add dense layers that read the registers `inputs`, and return those of their outputs."""
-        from shared_core.models.compiled.network import Network  # its kernels are slow to load
-
         first_output = self.registers
         self.registers += layers[-1].weights.shape[1]
         self.weight_bytes += sum(layer.padded_bytes for layer in layers)
@@ -92,8 +92,6 @@ class ProgramBuilder:
 
     def trees(self, ensemble: Ensemble, inputs: Ints) -> Ints:
         """Add an ensemble that reads the registers `inputs`, and return those of its sums."""
-        from shared_core.models.compiled.trees.forest import Forest  # its kernels are slow to load
-
         self.will_read(inputs)
         sums = [self._emit(kernels.CONSTANT, self._add_constants([base])) for base in ensemble.base]
         self._add_step(Forest(ensemble, inputs, sums[0]))
