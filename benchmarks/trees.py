@@ -73,6 +73,7 @@ def load(folder: Path, traffic: np.ndarray, rules: int = 0, threads: int = 1) ->
         manifest["features"] = [
             {"name": f"x{n}", "type": "number"} for n in range(traffic.shape[1])
         ]
+        (variant / "self_test.json").unlink()
     if rules:
         manifest["gate"] = [{"when": "confidence < 0.6", "action": "review"}]
         frame = pd.DataFrame(traffic).add_prefix("x")

@@ -30,7 +30,7 @@ from shared_core.system.thread_pool import ThreadPool
 
 MIN_ROWS_WITHOUT_GIL = 8
 """For fewer rows, getting the GIL back could take much longer than the call itself."""
-SECONDS_WORTH_A_THREAD = 150e-6
+SECONDS_WORTH_A_THREAD = 250e-6
 
 
 class Stage(NamedTuple):
