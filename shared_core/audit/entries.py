@@ -19,15 +19,14 @@ from shared_core.audit.kernels import join_batches
 from shared_core.audit.writer import QueuedBatch, TraceWriter
 from shared_core.bundle.features import Sum
 from shared_core.bundle.manifest import Manifest
-from shared_core.native.arrays import Flags
+from shared_core.native.arrays import Flags, Ints
 from shared_core.stages.arbiter.report import Reporter
-from shared_core.stages.batch import EXACT, INVALID, MODEL, REFUSED, SIMILAR, Batch, Problem
+from shared_core.stages.batch import EXACT, INVALID, MODEL, REFUSED, SIMILAR, Batch
 from shared_core.stages.cache.base import CacheSpec
 from shared_core.stages.cache.exact import keys_of
 from shared_core.stages.columns import Shape
 from shared_core.stages.parse import plain
 from shared_core.stages.parse.fields import Field
-from shared_core.stages.parse.records import Cells
 
 
 class Entry(Decision, frozen=True, omit_defaults=True, tag_field="type", tag="decision"):
@@ -73,6 +72,7 @@ class Tracer:
         self._writer, self._key, self._reporter = writer, writer.key, reporter
         self._model_name_and_digest = manifest.name, model_digest
         self._shape, self._has_strings = shape, not all(field.numeric for field in fields)
+        self._field_count = len(fields)
         self._offsets = np.array(
             [*(offset for offset, _, _ in shape.columns.values()), shape.row_bytes]
         )
@@ -90,42 +90,44 @@ class Tracer:
 
     def put(self, batch: Batch, batch_id: str) -> None:
         """Queue a batch for the trace, or count it as dropped. Raises as `TraceWriter.put`."""
-        problems = batch.problems if batch.failures else None
-        contents = batch.memory.tobytes(), batch.cells, problems, batch.counted_at, time.time()
-        if not self._writer.put(QueuedBatch(self._encode_lines, batch.rows, batch_id, contents)):
+        item = QueuedBatch(
+            self,
+            batch_id,
+            time.time(),
+            batch.rows,
+            batch.memory.tobytes(),
+            tuple(chained.from_iterable(batch.cells)) if self._has_strings else (),
+            batch.problems if batch.failures else None,
+            batch.counted_at,
+        )
+        if not self._writer.put(item):
             self.dropped += batch.rows
 
-    def _encode_lines(self, items: Sequence[QueuedBatch]) -> list[bytes]:
+    def encode_lines(self, items: Sequence[QueuedBatch]) -> list[bytes]:
         """Encode queued batches as trace lines, one for each decision.
 
         The batches are joined and read by column, because reading a column costs about the same at
         any length, and many batches have only one row.
         """
-        _, row_counts, batch_ids, contents = zip(*map(msgspec.structs.astuple, items), strict=True)
-        memories, cells, problems, counted_at, seconds = zip(*contents, strict=True)
-        batch = self._joined(row_counts, memories, cells, problems)
-        if not batch.rows:
+        row_counts = np.array([item.rows for item in items])
+        if not (batch := self._joined(items, row_counts)).rows:
             return []
         states = batch.outcome["state"]
-        counted_at = np.repeat(np.array(counted_at, object), row_counts).tolist()
-        decision_ids = [
-            f"{batch_id}-{row}"
-            for batch_id, rows in zip(batch_ids, row_counts, strict=True)
-            for row in range(rows)
-        ]
+        counted_at = np.repeat([item.counted_at for item in items], row_counts)
+        decision_ids = [f"{item.batch_id}-{row}" for item in items for row in range(item.rows)]
         has_failed = (states >= INVALID) & (states != REFUSED)
         entries = map(
             Entry,
             decision_ids,
             *self._reporter.columns(batch, slice(0, batch.rows)),
             _where(has_failed, partial(self._error_text, batch)),
-            np.repeat(_iso_times(seconds), row_counts).tolist(),
+            np.repeat(_iso_times([item.time for item in items]), row_counts).tolist(),
             *map(repeat, self._model_name_and_digest),
             *(self._objects(batch, *part) for part in self._parts),
             repeat(self._redacted),
             *self._cache_keys(batch),
-            _where(np.array(counted_at) > 0, partial(self._counts, batch)),
-            [moment or None for moment in counted_at],
+            _where(counted_at > 0, partial(self._counts, batch)),
+            _where(counted_at > 0, counted_at.item),
         )
         kept = list(compress(entries, (states != REFUSED).tolist()))
         try:
@@ -133,21 +135,15 @@ class Tracer:
         except UnicodeError:
             return list(map(_encode_with_escapes, kept))
 
-    def _joined(
-        self,
-        row_counts: Sequence[int],
-        memories: Sequence[bytes],
-        cells: Sequence[Sequence[Cells]],
-        problems: Sequence[dict[int, Problem] | None],
-    ) -> Batch:
-        batch, queued = Batch(sum(row_counts), self._shape), bytearray().join(memories)
-        join_batches(
-            self._offsets, np.array(row_counts), np.frombuffer(queued, np.uint8), batch.memory
-        )
-        batch.cells = list(chained.from_iterable(cells)) if self._has_strings else ()
-        for first_row, batch_problems in zip(accumulate([0, *row_counts]), problems, strict=False):
-            for row, problem in batch_problems.items() if batch_problems else ():
-                batch.problems[first_row + row] = problem
+    def _joined(self, items: Sequence[QueuedBatch], row_counts: Ints) -> Batch:
+        batch = Batch(int(row_counts.sum()), self._shape)
+        queued = np.frombuffer(bytearray().join([item.memory for item in items]), np.uint8)
+        join_batches(self._offsets, row_counts, queued, batch.memory)
+        cells = chained.from_iterable([item.cells for item in items])
+        batch.cells = list(zip(*[cells] * self._field_count, strict=True))
+        for first_row, item in zip(accumulate([0, *row_counts.tolist()]), items, strict=False):
+            if item.problems:
+                batch.problems |= {first_row + row: p for row, p in item.problems.items()}
         return batch
 
     def _objects(

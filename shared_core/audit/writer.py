@@ -5,11 +5,11 @@ import secrets
 import threading
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate, groupby, islice
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 
@@ -17,6 +17,7 @@ from shared_core.api.errors import BundleError, Overloaded, Unavailable
 from shared_core.api.settings import Settings
 from shared_core.audit import chain
 from shared_core.audit.files import TraceFiles
+from shared_core.stages.batch import Problem
 from shared_core.system import forks
 from shared_core.system.tasks import PeriodicTask
 
@@ -29,14 +30,26 @@ STALL_SECONDS = 1.0
 STEP_ROWS = 512
 
 
-class QueuedBatch(msgspec.Struct):
-    """A decided batch that waits to be written, with the function that encodes it as lines."""
+class Encoder(Protocol):
+    def encode_lines(self, items: Sequence["QueuedBatch"]) -> list[bytes]:
+        """Encode batches as JSON objects, one for each decision."""
 
-    encode: Callable[[Sequence["QueuedBatch"]], list[bytes]]
-    rows: int
+
+class QueuedBatch(msgspec.Struct, gc=False):
+    """A copy of a decided batch that waits to be written.
+
+    It is made of few objects, because Python's garbage collector would visit each of them.
+    """
+
+    encoder: Encoder
     batch_id: str
-    contents: Any
-    """What `encode` needs, which the caller does not change afterwards."""
+    time: float
+    rows: int
+    memory: bytes
+    cells: tuple[Any, ...]
+    """The cells of all the rows, joined."""
+    problems: dict[int, Problem] | None
+    counted_at: float
 
 
 class TraceWriter:
@@ -152,8 +165,8 @@ class TraceWriter:
         ]
         rows = sum(item.rows for item in items)
         lines = [msgspec.json.encode(chain.Dropped(dropped))] if dropped else []
-        for encode, group in groupby(items, attrgetter("encode")):
-            lines += _encode_or_drop(encode, list(group))
+        for encoder, group in groupby(items, attrgetter("encoder")):
+            lines += _encode_or_drop(encoder, list(group))
         if lines:
             self._files.append(lines)
         with self._changed:
@@ -167,15 +180,13 @@ class TraceWriter:
         return rows >= STEP_ROWS
 
 
-def _encode_or_drop(
-    encode: Callable[[Sequence[QueuedBatch]], list[bytes]], items: list[QueuedBatch]
-) -> list[bytes]:
+def _encode_or_drop(encoder: Encoder, items: list[QueuedBatch]) -> list[bytes]:
     """Encode batches. One that fails is recorded as dropped, so that it does not block the rest."""
     try:
-        return encode(items)
+        return encoder.encode_lines(items)
     except Exception:
         if len(items) > 1:
-            return [line for item in items for line in _encode_or_drop(encode, [item])]
+            return [line for item in items for line in _encode_or_drop(encoder, [item])]
         log.exception("batch %s is left out of the trace", items[0].batch_id)
         return [msgspec.json.encode(chain.Dropped(items[0].rows))]
 
