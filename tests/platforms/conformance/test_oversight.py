@@ -115,7 +115,7 @@ def test_prometheus_counts_what_was_sent_and_fills_the_dashboard(server, query):
         ("batch_size_bucket", 'le=~"1(.0)?"'): 0,
         ("batch_size_count",): batches,
         ("stage_overruns_total", 'stage="rules"'): batches,
-        ("active_rung", 'rung="cpu"'): 1,
+        ("active_rung", 'rung="compiled"'): 1,
     }
     with contextlib.suppress(AssertionError):  # the last scrape may have come part-way through
         until(lambda: {key: total(*key) for key in expected} == expected, 60)
