@@ -14,7 +14,8 @@ from shared_core.api.decision import Decision, Decisions
 from shared_core.api.errors import LayaError, at_row
 from shared_core.pipeline.pipeline import Pipeline
 from shared_core.pipeline.request import Request, RequestPart
-from shared_core.stages.arbiter.report import BatchDecisions, next_batch_id
+from shared_core.stages.arbiter.decisions import BatchDecisions
+from shared_core.stages.arbiter.report import next_batch_id
 from shared_core.stages.batch import INVALID, Batch
 
 

@@ -15,7 +15,7 @@ from shared_core.api.settings import Settings
 from shared_core.pipeline.executor import parse, run_stages
 from shared_core.pipeline.pipeline import Pipeline
 from shared_core.pipeline.request import RequestPart
-from shared_core.stages.arbiter.report import BatchDecisions
+from shared_core.stages.arbiter.decisions import BatchDecisions
 
 WINDOW_RECORDS = 2000
 NEGLIGIBLE_SECONDS = 0.001

@@ -2,7 +2,7 @@
 
 from shared_core.native.arrays import Floats, Matrix, Rows, Scores
 from shared_core.stages.arbiter.arbiter import best_classes, make_selector
-from shared_core.stages.arbiter.report import BatchDecisions
+from shared_core.stages.arbiter.decisions import BatchDecisions
 from shared_core.stages.batch import (
     CONFLICT,
     EXACT,
