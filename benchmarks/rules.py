@@ -1,4 +1,4 @@
-"""Matching rules of three conditions on bank_marketing's records, against zen-engine."""
+"""Matching rules of three conditions against zen-engine, and text rules as their number grows."""
 
 import json
 from pathlib import Path
@@ -8,11 +8,13 @@ import zen
 
 from benchmarks import workload
 from benchmarks.measure import batches, interleave, rate, report, run
+from laya_plugins import Runtime
 from shared_core.api.settings import Settings
 from shared_core.pipeline.builder import build_pipeline
 from shared_core.pipeline.pipeline import Pipeline
 from shared_core.pipeline.resources import SharedResources
 from shared_core.stages.batch import Batch
+from tests import bundles
 
 
 def pipeline_with(folder: Path, rules: list) -> Pipeline:
@@ -40,7 +42,35 @@ def parse_and_match(pipeline: Pipeline, records: list[dict], size: int):
     return rate(lambda chunk: pipeline.policy.apply(pipeline.parser.many(chunk)), many, size)
 
 
+def text_rules(work: Path) -> None:
+    """Decide texts of eight words, one in ten of which has a word that a rule looks for."""
+    random, runtimes = np.random.default_rng(0), {}
+    features = [bundles.AMOUNT, bundles.rule_only("u", "text")]
+    for count in (1000, 10_000):
+        rules = "".join(
+            f'rule r{n} {{ when: contains(u, "word{n}.") then: force block }}\n'
+            for n in range(count)
+        )
+        folder = work / f"text-rules-{count}"
+        bundles.write(folder, features=features, rules=rules, cache={"mode": "off"})
+        runtimes[f"{count:,} rules"] = Runtime.load(folder, threads=1)
+    texts = [
+        f"please send the goods to this address {'word' if n % 10 == 0 else 'door'}{number}."
+        for n, number in enumerate(random.integers(1000, size=5120))
+    ]
+    records = [{"amount": 1, "u": text} for text in texts]
+    for size in (1, 256):
+        rounds = {
+            name: rate(
+                lambda part, r=runtime: r.decide_many(part).actions, batches(records, size), size
+            )
+            for name, runtime in runtimes.items()
+        }
+        report(f"Text rules, {size} a call", interleave(rounds))
+
+
 def main(data: Path, work: Path) -> None:
+    text_rules(work)
     frame, folder = workload.bank_marketing(data), work / "ruled"
     records = workload.build(frame, folder)[:5120]
     rules = workload.make_rules(frame.drop(columns="label"), 200, np.random.default_rng(0))

@@ -9,6 +9,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from shared_core.api.errors import BundleError
 from shared_core.protocol import handlers, open_inference
 from shared_core.protocol.endpoint import Endpoint
+from shared_core.serving.limits import transport_limit
 
 DRAIN_SECONDS = 10
 
@@ -18,14 +19,13 @@ class GrpcServer:
 
     def __init__(self, endpoint: Endpoint) -> None:
         settings = endpoint.service.settings
-        # Let gRPC accept twice our limit, so that a slightly larger request gets our clearer error.
-        limit = min(2 * settings.max_request_bytes + 4096, 2**31 - 1)
+        limit = transport_limit(settings)
         options = [("grpc.so_reuseport", 1), ("grpc.max_receive_message_length", limit)]
         self._server = grpc.aio.server(options=options)
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         handlers.register(
-            self._server, partial(handlers.unary, endpoint.grpc, bool(settings.api_key))
+            self._server, partial(handlers.unary, endpoint.grpc, endpoint.service.needs_key)
         )
 
         host = f"[{settings.grpc_host}]" if ":" in settings.grpc_host else settings.grpc_host

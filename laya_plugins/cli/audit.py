@@ -54,6 +54,8 @@ def verify(
     report = verification.verify(trace_chains, TraceBundles(trace, bundles or [], settings))
     report["passed"] &= not (sealed and report["unsealed"])
     tables.show(report, as_json)
+    if report["warning"]:
+        progress(f"WARNING: {report['warning']}")
     raise typer.Exit(0 if report["passed"] else 1)
 
 

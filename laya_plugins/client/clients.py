@@ -49,7 +49,7 @@ class _BaseClient:
             model: The bundle's name. It may be empty if a Ray or BentoML server has only one.
             timeout: Each call's deadline in seconds, including its retries. None means no deadline.
             retries: How many times to retry when a server is unavailable or overloaded.
-            api_key: The server's API key. It defaults to `LAYA_PLUGINS_API_KEY`.
+            api_key: The server's API key. It defaults to the first in `LAYA_PLUGINS_API_KEY`.
             tls: True to trust the system's certificate authorities, or the result of
                 `grpc.ssl_channel_credentials(...)`.
             metadata: gRPC metadata to send with each call. For example, `{"application": name}`
@@ -60,7 +60,7 @@ class _BaseClient:
         """
         self._servers = ServerPool([address] if isinstance(address, str) else address, retries)
         self._model, self._timeout = model, timeout
-        key = api_key or os.environ.get(f"{ENV_PREFIX}API_KEY")
+        key = api_key or os.environ.get(f"{ENV_PREFIX}API_KEY", "").partition(" ")[0]
         headers = {**(metadata or {}), **({open_inference.API_KEY_HEADER: key} if key else {})}
         self._metadata = tuple(headers.items()) or None
         self._credentials = grpc.ssl_channel_credentials() if tls is True else tls

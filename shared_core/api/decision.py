@@ -12,7 +12,13 @@ from shared_core.api.errors import LayaError
 Source = Literal["model", "exact", "similar", "rule", "fallback"]
 
 
-class Decision(msgspec.Struct, frozen=True, gc=False):
+class _KeywordFields(msgspec.Struct, frozen=True, gc=False, kw_only=True):
+    """These follow the fields of any subclass, so that they move no positional argument."""
+
+    unknown_rules: tuple[str, ...] = ()
+
+
+class Decision(_KeywordFields, frozen=True, gc=False, omit_defaults=True):
     """The result for one record: its action, and what produced it.
 
     Attributes:
@@ -33,6 +39,8 @@ class Decision(msgspec.Struct, frozen=True, gc=False):
         version: The bundle's version label.
         digest: The hash of the bundle's contents.
         error: Why the record failed, or None.
+        unknown_rules: The rules whose condition was unknown, because a value was missing, so that
+            their `if_missing` settled them. It names at most the first 50.
     """
 
     id: str
@@ -54,9 +62,13 @@ class Decision(msgspec.Struct, frozen=True, gc=False):
         """Convert the decision to plain data.
 
         Returns:
-            A dict with one key for each field, ready to be written as JSON.
+            A dict with one key for each field, ready to be written as JSON. As on the wire,
+            `unknown_rules` is left out if it is empty.
         """
-        return msgspec.structs.asdict(self)
+        fields = msgspec.structs.asdict(self)
+        if not self.unknown_rules:
+            del fields["unknown_rules"]
+        return fields
 
 
 class Decisions(Sequence[Decision]):

@@ -104,9 +104,15 @@ def too_large(message: str) -> InvalidInput:
     return error
 
 
-def overloaded(limit: int) -> Overloaded:
-    """Make the error for a queue that already holds `limit` records."""
-    return Overloaded(f"over {limit:,} records are waiting (max_queue_rows); try again")
+def overloaded(limit: int, unit: str = "records") -> Overloaded:
+    """Make the error for a queue that already holds `limit` records, or bytes."""
+    setting = "max_queue_bytes" if unit == "bytes" else "max_queue_rows"
+    return Overloaded(f"over {limit:,} {unit} are waiting ({setting}); try again")
+
+
+def closed() -> Unavailable:
+    """Make the error for a call to a runtime that has been closed."""
+    return Unavailable("this runtime is closed; load the bundle again")
 
 
 def from_text(text: str) -> LayaError | None:

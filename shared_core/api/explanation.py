@@ -39,7 +39,7 @@ class Counterfactual(msgspec.Struct, frozen=True):
     labels: tuple[str, ...] | None
 
 
-class Explanation(Decision, frozen=True):
+class Explanation(Decision, frozen=True, omit_defaults=False):
     """A `Decision` with the steps that led to it. `print` it to get a readable report.
 
     Attributes:

@@ -16,8 +16,12 @@ ENV_PREFIX = "LAYA_PLUGINS_"
 
 STAGES = ("queue", "parse", "rules", "cache", "model", "arbiter")
 
-_PATHS = ("candidate", "profiles", "trace_dir", "snapshot_dir")
+_PATHS: tuple[str, ...] = ("candidate", "profiles", "trace_dir", "snapshot_dir")
+_PATHS += ("api_key_file", "grpc_tls_cert", "grpc_tls_key")
 _SECRETS = ("api_key", "trace_key", "redis_url")
+
+MIN_LISTED_KEY_LENGTH = 12
+"""Without it, a phrase given as `api_key` would be read as several keys that are easy to guess."""
 
 ANY_TIME = 1e10
 """A `max_skew_seconds` large enough to accept the old timestamps in a file of records."""
@@ -52,7 +56,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     profiles: str | None = None
     model: tuple[str, ...] | None = None
     route_by: str | None = None
-    api_key: Annotated[str, msgspec.Meta(pattern=r"^[!-~]+\Z")] | None = None
+    api_key: Annotated[str, msgspec.Meta(pattern=r"^[!-~]+( [!-~]+)*\Z")] | None = None
+    api_key_file: str | None = None
     grpc_host: str = "127.0.0.1"
     grpc_port: Annotated[int, msgspec.Meta(gt=0, le=65535)] = 8001
     grpc_tls_cert: str | None = None
@@ -70,7 +75,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     snapshot_dir: str | None = None
     snapshot_seconds: AboveZero = 60.0
     redis_url: str | None = None
-    redis_timeout_ms: AboveZero = 50.0
+    redis_timeout_ms: AboveZero | None = None
     redis_ttl_seconds: AboveZero = 3600.0
     share_cache: bool = True
     max_skew_seconds: Annotated[float, msgspec.Meta(gt=0, le=ANY_TIME)] = 300.0
@@ -78,6 +83,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     max_request_bytes: Positive = 16 * 1024 * 1024
     max_records: Positive = 4096
     max_queue_rows: Positive = 32_768
+    max_queue_bytes: Positive = 64 * 1024 * 1024
     max_json_depth: Positive = 32
     max_text_chars: Positive = 100_000
     max_rules: Positive = 10_000
@@ -116,6 +122,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             raise BundleError("setting canary_steps must rise, as in 0.01,0.1,0.5")
         if bool(settings.grpc_tls_cert) != bool(settings.grpc_tls_key):
             raise BundleError("settings grpc_tls_cert and grpc_tls_key need each other; give both")
+        keys = (settings.api_key or "").split()
+        if len(keys) > 1 and min(map(len, keys)) < MIN_LISTED_KEY_LENGTH:
+            raise BundleError(
+                "setting api_key: spaces separate several keys, and each then needs at least "
+                f"{MIN_LISTED_KEY_LENGTH} characters"
+            )
         return settings
 
     @classmethod
@@ -155,6 +167,8 @@ def _parse_setting(name: str, value: Any) -> Any:
         return str(Path(value).expanduser().absolute())  # replicas have another working directory
     if name in ("rungs", "canary_steps", "model") and isinstance(value, str):
         return value.replace(",", " ").split()
+    if name == "api_key" and isinstance(value, list | tuple):
+        return " ".join(map(str, value))
     if name == "stage_budgets_ms" and isinstance(value, str):
         pairs = (pair.partition("=") for pair in value.split(",") if pair.strip())
         return {stage.strip(): budget.strip() for stage, _, budget in pairs}

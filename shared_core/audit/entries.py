@@ -116,10 +116,11 @@ class Tracer:
         counted_at = np.repeat([item.counted_at for item in items], row_counts)
         decision_ids = [f"{item.batch_id}-{row}" for item in items for row in range(item.rows)]
         has_failed = (states >= INVALID) & (states != REFUSED)
-        entries = map(
+        entries = self._reporter.decisions(
             Entry,
+            batch,
+            slice(0, batch.rows),
             decision_ids,
-            *self._reporter.columns(batch, slice(0, batch.rows)),
             _where(has_failed, partial(self._error_text, batch)),
             np.repeat(_iso_times([item.time for item in items]), row_counts).tolist(),
             *map(repeat, self._model_name_and_digest),

@@ -2,10 +2,12 @@
 
 import logging
 import secrets
+import tempfile
 import threading
+import weakref
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate, groupby, islice
 from operator import attrgetter
 from pathlib import Path
@@ -13,7 +15,7 @@ from typing import Any, Protocol
 
 import msgspec
 
-from shared_core.api.errors import BundleError, Overloaded, Unavailable
+from shared_core.api.errors import BundleError, Overloaded, Unavailable, closed
 from shared_core.api.settings import Settings
 from shared_core.audit import chain
 from shared_core.audit.files import TraceFiles
@@ -60,12 +62,16 @@ class TraceWriter:
         self.folder = Path(str(settings.trace_dir))
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
+            if settings.trace_when_full == "refuse":  # or the first answers would have no trace
+                with tempfile.TemporaryFile(dir=self.folder, buffering=0) as probe:
+                    probe.write(b"\n")
         except OSError as error:
             raise BundleError(
-                f"setting trace_dir: cannot make {self.folder} ({error.strerror}); "
+                f"setting trace_dir: cannot write to {self.folder} ({error.strerror}); "
                 "name another folder"
             ) from None
         self.reference_count = 0
+        self._sync_hooks: list[weakref.WeakMethod[Callable[[], None]]] = []
         self._task = PeriodicTask("laya-trace", self._poll, on_exit=self.close)
         self._close_lock = forks.work_lock()
         self._reset()
@@ -84,6 +90,13 @@ class TraceWriter:
         self._is_closing = self._is_failing = False
         self._is_started = False
 
+    def call_after_syncs(self, method: Callable[[], None]) -> None:
+        """Call a bound method about once a second while tracing, while its object lives."""
+        self._sync_hooks = [
+            *(hook for hook in self._sync_hooks if hook()),
+            weakref.WeakMethod(method),
+        ]
+
     def put(self, item: QueuedBatch) -> bool:
         """Add a batch to the queue. If the queue is full, wait or drop, as `trace_when_full` says.
 
@@ -98,7 +111,9 @@ class TraceWriter:
         refuses = settings.trace_when_full == "refuse"
         with self._lock:
             while True:
-                if self._is_closing or (refuses and self._is_failing):
+                if self._is_closing:
+                    raise closed()
+                if refuses and self._is_failing:
                     raise Unavailable("the trace cannot be written; the server's log has the cause")
                 if not self._queue or self._rows + rows <= settings.trace_queue_rows:
                     break
@@ -115,22 +130,33 @@ class TraceWriter:
         return True
 
     def close(self) -> None:
-        """Write everything that is queued, and seal the file."""
+        """Write everything that is queued, and seal the file.
+
+        Callers already have these decisions, so if the folder fails they go to a temporary one.
+        """
         with self._changed:
             self._is_closing = True
         self._task.stop()
         with self._close_lock:
             try:
-                while self._queue or self._dropped:
-                    self._write_next()
+                self._finish()
             except Exception as error:
                 self._record_failure(error)
-                log.error("the trace ends unsealed, and %d decisions are lost", self._rows)
-                return
-            try:
-                self._files.seal(continues=False)
-            except OSError as error:
-                log.error("the trace in %s cannot be sealed: %s", self.folder, error)
+                self._finish_in_temporary_folder()
+
+    def _finish(self) -> None:
+        while self._queue or self._dropped:
+            self._write_next()
+        self._files.seal(continues=False)
+
+    def _finish_in_temporary_folder(self) -> None:
+        try:
+            self._files.move_to(folder := Path(tempfile.mkdtemp(prefix="laya-trace-")))
+            self._finish()
+        except Exception:
+            log.error("the trace ends unsealed, and %d decisions are lost", self._rows)
+        else:
+            log.error("the end of the trace is in %s; move it into %s", folder, self.folder)
 
     def _drop(self, rows: int) -> None:
         if not self._dropped:
@@ -140,10 +166,16 @@ class TraceWriter:
     def _poll(self) -> float:
         try:
             is_busy = self._write_next()
-            self._files.sync()
+            has_synced = self._files.sync(is_forced=self._is_failing)
         except Exception as error:
             self._record_failure(error)
             return RETRY_SECONDS
+        if self._is_failing:
+            self._is_failing = False
+            log.warning("the trace in %s is being written again", self.folder)
+        for hook in self._sync_hooks if has_synced else ():
+            if method := hook():
+                method()
         return 0.0 if is_busy else IDLE_SECONDS
 
     def _record_failure(self, error: Exception) -> None:
@@ -173,9 +205,6 @@ class TraceWriter:
             for _ in items:
                 self._queue.popleft()
             self._rows, self._dropped = self._rows - rows, self._dropped - dropped
-            if self._is_failing:
-                self._is_failing = False
-                log.warning("the trace in %s is being written again", self.folder)
             self._changed.notify_all()
         return rows >= STEP_ROWS
 

@@ -49,9 +49,9 @@ def explain(serving: Pipeline, batch: Batch, number: int = 0) -> Explanation:
     pipeline = serving.dry_run()
     run_stages(pipeline, batch)
     decision = pipeline.reporter.decision(batch, 0, next_batch_id(), number)
-    fields = msgspec.structs.astuple(decision)
+    fields = msgspec.structs.asdict(decision)
     if batch.outcome["state"][0] == INVALID:
-        return Explanation(*fields)
+        return Explanation(**fields)
 
     policy, [inputs] = pipeline.policy, plain.records(batch, pipeline.fields)
     matched = [rule for rule in policy.rules if rule.name in decision.rules]
@@ -68,8 +68,8 @@ def explain(serving: Pipeline, batch: Batch, number: int = 0) -> Explanation:
     }
     search = CounterfactualSearch(pipeline, inputs, (decision.action, decision.labels))
     counterfactuals, unsearched = search.run()
-    return Explanation(  # type: ignore[misc]
-        *fields,
+    return Explanation(
+        **fields,
         inputs=inputs,
         rule_checks=_mark_overruled(
             rule_checks.verdicts(batch, batch.matched, values), policy.rules, decision

@@ -28,6 +28,9 @@ METRICS = {
     "laya_decisions_total": Metric("counter", "Records decided.", ("version", "action", "source")),
     "laya_failed_records_total": Metric("counter", "Records answered with an error.", ("error",)),
     "laya_rule_matches_total": Metric("counter", "Records that a rule matched.", ("rule",)),
+    "laya_rule_unknown_total": Metric(
+        "counter", "Records for which a rule was settled by its if_missing.", ("rule",)
+    ),
     "laya_cache_hit_total": Metric("counter", "Records that the cache scored.", ("source",)),
     "laya_cache_miss_total": Metric("counter", "Records that the model scored, not the cache."),
     "laya_similarity_pass_total": Metric(
@@ -55,7 +58,12 @@ METRICS = {
     "laya_reloads_total": Metric("counter", "Reloads of the bundle.", ("result",)),
     "laya_shared_cache_hit_total": Metric("counter", "Exact hits that came from Redis."),
     "laya_redis_up": Metric("gauge", "0 while Redis is being skipped."),
-    "laya_redis_failures_total": Metric("counter", "Redis calls that failed or timed out."),
+    "laya_redis_failures_total": Metric("counter", "Times that Redis was found to be down."),
+    "laya_redis_rollbacks_total": Metric(
+        "counter", "Times that Redis had lost window events, in a restart or a failover."
+    ),
+    "laya_window_backlog_events": Metric("gauge", "Events that wait for Redis to come back."),
+    "laya_window_dropped_events_total": Metric("counter", "Events dropped from a full backlog."),
     "laya_window_evictions_total": Metric(
         "counter", "Keys whose window totals were evicted from a full store."
     ),

@@ -43,6 +43,7 @@ class Meter:
         self._version, self._is_cached = manifest.version, manifest.cache.mode != "off"
         self._actions = [*manifest.all_actions, ""]
         self._rules = [rule.name for rule in policy.rules if rule.name]
+        self._unknown_groups = list(enumerate(policy.unknown_groups, len(policy.rules)))
         self._budgets = budgets = settings.stage_budgets_ms
         self._stages = _counters_with_limits(
             [budgets.get(stage, np.inf) / 1000 for stage in STAGES]
@@ -89,6 +90,9 @@ class Meter:
             readings["laya_failed_records_total", name] = totals[state]
         for rule in np.flatnonzero(matches).tolist():
             readings["laya_rule_matches_total", self._rules[rule]] = int(matches[rule])
+        for bit, group in self._unknown_groups:
+            for rule in group if (count := int(self._matches[bit])) else ():
+                readings["laya_rule_unknown_total", self._rules[rule]] = count
         if self._is_cached:
             readings["laya_cache_hit_total", "exact"] = totals[states.EXACT]
             readings["laya_cache_hit_total", "similar"] = totals[states.SIMILAR]

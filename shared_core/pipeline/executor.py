@@ -149,7 +149,11 @@ class _JoinedBatch:
     def decide(self) -> None:
         if not self._drop_failed_requests(self._batch.mark_invalid):
             return
-        run_stages(self._pipeline, self._batch)
+        try:
+            run_stages(self._pipeline, self._batch)
+        except LayaError as refusal:  # the window store is overloaded or closed
+            self._fail_all(refusal)
+            return
         if self._batch.failures:
             for request, decisions, _ in self._members:
                 if request.error or request.options.partial:
@@ -165,8 +169,11 @@ class _JoinedBatch:
                 self._batch, self._id, self._parse_seconds, is_request=False
             )
         except LayaError as error:
-            for request, _, _ in self._members:
-                request.error = request.error or error
+            self._fail_all(error)
+
+    def _fail_all(self, error: LayaError) -> None:
+        for request, _, _ in self._members:
+            request.error = request.error or error
 
     def _drop_failed_requests(self, drop: Callable[[slice], None]) -> bool:
         """Call `drop` on each failed request's rows, and return whether any request is left."""

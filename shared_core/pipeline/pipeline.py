@@ -99,6 +99,11 @@ class Pipeline:
         """The number of scores that the model gives for each record."""
         return len(self.manifest.model.classes)
 
+    @property
+    def may_hang(self) -> bool:
+        """Whether a batch can wait for long, in the model or on Redis."""
+        return self.ladder.may_hang or (self.windows is not None and self.windows.is_remote)
+
     def replace(self, **parts: Any) -> "Pipeline":
         """Return a variant with other `parts`, as in `replace(cache=...)`. The rest is shared."""
         return dataclasses.replace(self, fused=None, **parts)

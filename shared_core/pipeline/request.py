@@ -51,6 +51,8 @@ class Request:
     error: LayaError | None = None
     """Why the request as a whole has failed."""
     admitted_at: float = field(default_factory=perf_counter)
+    size: int = 0
+    """How many bytes it had on the wire, or 0 if it came from Python."""
 
     def fail(self, error: LayaError) -> None:
         """Fail the request. If several rows fail, the caller gets the error of the first row."""
@@ -99,6 +101,6 @@ class Request:
 
 def _unrouted_decision(error: LayaError) -> Decision:
     fields: dict[str, Any] = dict.fromkeys(Decision.__struct_fields__)
-    fields.update(gated=False, rules=(), flags=(), version="", digest="")
+    fields.update(gated=False, rules=(), unknown_rules=(), flags=(), version="", digest="")
     fields.update(id=f"{next_batch_id()}-0", error=str(error))
     return Decision(**fields)

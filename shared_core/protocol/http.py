@@ -12,6 +12,7 @@ from shared_core.protocol import systemone
 from shared_core.protocol.http_request import HttpRequest
 from shared_core.protocol.inference import Submit
 from shared_core.protocol.tensors import to_json
+from shared_core.serving.limits import SMALL_REQUEST_BYTES
 from shared_core.serving.service import Service
 from shared_core.stages.arbiter.report import next_batch_id
 from shared_core.stages.parse import documents
@@ -36,9 +37,10 @@ _decode = msgspec.json.Decoder(_Body[msgspec.Raw]).decode
 
 
 async def _decide(service: Service, submit: Submit, request: HttpRequest) -> dict[str, Any]:
-    body = _parse_body(await request.body(service), service)
+    body, size = _parse_body(await request.body(service), service)
     options = RequestOptions.read(lambda name: getattr(body, name))
     admitted = service.admit(body.model, body.records, {}, options)
+    admitted.size = size
     return {"decisions": list(await submit(admitted))}
 
 
@@ -73,21 +75,23 @@ async def reply(
         return error_reply(error.http_status, str(error))
 
 
-def _parse_body(raw: bytes, service: Service) -> _Body[Any]:
-    """Parse a `/v1/decide` body.
+def _parse_body(raw: bytes, service: Service) -> tuple[_Body[Any], int]:
+    """Parse a `/v1/decide` body, and return it with its size in bytes.
 
     Where possible each record stays JSON text, so the record parser can decode it straight into
     columns.
     """
+    if len(raw) > SMALL_REQUEST_BYTES:  # a list of millions of records must not be built
+        service.check_rows(documents.count_items(raw, depth=2))
     try:
         body: _Body[Any] = _decode(raw)
     except (msgspec.DecodeError, ValueError, RecursionError):
         # The body is invalid, or it only contains a NaN, which the slower parser accepts.
         document = documents.load(raw, service.settings.max_json_depth + 2)
         try:
-            return msgspec.convert(document, _Body[Any])
+            return msgspec.convert(document, _Body[Any]), len(raw)
         except ValueError as error:
             raise InvalidInput(f'{str(error)[:200]}; send {{"records": [{{...}}]}}') from None
     service.check_rows(len(body.records))
     body.records = list(map(bytes, body.records))
-    return body
+    return body, len(raw)

@@ -6,7 +6,8 @@ from collections.abc import AsyncIterable, Mapping
 from typing import Any, NamedTuple
 
 from shared_core.api.errors import InvalidInput, show
-from shared_core.serving.limits import RequestLimits
+from shared_core.serving.api_keys import bearer_token
+from shared_core.serving.limits import SMALL_REQUEST_BYTES, RequestLimits
 
 
 class HttpRequest(NamedTuple):
@@ -15,16 +16,31 @@ class HttpRequest(NamedTuple):
     chunks: AsyncIterable[bytes]
 
     def authorize(self, limits: RequestLimits) -> None:
-        """Raise `Unauthorized` if the server has an API key and the Bearer token differs."""
-        scheme, _, key = self.headers.get("authorization", "").partition(" ")
-        limits.authorize(key.strip() if scheme.lower() == "bearer" else None)
+        """Raise `Unauthorized` if the server has an API key and the Bearer token is not one."""
+        limits.authorize(bearer_token(self.headers.get("authorization", "")))
 
     async def body(self, limits: RequestLimits) -> bytes:
-        """Read and decompress the body. The size limit applies before and after decompression."""
-        raw = bytearray()
-        async for chunk in self.chunks:
-            raw += chunk
-            limits.check_size(len(raw))
+        """Read and decompress the body.
+
+        Raises:
+            InvalidInput: The body is too large, before or after decompression, or is corrupt.
+            Overloaded: Too many large bodies are arriving at once.
+        """
+        declared = self.headers.get("content-length", "")
+        size = int(declared) if declared.isdecimal() and len(declared) < 20 else None
+        limits.check_size(size or 0)
+        # Room is reserved for the whole body, so that uploads cannot each stall half way. Small
+        # bodies need none, so that slow uploads cannot keep them out.
+        raw, reserved = bytearray(), 0
+        try:
+            async for chunk in self.chunks:
+                raw += chunk
+                limits.check_size(len(raw))
+                if len(raw) > SMALL_REQUEST_BYTES and not reserved:
+                    limits.uploads.acquire(expected := size or limits.settings.max_request_bytes)
+                    reserved = expected
+        finally:
+            limits.uploads.release(reserved)
         encoding = self.headers.get("content-encoding", "").strip().lower()
         return bytes(raw) if encoding in ("", "identity") else _decompress(raw, encoding, limits)
 

@@ -27,17 +27,17 @@ class InferenceHandler:
         """Return the serialized response to a serialized request, or raise a `LayaError`."""
         if method == "ModelInfer":
             self._service.authorize(api_key)
-            self._service.check_size(len(payload))
             return await self._infer(payload)
         response = self._describe(method, messages.parse(method, payload))
         return response.SerializeToString()  # type: ignore[no-any-return]
 
     async def _infer(self, payload: bytes) -> bytes:
-        request = messages.InferRequest(payload)
+        request = messages.InferRequest(payload, self._service)
         model, version, _, output_names, options = request.envelope
         if version:
             self._pipeline(model, version)
-        admitted = tensors.admit(self._service, model, request.inputs(self._service), options)
+        admitted = tensors.admit(self._service, model, request.take_inputs(), options)
+        admitted.size = len(payload)
         decisions = await self._submit(admitted)
         version = admitted.parts[0].pipeline.manifest.version if len(admitted.parts) == 1 else ""
         return request.response(version, [tensors.output(name, decisions) for name in output_names])

@@ -15,7 +15,8 @@ from shared_core.api.errors import InvalidInput, show, suggest
 from shared_core.api.options import RequestOptions
 from shared_core.protocol import open_inference
 from shared_core.protocol.open_inference import OUTPUTS, TensorHeader
-from shared_core.serving.limits import RequestLimits
+from shared_core.protocol.wire_fields import check_field_count
+from shared_core.serving.limits import SMALL_REQUEST_BYTES, RequestLimits
 
 MAX_CACHED_ENVELOPE_BYTES = 1024
 MAX_CACHED_OUTPUT_BYTES = 64
@@ -79,10 +80,13 @@ _cached_response_data = lru_cache(1024)(_response_data)
 
 
 class InferRequest:
-    """A parsed `ModelInferRequest`."""
+    """A parsed `ModelInferRequest`. Raises `InvalidInput` if it is malformed or too large."""
 
-    def __init__(self, payload: bytes) -> None:
-        self._message = message = parse("ModelInfer", payload)
+    def __init__(self, payload: bytes, limits: RequestLimits) -> None:
+        limits.check_size(len(payload))
+        if len(payload) > SMALL_REQUEST_BYTES:
+            check_field_count(payload, limits)
+        message, self._limits = parse("ModelInfer", payload), limits
         self._id: str = message.id
         self._data: list[bytes] = message.raw_input_contents[:]
         if not self._data:
@@ -91,32 +95,38 @@ class InferRequest:
                 tensor.ClearField("contents")
         message.ClearField("id")
         message.ClearField("raw_input_contents")
-        stripped = message.SerializeToString()
+        self._stripped = stripped = message.SerializeToString()
         self.envelope = (
             _cached_envelope(stripped)
             if len(stripped) <= MAX_CACHED_ENVELOPE_BYTES
             else _parse_envelope(stripped)
         )
 
-    def inputs(self, limits: RequestLimits) -> dict[str, Any]:
+    def inputs(self) -> dict[str, Any]:
         """Decode the inputs by name: a list of bytes for `records`, and an array for the others."""
         if len(self._data) != len(self.envelope.inputs):
             raise InvalidInput("raw_input_contents must have one entry for each input")
         inputs: dict[str, Any] = {}
         for tensor, raw in zip(self.envelope.inputs, self._data, strict=True):
-            limits.check_rows(tensor.shape[0] if tensor.shape else 0)
+            self._limits.check_rows(tensor.shape[0] if tensor.shape else 0)
             inputs[tensor.name] = (tensor.strings if tensor.name == "records" else tensor.numbers)(
                 raw
             )
         return inputs
 
+    def take_inputs(self) -> dict[str, Any]:
+        """Return `inputs()`, and free their raw data, which would be held while the call waits."""
+        inputs, self._data = self.inputs(), []
+        return inputs
+
     def with_records(self, records: list[bytes]) -> bytes:
         """Serialize this request with its records replaced by the same number of new ones."""
-        self._message.id = self._id
+        message = parse("ModelInfer", self._stripped)
+        message.id = self._id
         for tensor, raw in zip(self.envelope.inputs, self._data, strict=True):
             replaced = open_inference.pack_strings(records) if tensor.name == "records" else raw
-            self._message.raw_input_contents.append(replaced)
-        return self._message.SerializeToString()  # type: ignore[no-any-return]
+            message.raw_input_contents.append(replaced)
+        return message.SerializeToString()  # type: ignore[no-any-return]
 
     def response(self, version: str, outputs: list[list[bytes] | NDArray[Any]]) -> bytes:
         """Serialize the response. `outputs` is in the order of `envelope.outputs`."""

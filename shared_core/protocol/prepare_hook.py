@@ -25,9 +25,8 @@ async def rewrite(
         Unavailable: `prepare` raised any other exception, or returned the wrong number of records.
     """
     limits.authorize(api_key)
-    limits.check_size(len(payload))
-    request = messages.InferRequest(payload)
-    texts = request.inputs(limits).get("records")
+    request = messages.InferRequest(payload, limits)
+    texts = request.inputs().get("records")
     if texts is None:
         raise InvalidInput("this ingress prepares each record, so send the input `records`")
 

@@ -29,7 +29,8 @@ async def answer_questions(
     service: Service, submit: Submit, request: HttpRequest
 ) -> dict[str, Any]:
     """Handle `POST /v1/systemone`: answer each question about the state in the body."""
-    body = documents.load(await request.body(service), service.settings.max_json_depth + 2)
+    raw = await request.body(service)
+    body = documents.load(raw, service.settings.max_json_depth + 2)
     questions = body.pop("questions", None) if isinstance(body, dict) else None
     if not questions or not isinstance(questions, dict):
         raise InvalidInput(f"there is no question; {_EXPECTED_BODY}")
@@ -41,6 +42,7 @@ async def answer_questions(
         _bundle_for(name, question, model, pipelines) for name, question in questions.items()
     ]
     admitted = service.admit_to_each([pipeline.manifest.name for pipeline in bundles], body)
+    admitted.size = len(raw)
     try:
         decisions = await submit(admitted)
     except LayaError as error:

@@ -4,7 +4,6 @@ import datetime
 import fcntl
 import json
 import shutil
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
@@ -12,6 +11,7 @@ from typing import Any, Literal
 from shared_core.api.errors import BundleError
 from shared_core.bundle import provenance
 from shared_core.pipeline.pipeline import LoadedBundle
+from shared_core.system import drafts
 
 BUNDLES = "bundles"
 HISTORY = "history.jsonl"
@@ -23,6 +23,7 @@ class Archive:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        drafts.remove_abandoned(folder / BUNDLES)
 
     def store(self, bundle: LoadedBundle, is_unchanged: Callable[[], bool]) -> None:
         """Copy a bundle into the archive, unless it is already there.
@@ -40,9 +41,9 @@ class Archive:
             raise BundleError("setting trace_dir: it is inside the bundle; name a folder outside")
         if (target := self._folder / BUNDLES / bundle.digest).is_dir():
             return
-        target.parent.mkdir(exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".draft-", dir=target.parent) as scratch:
-            draft = Path(scratch, "bundle")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with drafts.draft_folder(target.parent) as scratch:
+            draft = scratch / "bundle"
             for name in bundle.files:  # only the files that were read, as the folder may hold data
                 (draft / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(bundle.root / name, draft / name)

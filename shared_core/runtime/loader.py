@@ -1,6 +1,8 @@
 """Loading the bundles that one runtime serves, with the resources that they share."""
 
 import logging
+import weakref
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -26,6 +28,10 @@ from shared_core.system.redis_connection import RedisConnection
 log = logging.getLogger("laya_plugins")
 
 
+def _has_listing(folder: Path, expected: object) -> bool:
+    return listing(folder) == expected
+
+
 class BundleLoader:
     """Builds pipelines, and owns what outlives a reload: trace, Redis, snapshots and metrics."""
 
@@ -38,10 +44,15 @@ class BundleLoader:
         folder = settings.snapshot_dir
         self._snapshots = Snapshots(Path(folder), settings.snapshot_seconds) if folder else None
         self._redis = RedisConnection(settings) if settings.redis_url else None
+        self._redis_store = RedisStore(self._redis, settings) if self._redis else None
         self._memory_store = MemoryStore(settings.max_window_events)
         self._trace = writer.acquire(settings) if settings.trace_dir else None
         self._archive = Archive(self._trace.folder) if self._trace else None
-        store = RedisStore(self._redis) if self._redis else self._memory_store
+        self._archived: weakref.WeakKeyDictionary[Pipeline, object] = weakref.WeakKeyDictionary()
+        """Each live pipeline in the archive, with the listing of its folder when it was loaded."""
+        if self._trace:
+            self._trace.call_after_syncs(self.restore_archive)
+        store = self._redis_store or self._memory_store
         self._resources = SharedResources(
             settings, store, self._trace, self._redis, checks_record_times=True
         )
@@ -58,11 +69,12 @@ class BundleLoader:
         self.check_replicable(pipeline)
         if self._archive:
             try:
-                self._archive.store(pipeline.bundle, lambda: listing(root) == before)
+                self._archive.store(pipeline.bundle, partial(_has_listing, root, before))
             except OSError as error:
                 raise BundleError(
                     f"setting trace_dir: cannot archive the bundle: {error}"
                 ) from None
+            self._archived[pipeline] = before
         exports_cache = self._snapshots or (self._redis and self._settings.share_cache)
         if exports_cache and pipeline.cache_state and not pipeline.bundle.is_pinned:
             name = pipeline.manifest.name
@@ -103,9 +115,12 @@ class BundleLoader:
         readings = self._metrics.read(current) | {
             ("laya_window_evictions_total",): self._memory_store.evictions
         }
-        if self._redis:
+        if self._redis and (store := self._redis_store):
             readings["laya_redis_up",] = int(self._redis.is_up)
             readings["laya_redis_failures_total",] = self._redis.failures
+            readings["laya_redis_rollbacks_total",] = store.rollbacks
+            readings["laya_window_backlog_events",] = len(store.backlog)
+            readings["laya_window_dropped_events_total",] = store.dropped_events
         return readings
 
     def add_to_history(self, role: Literal["serving", "candidate"], pipeline: Pipeline) -> None:
@@ -116,10 +131,22 @@ class BundleLoader:
         except (OSError, ValueError) as error:
             log.error("the bundle history in trace_dir cannot be written: %s", error)
 
+    def restore_archive(self) -> None:
+        """Archive the live bundles again, if the trace's folder has been deleted or emptied."""
+        for reference in self._archived.keyrefs():
+            if self._archive and (pipeline := reference()):
+                is_unchanged = partial(_has_listing, pipeline.bundle.root, self._archived[pipeline])
+                try:
+                    self._archive.store(pipeline.bundle, is_unchanged)
+                except (OSError, BundleError) as error:
+                    self._archived.pop(pipeline, None)
+                    log.error("a bundle is gone from trace_dir, and cannot be restored: %s", error)
+
     def close(self) -> None:
         """Release the trace writer and the connection to Redis."""
         trace, self._trace = self._trace, None
         if trace:
             writer.release(trace)
-        if self._redis:
+        if self._redis and self._redis_store:
+            self._redis_store.close()
             self._redis.close()

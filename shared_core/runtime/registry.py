@@ -103,6 +103,7 @@ class BundleRegistry:
         self._recheck_task.stop(timeout=0)
         with self._change_lock:
             self._loader.save_cache(self.current, if_due=False)
+            self._loader.restore_archive()
             self.current = self.rollout = self._bundle_watch = self._candidate_watch = None
             self._loader.close()
 

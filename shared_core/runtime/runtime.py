@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from shared_core.api.decision import Decision, Decisions, keeps_errors
-from shared_core.api.errors import LayaError, Unavailable
+from shared_core.api.errors import LayaError, closed
 from shared_core.api.explanation import Explanation
 from shared_core.api.options import RequestOptions
 from shared_core.api.settings import Settings
@@ -87,7 +87,7 @@ class Runtime:
             RuleConflict: The rules that match leave no action.
             Unavailable: No rung could answer, the trace cannot be written, or the runtime is
                 closed.
-            Overloaded: The trace's queue is full.
+            Overloaded: The trace's queue, or the queue for Redis, is full.
         """
         registry = self._registry
         if registry.rollout:
@@ -190,7 +190,7 @@ class Runtime:
 
     def _current(self) -> Pipeline:
         if (pipeline := self._registry.current) is None:
-            raise Unavailable("this runtime is closed; load the bundle again")
+            raise closed()
         return pipeline
 
     def _split(self, part: RequestPart) -> list[RequestPart]:

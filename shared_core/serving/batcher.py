@@ -14,11 +14,12 @@ from shared_core.api.errors import LayaError, Overloaded, overloaded
 from shared_core.api.settings import Settings
 from shared_core.pipeline.request import Request
 from shared_core.serving.dispatch import answer_all
+from shared_core.serving.limits import ByteBudget
 
 MAX_INLINE_SECONDS = 0.005
 """A batch that is expected to take longer than this runs in a thread. A shorter one runs on the
-event loop, because the thread switch would cost more than it saves. A model that can hang always
-runs in a thread, so that the loop still answers health checks."""
+event loop, because the thread switch would cost more than it saves. A batch that can hang, in
+its model or on Redis, always runs in a thread, so that the loop still answers health checks."""
 
 MAX_IDLE_ITERATIONS = 10
 """A batch starts after this many event loop iterations without a new request. gRPC reads one call
@@ -41,6 +42,7 @@ class Batcher:
         self._clock = clock
         self._queue: deque[QueuedRequest] = deque()
         self._queued_rows = 0
+        self._held_bytes = ByteBudget(settings.max_queue_bytes)
         self._explanation_slots = asyncio.Semaphore(MAX_CONCURRENT_EXPLANATIONS)
         self._worker: asyncio.Task[None] | None = None
         # Exponentially decaying sums, whose ratio estimates the time per row.
@@ -56,9 +58,13 @@ class Batcher:
         if request.options.explain:
             return await self._explain(request)
         limit = self._settings.max_queue_rows
-        if self._queue and self._queued_rows + request.rows > limit:
-            request.count(error := overloaded(limit))
-            raise error
+        try:
+            if self._queue and self._queued_rows + request.rows > limit:
+                raise overloaded(limit)
+            self._held_bytes.acquire(request.size)
+        except Overloaded as error:
+            request.count(error)
+            raise
         loop = asyncio.get_running_loop()
         future: asyncio.Future[Decisions | LayaError] = loop.create_future()
         self._queue.append((request, future))
@@ -86,7 +92,8 @@ class Batcher:
                 await self._wait_for_arrivals()
                 if batch := self._take_batch():
                     answers = await self._run_batch([request for request, _ in batch])
-                    for (_, future), answer in zip(batch, answers, strict=True):
+                    for (request, future), answer in zip(batch, answers, strict=True):
+                        self._held_bytes.release(request.size)
                         if not future.done():
                             future.set_result(answer)
         finally:
@@ -103,16 +110,19 @@ class Batcher:
     def _take_batch(self) -> list[QueuedRequest]:
         """Remove the next batch from the queue, dropping requests whose callers have cancelled."""
         batch: list[QueuedRequest] = []
-        rows = 0
+        rows = size = 0
+        max_rows, max_size = self._settings.max_records, self._settings.max_request_bytes
         while self._queue:
             request, future = self._queue[0]
-            if batch and rows + request.rows > self._settings.max_records:
+            if batch and (rows + request.rows > max_rows or size + request.size > max_size):
                 break
             self._queue.popleft()
             self._queued_rows -= request.rows
-            if not future.done():
+            if future.done():
+                self._held_bytes.release(request.size)
+            else:
                 batch.append((request, future))
-                rows += request.rows
+                rows, size = rows + request.rows, size + request.size
         return batch
 
     async def _run_batch(self, batch: list[Request]) -> list[Decisions | LayaError]:
@@ -125,7 +135,7 @@ class Batcher:
             self._recent_seconds = 0.8 * self._recent_seconds + self._clock() - start
             return answers
 
-        may_hang = any(part.pipeline.ladder.may_hang for request in batch for part in request.parts)
+        may_hang = any(part.pipeline.may_hang for request in batch for part in request.parts)
         if not may_hang and rows * self._recent_seconds / self._recent_rows < MAX_INLINE_SECONDS:
             return run_and_time()
         return await asyncio.to_thread(run_and_time)

@@ -32,8 +32,10 @@ def _answer_safely(requests: Sequence[Request]) -> list[Decisions | LayaError]:
                 to_decide.append(request)
         execute(to_decide)
         return [request.answer() for request in requests]
-    except Exception:
+    except Exception as error:
         if len(requests) > 1:  # find the request at fault by trying each alone
             return [_answer_safely([request])[0] for request in requests]
+        if isinstance(error, LayaError):
+            return [error]
         log.exception("a request could not be decided")
         return [Unavailable("the request could not be decided; the server's log has the cause")]

@@ -1,5 +1,6 @@
 """The bundles that one server holds, and the checks that a request passes before it is queued."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, Self
@@ -46,7 +47,10 @@ class Service(RequestLimits):
         """Load each bundle with the same settings. Raises `BundleError` if any cannot be loaded."""
         if not bundles:
             raise BundleError("no bundle to serve; name the folder of at least one")
-        return cls([Runtime(bundle, settings) for bundle in bundles])
+        with contextlib.ExitStack() as loaded:
+            service = cls([loaded.enter_context(Runtime(bundle, settings)) for bundle in bundles])
+            loaded.pop_all()
+        return service
 
     def expect_peers(self) -> None:
         """Tell each runtime that other replicas exist, even if the `replicas` setting is 1."""

@@ -115,6 +115,8 @@ class Batch:
     counts = _OnFirstUse[Matrix]()
     counted_at = 0.0
     """When the windows stage counted this batch, in seconds since 1970."""
+    counts_lost_at = 0.0
+    """When the window store last lost events. Totals that reach back before then are too low."""
 
     # From `rules`.
     matched = _OnFirstUse[Bits]()

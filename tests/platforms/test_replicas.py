@@ -49,7 +49,8 @@ def test_replicas_share_hits_and_counts_and_survive_a_redis_outage(bundle, redis
         in_flight = send_load()
         redis.start()
         assert len(list(in_flight)) == 200
-        until(lambda: not any(decision.flags for decision in send_load()))
+        until(lambda: not any(decision.unknown_rules for decision in send_load()))
+        assert all("incomplete:logins[60m]" in decision.flags for decision in send_load())
 
     counts = defaultdict(set)
     for file in trace.glob("trace-*"):

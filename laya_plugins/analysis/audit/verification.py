@@ -41,6 +41,7 @@ def verify(chains: ChainVerifier, bundles: TraceBundles) -> dict[str, Any]:
     ]
     return {
         "passed": not (chains.breaks or counts["mismatch"] or counts["no_bundle"]),
+        "warning": _warning(counts),
         "files": len(chains.files),
         "unsealed": chains.unsealed,
         "decisions": counts.total(),
@@ -50,6 +51,15 @@ def verify(chains: ChainVerifier, bundles: TraceBundles) -> dict[str, Any]:
         "differences": [row for kind in reversed(KINDS) for row in listed[kind]],
         "notes": [{"what": text} for text in [*bundles.problems.values(), *chains.notes, *unused]],
     }
+
+
+def _warning(counts: Counter[str]) -> str | None:
+    """Say so if the report's "passed" would mean only that the hash chains are intact."""
+    if any(counts[kind] for kind in ("same", "similar", "fallback", "mismatch")):
+        return None
+    kinds = ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
+    reason = kinds or "the trace has none"
+    return f"no record could be decided again ({reason}), so only the hash chains were checked"
 
 
 def record_of(pipeline: Pipeline, entry: Entry) -> dict[str, Any] | None:
@@ -147,9 +157,14 @@ def _compare(entry: Entry, from_recorded: Decision, fresh: Decision) -> tuple[st
 def _annotations(decision: Decision) -> tuple[Any, ...]:
     """Return the gating, flags and confidence to compare.
 
-    Flags that depend on the model's input, or on a value that may be redacted, are left out.
+    Flags that depend on the model's input, on a value that may be redacted, or on the state of
+    Redis, are left out.
     """
-    flags = [flag for flag in decision.flags if flag != "truncated" and "unlisted:" not in flag]
+    flags = [
+        flag
+        for flag in decision.flags
+        if flag != "truncated" and "unlisted:" not in flag and not flag.startswith("incomplete:")
+    ]
     return decision.gated, flags, decision.confidence
 
 

@@ -46,7 +46,7 @@ class BatchDecisions(Decisions):
             return super().__iter__()
         rows = self._rows
         ids = map(f"{self._id}-%d".__mod__, range(rows.start, rows.stop))
-        return map(Decision, ids, *self._reporter.columns(self._batch, rows), repeat(None))
+        return self._reporter.decisions(Decision, self._batch, rows, ids, repeat(None))
 
     @property
     def probabilities(self) -> NDArray[np.float32]:

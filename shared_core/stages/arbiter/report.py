@@ -2,12 +2,13 @@
 
 import secrets
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache, partial
 from itertools import count, repeat
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+from msgspec.structs import force_setattr
 
 from shared_core.api.decision import Decision, Source
 from shared_core.api.errors import LayaError, RuleConflict, Unavailable, at_row
@@ -27,6 +28,11 @@ _SOURCE_NAMES: dict[int, Source] = {
     states.FALLBACK: "fallback",
 }
 SOURCES = [_SOURCE_NAMES.get(state) for state in range(states.REFUSED + 1)]
+
+MAX_UNKNOWN_RULES = 50
+"""One missing text can leave thousands of rules unknown, and a decision must stay small."""
+
+AnyDecision = TypeVar("AnyDecision", bound=Decision)
 
 _OUTCOME_CODES = struct.Struct("=bb??i")
 """The fields of an `OUTCOME` before its confidence."""
@@ -49,20 +55,36 @@ class _BatchIds:
 _ids = _BatchIds()
 
 
-def _matched_rules(bits: bytes, rules: Sequence[Rule]) -> list[Rule]:
-    matched = []
-    remaining_bits = int.from_bytes(bits, "little") & ((1 << len(rules)) - 1)
+def _set_bits(bits: bytes, first: int, count: int) -> Iterator[int]:
+    """Yield the positions of the bits that are set, among `count` bits, counted from `first`."""
+    remaining_bits = int.from_bytes(bits, "little") >> first & ((1 << count) - 1)
     while remaining_bits:
         lowest_bit = remaining_bits & -remaining_bits
-        matched.append(rules[lowest_bit.bit_length() - 1])
+        yield lowest_bit.bit_length() - 1
         remaining_bits ^= lowest_bit
-    return matched
+
+
+def _matched_rules(bits: bytes, rules: Sequence[Rule]) -> list[Rule]:
+    return [rules[index] for index in _set_bits(bits, 0, len(rules))]
+
+
+def _unknown_rules(bits: bytes, policy: Policy) -> tuple[str, ...]:
+    groups = policy.unknown_groups
+    positions = _set_bits(bits, len(policy.rules), len(groups))
+    indices = sorted(index for position in positions for index in groups[position])
+    return tuple(policy.rules[index].name for index in indices[:MAX_UNKNOWN_RULES])
+
+
+def _with_unknown_rules(decision: AnyDecision, names: tuple[str, ...]) -> AnyDecision:
+    """Set the keyword-only field afterwards, because a call with a keyword is much slower."""
+    force_setattr(decision, "unknown_rules", names)
+    return decision
 
 
 def _explain_codes(policy: Policy, actions: Sequence[str | None], codes: bytes) -> tuple[Any, ...]:
     """Decode a row's match bits and outcome, which few rows differ in, so the result is cached.
 
-    Returns the action, whether there are scores, and the fields from `source` to `flags`.
+    Returns the action, whether there are scores, `unknown_rules`, and `source` to `flags`.
     """
     rule_bytes = 8 * policy.program.words
     state, rung, gated, truncated, choice = _OUTCOME_CODES.unpack(codes[-_OUTCOME_CODES.size :])
@@ -74,6 +96,7 @@ def _explain_codes(policy: Policy, actions: Sequence[str | None], codes: bytes) 
     return (
         action,
         is_scored,
+        _unknown_rules(codes[:rule_bytes], policy) if is_valid else (),
         SOURCES[state],
         RUNG_NAMES[rung] if is_scored or action else None,
         gated,
@@ -115,10 +138,10 @@ class Reporter:
             outcome, outputs = batch.outcome[row], batch.scores[row].tolist()
             bits = batch.matched[row].tobytes() + batch.gates[row].tobytes()
             codes, confidence = bits + outcome.tobytes()[: _OUTCOME_CODES.size], outcome.item()[-1]
-        action, is_scored, source, rung, gated, rules, flags = self._explain_codes(codes)
+        action, is_scored, unknown, source, rung, gated, rules, flags = self._explain_codes(codes)
         scores = dict(zip(self._classes, outputs)) if is_scored else None  # noqa: B905
         are_probabilities = is_scored and self._kind != "scores"
-        return Decision(
+        decision = Decision(
             f"{batch_id}-{row}",
             action,
             self._labels(batch, row, scores, action) if self._kind == "labels" and source else None,
@@ -134,11 +157,19 @@ class Reporter:
             self._digest,
             None if source else str(at_row(self.error(batch, row), row_number)),
         )
+        return _with_unknown_rules(decision, unknown) if unknown else decision
 
-    def columns(self, batch: Batch, rows: slice) -> list[Iterable[Any]]:
-        """Return what `decision` gives for many rows, as the fields from `action` to `digest`."""
+    def decisions(
+        self,
+        kind: type[AnyDecision],
+        batch: Batch,
+        rows: slice,
+        ids: Iterable[str],
+        *later_fields: Iterable[Any],
+    ) -> Iterator[AnyDecision]:
+        """Build what `decision` gives for many rows. `later_fields` start with `error`."""
         explained = map(self._explain_codes, _codes(batch, rows))
-        actions, are_scored, sources, *reasons = zip(*explained, strict=True)
+        actions, are_scored, unknown, sources, *reasons = zip(*explained, strict=True)
         scores: list[Any] = list(
             map(dict, map(zip, repeat(self._classes), batch.scores[rows].tolist()))
         )
@@ -155,15 +186,9 @@ class Reporter:
         outputs = [repeat(None), confidences, scores]
         if self._kind == "scores":
             outputs = [scores, repeat(None), repeat(None)]
-        return [
-            actions,
-            labels,
-            *outputs,
-            sources,
-            *reasons,
-            repeat(self._version),
-            repeat(self._digest),
-        ]
+        bundle = repeat(self._version), repeat(self._digest)
+        built = map(kind, ids, actions, labels, *outputs, sources, *reasons, *bundle, *later_fields)
+        return map(_with_unknown_rules, built, unknown) if any(unknown) else built
 
     def action_names(self, batch: Batch, first_row: int, rows: int) -> list[str | None]:
         """Return the actions of `rows` adjacent rows."""

@@ -12,6 +12,7 @@ from shared_core.stages.batch import EXACT, MODEL, Batch
 from shared_core.stages.cache.base import Cache, CacheSpec, Score
 from shared_core.stages.cache.exact import keys_of
 from shared_core.system.redis_connection import RedisConnection
+from shared_core.system.redis_locator import RedisServer
 
 FORMAT = 1
 
@@ -31,7 +32,7 @@ class SharedTier:
 
     def fill(self, batch: Batch, rows: Rows, on_miss: Score) -> None:
         keys = [self._prefix + key.tobytes() for key in keys_of(self._spec, batch.values[rows])]
-        values = self._redis.call(partial(self._redis.client.mget, keys)) if keys else None
+        values = self._redis.look_up(keys) if keys else None
         if values is None:
             on_miss(batch, rows)
             return
@@ -62,10 +63,10 @@ class SharedTier:
             self._hits += len(hits)
         return is_hit
 
-    def _write(self, keys: list[bytes], values: Records) -> None:
-        if not self._redis.has_room():
+    def _write(self, keys: list[bytes], values: Records, server: RedisServer) -> None:
+        if not self._redis.has_room(server):
             return
-        with self._redis.client.pipeline(transaction=False) as pipeline:
+        with server.client.pipeline(transaction=False) as pipeline:
             for key, value in zip(keys, values, strict=True):
                 pipeline.set(key, value.tobytes(), px=self._ttl_ms)
             pipeline.execute()

@@ -5,7 +5,6 @@ A snapshot is a NumPy archive that contains no pickles.
 
 import logging
 import os
-import tempfile
 import time
 import zipfile
 import zlib
@@ -17,6 +16,7 @@ import numpy as np
 from shared_core.api.errors import BundleError
 from shared_core.api.rungs import RUNG_CODES
 from shared_core.stages.cache.exact import Contents, ExactCache
+from shared_core.system import drafts
 
 log = logging.getLogger("laya_plugins")
 
@@ -38,6 +38,7 @@ class Snapshots:
                 f"setting snapshot_dir: cannot make {folder} ({error.strerror}); "
                 "choose a folder that can be created"
             ) from None
+        drafts.remove_abandoned(folder)
         self._folder, self._interval_seconds, self._clock = folder, seconds, clock
         self._saved_at = clock()
         self._saved_state: object = None
@@ -69,8 +70,8 @@ class Snapshots:
         if state == self._saved_state or not state[1]:
             return
         try:
-            with tempfile.TemporaryDirectory(prefix=".draft-", dir=self._folder) as scratch:
-                with (draft := Path(scratch, "cache")).open("wb") as file:
+            with drafts.draft_folder(self._folder) as scratch:
+                with (draft := scratch / "cache").open("wb") as file:
                     np.savez(file, format=FORMAT, key=cache.key, **cache.contents()._asdict())
                     file.flush()
                     os.fsync(file.fileno())

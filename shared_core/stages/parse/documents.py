@@ -1,31 +1,50 @@
 """Parses callers' JSON with a limit on nesting depth, and looks up dotted names in it."""
 
 import json
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shared_core.api.errors import InvalidInput, too_large
 
-_ESCAPES = re.compile(rb"\\.", re.DOTALL)
-_NON_DELIMITERS = bytes(set(range(256)) - set(b'"[]{}'))
+_NON_DELIMITERS = bytes(set(range(256)) - set(b'"[]{},'))
+_DEPTH_CHANGES = np.zeros(256, np.int8)
+_DEPTH_CHANGES[list(b"[{")], _DEPTH_CHANGES[list(b"]}")] = 1, -1
+_BLOCK_BYTES = 256 * 1024
 
 
 def is_too_deep(document: bytes, limit: int) -> bool:
     """Return whether JSON nests deeper than `limit` levels, without parsing it."""
     if document.count(b"{") + document.count(b"[") <= limit:
         return False
-    delimiters = np.frombuffer(
-        _ESCAPES.sub(b"", document).translate(None, _NON_DELIMITERS), np.uint8
+    return any(depths.max(initial=0) > limit for _, depths in _delimiters(document))
+
+
+def count_items(document: bytes, depth: int) -> int:
+    """Return one more than the commas at a depth of nesting, without parsing the JSON."""
+    return 1 + sum(
+        int(np.count_nonzero((marks == ord(",")) & (depths == depth)))
+        for marks, depths in _delimiters(document)
     )
-    in_string = np.logical_xor.accumulate(delimiters == ord('"'))
-    brackets = delimiters[~in_string & (delimiters != ord('"'))]
-    is_opening = (brackets == ord("[")) | (brackets == ord("{"))
-    return bool(
-        np.cumsum(is_opening.astype(np.int8) * 2 - 1, dtype=np.int32).max(initial=0) > limit
-    )
+
+
+def _delimiters(document: bytes) -> Iterator[tuple[NDArray[np.uint8], NDArray[np.int64]]]:
+    """Yield the punctuation outside strings, and the depth after each mark.
+
+    It works a block at a time, so that it needs little memory.
+    """
+    unescaped = document.replace(b"\\\\", b"").replace(b'\\"', b"")
+    is_in_string, depth = False, 0
+    for start in range(0, len(unescaped), _BLOCK_BYTES):
+        block = unescaped[start : start + _BLOCK_BYTES].translate(None, _NON_DELIMITERS)
+        marks = np.frombuffer(block, np.uint8)
+        quoted = np.logical_xor.accumulate(marks == ord('"')) ^ is_in_string
+        is_in_string ^= block.count(b'"') % 2 == 1
+        changes = _DEPTH_CHANGES[marks := marks[~quoted]]
+        yield marks, depth + np.cumsum(changes, dtype=np.int64)
+        depth += int(changes.sum())
 
 
 def load(document: bytes, max_depth: int) -> Any:

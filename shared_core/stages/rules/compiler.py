@@ -2,7 +2,7 @@
 
 import graphlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 
 from shared_core.api.errors import BundleError
@@ -12,8 +12,9 @@ from shared_core.stages.parse.vocabulary import UNLISTED
 from shared_core.stages.rules import kernels
 from shared_core.stages.rules.atoms import AtomCompiler
 from shared_core.stages.rules.conditions import ConditionCompiler
-from shared_core.stages.rules.graph import Condition, ConditionGraph
+from shared_core.stages.rules.graph import Condition, ConditionGraph, key_of
 from shared_core.stages.rules.lists import Lists
+from shared_core.stages.rules.probes import WindowIsIncomplete
 from shared_core.stages.rules.region import MISSING, Region
 from shared_core.stages.rules.spans import Span
 from shared_core.stages.rules.tree import Constant, Rule, RuleError
@@ -77,6 +78,14 @@ class Compiler:
                     compiled[step] = self._conditions.compile(rules[step])
         return [compiled[index] for index in range(len(rules))]
 
+    def unknown(self, rules: Sequence[Rule]) -> dict[Condition, list[int]]:
+        """Return the conditions under which compiled rules are unknown, with their indices."""
+        groups: dict[Hashable, tuple[Condition, list[int]]] = {}
+        for index, rule in enumerate(rules):
+            if rule.if_missing and (formula := self._conditions.unknown(rule.when)):
+                groups.setdefault(key_of(formula), (Condition(formula), []))[1].append(index)
+        return dict(groups.values())
+
     def unlisted(self, field: Field) -> Condition:
         """Return the condition that a category has an unlisted value."""
         operand = self._scope.names[field.name].operand
@@ -85,6 +94,12 @@ class Compiler:
     def missing(self, span: Span) -> Condition:
         """Return the condition that a window's total is missing."""
         return Condition(self._graph.test(self._scope.names[span.name].operand, MISSING))
+
+    def incomplete(self, span: Span) -> Condition:
+        """Return the condition that the store has lost events from a window."""
+        args = WindowIsIncomplete(span.seconds), self._scope.constant(0).operand
+        operand = self._graph.operand(kernels.PROBE, args, Region.codes([0, 1]))
+        return Condition(self._graph.test(operand, Region.codes([1])))
 
     def gates(self, gates: Sequence[Rule], model: ModelSection) -> list[Condition]:
         """Add the model's signals to the scope, and return each gate's condition."""

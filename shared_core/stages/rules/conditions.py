@@ -5,9 +5,12 @@ matches when it is not false. Once every `!` has been pushed down to the atoms, 
 treating each unknown atom as false in the first case and as true in the second.
 """
 
+from itertools import starmap
+
 from shared_core.stages.rules.atoms import AtomCompiler
-from shared_core.stages.rules.graph import Condition, ConditionGraph, Formula
-from shared_core.stages.rules.region import MISSING, NUMBERS
+from shared_core.stages.rules.graph import NEVER, Condition, ConditionGraph, Formula, Operand
+from shared_core.stages.rules.kernels import PROBE
+from shared_core.stages.rules.region import MISSING, NUMBERS, Region
 from shared_core.stages.rules.tree import Node, Rule, RuleError
 from shared_core.stages.rules.values import DIVISION
 
@@ -36,6 +39,22 @@ class ConditionCompiler:
     def where(self, node: Node, is_true: bool) -> Condition:
         """Return the condition that `node` is known to be true, or known to be false."""
         return Condition(self._lower(node, is_true, False)[0])
+
+    def unknown(self, node: Node) -> Formula:
+        """Return the formula for "`node` is unknown", which is that it may be true or false."""
+        may_be_true, unknown_if = self._lower(node, True, True)
+        if not unknown_if:
+            return NEVER
+        graph = self._graph
+        terms = graph.all_of([may_be_true, self._lower(node, False, True)[0]])
+        return graph.any_of(graph.all_of(starmap(self._on_source, t.items())) for t in terms)
+
+    def _on_source(self, operand: Operand, region: Region) -> Formula:
+        """Turn "this probe is missing" into "its field is missing", which many rules can share."""
+        is_on_source = operand.op == PROBE and len(operand.args) == 2 and region == MISSING
+        if is_on_source and operand.args[1].domain.missing:
+            operand = operand.args[1]
+        return ({operand: region},)
 
     def _lower(self, node: Node, expected: bool, match_unknown: bool) -> tuple[Formula, set[str]]:
         """Return a formula for "`node` equals `expected`", and the names that can make it unknown.

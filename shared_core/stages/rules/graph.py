@@ -99,10 +99,14 @@ class ConditionGraph:
 
     def _hoist(self, formula: Formula) -> Formula:
         """Replace a formula with a single test of an operand that holds the formula's result."""
-        key = frozenset(frozenset(term.items()) for term in formula)
-        if key not in self._hoisted:
+        if (key := key_of(formula)) not in self._hoisted:
             self._hoisted[key] = self.pick([(Condition(formula), 1.0)])
         return ({self._hoisted[key]: Region.points([1.0])},)
+
+
+def key_of(formula: Formula) -> Hashable:
+    """Return a value that is equal for formulas that have the same terms."""
+    return frozenset(frozenset(term.items()) for term in formula)
 
 
 def intersect_terms(left: Term, right: Term) -> Term | None:

@@ -30,6 +30,7 @@ BEGIN: Final = 10  # start a block of `a` terms, all true
 TEST: Final = 11  # find register a among the c edges at numbers[b]; AND that row of bitsets[d:]
 FINISH: Final = 12  # each term i that is still true matches its condition, links[a + i]
 COPY_TERMS: Final = 13  # the same, where term i is condition i
+SEARCH: Final = 14  # AND the searches in text a: bitsets[d:], flipped by probes[row, b:]
 
 LINEAR_SCAN_EDGES: Final = 64
 LARGEST: Final = sys.float_info.max
@@ -84,6 +85,21 @@ def _test_by_search(
 
 
 @inline
+def _test_searches(
+    table: Words, words: int, is_missing: bool, found: Floats, terms: Bits, lane: int
+) -> None:
+    """AND one lane's `terms` with the results of the text searches that they test.
+
+    `table`, `[2 * words]`, has the terms that hold if the text is missing, and then those that hold
+    if nothing is found in it. `found` has a bit for each term whose result a find has changed.
+    """
+    for word in range(words):
+        keep_scalar()
+        bits = table[words + word] ^ np.float64(found[word]).view(np.uint64)
+        terms[word, lane] &= pick(is_missing, table[word], bits)
+
+
+@inline
 def _match_lanes(program: Any, inputs: Any, start: int, lanes: int, matched: Bits) -> None:
     """Do the work of `match`, whose arguments come in two tuples, for `lanes` rows from `start`."""
     code, numbers, bitsets, links = program
@@ -103,6 +119,11 @@ def _match_lanes(program: Any, inputs: Any, start: int, lanes: int, matched: Bit
                 _test_by_scan(edges, table, words, registers[np.uint64(a)], lanes, terms)
             else:
                 _test_by_search(edges, table, words, registers[np.uint64(a)], lanes, terms)
+        elif op == SEARCH:
+            table = bitsets[np.uint64(code[instruction, 4]) :]
+            for lane in range(lanes):
+                found = probes[np.uint64(start + lane), np.uint64(b) :]
+                _test_searches(table, words, math.isnan(registers[a, lane]), found, terms, lane)
         elif op == FEATURE:
             for lane in range(lanes):
                 out[lane] = values[np.uint64(start + lane), np.uint64(a)]

@@ -58,7 +58,11 @@ class Policy:
         for rule in self.never_match:
             log.warning("%s: %s can never match, and is left out", manifest.name, rule.place)
 
-        # Unlisted category values and missing windows are flagged by generated, unnamed rules.
+        unknown = compiler.unknown(rules)
+        self.unknown_groups = list(unknown.values())
+        """The bits after the rules' bits each say that one group of rules, by index, is unknown."""
+
+        # Unlisted category values and unreliable windows are flagged by generated, unnamed rules.
         for field in fields:
             if field.listed:
                 rules.append(Rule("", "", Node("constant"), flags=(f"unlisted:{field.name}",)))
@@ -66,10 +70,12 @@ class Policy:
         for span in self.spans:
             rules.append(Rule("", "", Node("constant"), flags=(f"missing:{span.name}",)))
             conditions.append(compiler.missing(span))
+            rules.append(Rule("", "", Node("constant"), flags=(f"incomplete:{span.name}",)))
+            conditions.append(compiler.incomplete(span))
 
         self.rules, self.conditions, self.gate_conditions = rules, conditions, gate_conditions
         self.gate_program = RuleProgram(gate_conditions)
-        self.program = RuleProgram(conditions)
+        self.program = RuleProgram([*conditions, *unknown])
         self._permits = np.ones((self.program.size, len(self._actions)), np.bool_)
         self._forces = np.full((self.program.size, 2), NO_ACTION, np.int64)
         for rank, index in enumerate(by_precedence(rules)):

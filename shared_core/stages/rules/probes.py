@@ -2,7 +2,7 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import repeat
 
@@ -83,49 +83,68 @@ class WindowTotal:
         return batch.counts[:, self.column].tolist()  # type: ignore[no-any-return]
 
 
-Probe = Codes | Member | FieldsEqual | TextSearch | WindowTotal
+@dataclass(frozen=True)
+class WindowIsIncomplete:
+    """Whether a window of this length reaches back to when the store lost events."""
+
+    seconds: float
+
+    def read(self, batch: Batch) -> Iterable[float]:
+        lost_at = batch.counts_lost_at
+        return [lost_at > 0 and batch.counted_at - self.seconds < lost_at] * len(batch)
+
+
+Lookup = Codes | Member | FieldsEqual | WindowTotal | WindowIsIncomplete
+"""A probe that has one number for each row."""
+Probe = Lookup | TextSearch
+
+SearchBits = dict[TextSearch, dict[int, int]]
+"""For each search, the bits that it sets in each column if it finds something."""
 
 
 class _Scanner:
     """Runs all the searches in one field as a single pass of an Aho-Corasick automaton."""
 
-    def __init__(self, searches: dict[int, TextSearch]) -> None:
-        columns = defaultdict(list)
-        for column, search in searches.items():
-            for needle in search.needles:
-                columns[normal(needle)].append(column)
+    def __init__(self, searches: SearchBits) -> None:
+        bits_by_needle: dict[str, dict[int, int]] = defaultdict(lambda: defaultdict(int))
+        for search, bits_by_column in searches.items():
+            for needle in map(normal, search.needles):
+                for column, bits in bits_by_column.items():
+                    bits_by_needle[needle][column] |= bits
         self._automaton = ahocorasick.Automaton()
-        for needle, needle_columns in columns.items():
-            self._automaton.add_word(needle, tuple(needle_columns))
+        for needle, bits_by_column in bits_by_needle.items():
+            self._automaton.add_word(needle, tuple(bits_by_column.items()))
         self._automaton.make_automaton()
 
     def mark(self, texts: list[str], results: NDArray[np.float64]) -> None:
+        words = results.view(np.uint64).data
         for row, text in enumerate(texts):
             marked = START + normal(text).replace(START, "\ufffd").replace(END, "\ufffd") + END
-            for columns in set(map(operator.itemgetter(1), self._automaton.iter(marked))):
-                results[row, columns] = 1.0
+            for found in set(map(operator.itemgetter(1), self._automaton.iter(marked))):
+                for column, bits in found:
+                    words[row, column] |= bits
 
 
 class Probes:
-    """All the probes of one rule program."""
+    """All the probes of one rule program, which fill `width` columns.
 
-    def __init__(self, probes: Sequence[Probe]) -> None:
-        self._count = len(probes)
-        self._lookups = {i: p for i, p in enumerate(probes) if not isinstance(p, TextSearch)}
-        searches: dict[Field, dict[int, TextSearch]] = defaultdict(dict)
-        for column, probe in enumerate(probes):
-            if isinstance(probe, TextSearch):
-                searches[probe.source][column] = probe
-        self._scanners = {
-            source: _Scanner(field_searches) for source, field_searches in searches.items()
-        }
+    A lookup has a column to itself. Searches share columns, as 64 bits in each, so that a search
+    that finds nothing costs next to nothing.
+    """
+
+    def __init__(self, width: int, lookups: dict[int, Lookup], searches: SearchBits) -> None:
+        self._width, self._lookups = width, lookups
+        by_source: dict[Field, SearchBits] = defaultdict(dict)
+        for search, bits_by_column in searches.items():
+            by_source[search.source][search] = bits_by_column
+        self._scanners = {source: _Scanner(part) for source, part in by_source.items()}
 
     def __len__(self) -> int:
-        return self._count
+        return self._width
 
     def read(self, batch: Batch) -> NDArray[np.float64]:
-        """Return the results as `[rows, probes]`. The result for a missing field is undefined."""
-        results = np.zeros((len(batch), self._count))
+        """Return the results as `[rows, width]`. The result for a missing field is undefined."""
+        results = np.zeros((len(batch), self._width))
         for column, probe in self._lookups.items():
             results[:, column] = list(probe.read(batch))
         for source, scanner in self._scanners.items():

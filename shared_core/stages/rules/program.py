@@ -3,11 +3,11 @@
 Terms are grouped in blocks, with one bit for each term. For each operand that a block reads, the
 edges of all the block's terms divide the number line into intervals. Each interval has a bitset of
 the terms that it satisfies. A record therefore costs one binary search and one AND for each operand
-of a block, however many rules the block holds.
+of a block, however many rules the block holds. Text searches cost one AND for each field.
 """
 
 import copy
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import groupby
@@ -21,7 +21,7 @@ from shared_core.stages.batch import BLOCK_TERMS, RULE_LANES, TERM_WORDS, Batch
 from shared_core.stages.columns import BatchViews
 from shared_core.stages.rules import kernels
 from shared_core.stages.rules.graph import Condition, Operand, Term
-from shared_core.stages.rules.probes import Probe, Probes
+from shared_core.stages.rules.probes import Lookup, Probes, SearchBits, TextSearch
 from shared_core.stages.rules.region import INF, Region
 
 BLOCK_EDGES = 16_384
@@ -30,6 +30,8 @@ BLOCK_EDGES = 16_384
 NO_PROBES = np.zeros((0, 0))
 
 Block = list[tuple[int, Term]]
+_SearchGroup = dict[int, tuple[TextSearch, Region]]
+"""One search and its test for each of some terms, by their position in the block."""
 
 
 class RuleProgram:
@@ -41,7 +43,8 @@ class RuleProgram:
         """The number of bits: the requested conditions, followed by those that they depend on."""
         self.words = (self.size + 63) // 64
         self.registers = len(generator.code)
-        self.probes = Probes(generator.probes) if generator.probes else None
+        width = generator.probe_columns
+        self.probes = Probes(width, generator.lookups, generator.searches) if width else None
         self._match = partial(
             kernels.match,
             np.array(generator.code, np.int64).reshape(-1, 5),
@@ -144,7 +147,9 @@ class _CodeGenerator:
         self.numbers: list[float] = []
         self.links: list[int] = []
         self.bitsets: list[NDArray[np.uint64]] = []
-        self.probes: list[Probe] = []
+        self.probe_columns = 0
+        self.lookups: dict[int, Lookup] = {}
+        self.searches: SearchBits = defaultdict(lambda: defaultdict(int))
         self._bitsets_size = 0
         self._registers: dict[Operand, int] = {}
         for _, stage in groupby(sorted(bits, key=lambda c: c.stage), key=lambda c: c.stage):
@@ -153,22 +158,47 @@ class _CodeGenerator:
 
     def _write_block(self, block: Block) -> None:
         tests: dict[Operand, dict[int, Region]] = defaultdict(dict)
+        # A term's first search in a field is in one group, its second in another, and so on.
+        search_groups: dict[tuple[Operand, int], _SearchGroup] = defaultdict(dict)
         for position, (_, term) in enumerate(block):
+            search_counts: Counter[Operand] = Counter()
             for operand, region in term.items():
-                tests[operand][position] = region
+                if operand.op == kernels.PROBE and isinstance(operand.args[0], TextSearch):
+                    search, text = operand.args
+                    search_counts[text] += 1
+                    search_groups[text, search_counts[text]][position] = search, region
+                else:
+                    tests[operand][position] = region
+        words = (len(block) + 63) // 64
         self._write(kernels.BEGIN, len(block))
+        for (text, _), group in search_groups.items():
+            self._write_searches(text, group, words)
         for operand, regions in tests.items():
             register = self._register(operand)
-            edges, table = _bitset_table(regions, (len(block) + 63) // 64)
-            self._write(kernels.TEST, register, len(self.numbers), len(edges), self._bitsets_size)
+            edges, table = _bitset_table(regions, words)
+            self._write(kernels.TEST, register, len(self.numbers), len(edges), self._store(table))
             self.numbers += edges
-            self.bitsets.append(table)
-            self._bitsets_size += len(table)
         if (bits := [bit for bit, _ in block]) == list(range(len(block))):
             self._write(kernels.COPY_TERMS)
         else:
             self._write(kernels.FINISH, len(self.links))
             self.links += bits
+
+    def _write_searches(self, text: Operand, group: _SearchGroup, words: int) -> None:
+        table = np.ones((2, 64 * words), np.bool_)
+        for position, (search, region) in group.items():
+            table[:, position] = region.missing, 0 in region
+            if (0 in region) != (1 in region):
+                self.searches[search][self.probe_columns + position // 64] |= 1 << position % 64
+        offset = self._store(np.packbits(table, bitorder="little").view("<u8"))
+        self._write(kernels.SEARCH, self._register(text), self.probe_columns, 0, offset)
+        self.probe_columns += words
+
+    def _store(self, table: NDArray[np.uint64]) -> int:
+        """Add a table to the pool of bitsets, and return its offset."""
+        self.bitsets.append(table)
+        self._bitsets_size += len(table)
+        return self._bitsets_size - len(table)
 
     def _register(self, operand: Operand) -> int:
         if operand not in self._registers:
@@ -184,8 +214,9 @@ class _CodeGenerator:
                 self.numbers += args
                 return [len(self.numbers) - 1]
             case kernels.PROBE:
-                self.probes.append(args[0])
-                return len(self.probes) - 1, self._register(args[1]), self._register(args[-1])
+                self.lookups[column := self.probe_columns] = args[0]
+                self.probe_columns += 1
+                return column, self._register(args[1]), self._register(args[-1])
             case kernels.PICK:
                 self.links += [self.bits[condition] for condition, _ in args]
                 self.numbers += [value for _, value in args]

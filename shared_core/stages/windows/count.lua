@@ -109,4 +109,4 @@ for number, event in ipairs(cjson.decode(ARGV[1])) do
   end
   results[number] = totals
 end
-return results
+return { shard_id, stored_call, lost_at, results }

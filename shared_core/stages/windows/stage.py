@@ -152,7 +152,7 @@ class Windows:
         ]
         self._counters = [counter for counter in counters if counter.columns]
         self.times = list(dict.fromkeys(counter.time for counter in self._counters if counter.time))
-        self._store = store
+        self._store, self.is_remote = store, store.is_remote
         self._add_events = True
         self.clock: Callable[[], float] = time.time
 
@@ -170,6 +170,7 @@ class Windows:
         totals = self._store.count(
             [event for _, events in rows_and_events for event in events], self._add_events
         )
+        batch.counts_lost_at = self._store.lost_at if totals else 0.0
         start = 0
         for counter, (keyed_rows, _) in zip(self._counters, rows_and_events, strict=True):
             if totals and keyed_rows:
@@ -181,6 +182,8 @@ class Windows:
 
 class KnownCounts:
     """A stand-in for `Windows` with known totals: one row for all records, or a row for each."""
+
+    is_remote = False
 
     def __init__(self, counts: Matrix) -> None:
         self._counts = counts

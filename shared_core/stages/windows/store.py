@@ -40,12 +40,23 @@ class Event(NamedTuple):
 class Store(Protocol):
     """Keeps the events of windowed features, and computes their totals."""
 
+    is_remote: bool
+    """Whether `count` can wait on the network."""
+
+    @property
+    def lost_at(self) -> float:
+        """When the store was last found to have lost events, in seconds since 1970, or 0."""
+
     def count(self, events: Sequence[Event], add_events: bool) -> list[list[float]] | None:
         """Return, for each event in order, its total over each span, including the event itself.
 
         An event whose id is already in its series is a retry: it is not added again, and its totals
         end at the original's position. If `add_events` is false, nothing is stored, and each event
         is counted as if it were the only one added. Returns `None` if the store cannot be reached.
+
+        Raises:
+            Overloaded: Too many events are waiting for the store. None of these was counted.
+            Unavailable: The store is closed.
         """
 
 
@@ -62,6 +73,8 @@ class _Series:
 
 class MemoryStore:
     """A `Store` in memory. Beyond `max_events`, it evicts the least recently updated series."""
+
+    is_remote, lost_at = False, 0.0
 
     def __init__(self, max_events: int, clock: Callable[[], float] = time.monotonic) -> None:
         self._max_events, self._clock = max_events, clock

@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 
 from laya_plugins import BundleError, InvalidInput, Runtime
 from shared_core.api.settings import Settings
-from shared_core.stages.windows import redis_store, store
+from shared_core.stages.windows import redis_writer, store
 from shared_core.stages.windows.redis_store import RedisStore
 from shared_core.stages.windows.store import Event, MemoryStore
 from shared_core.system.redis_connection import RedisConnection
@@ -133,8 +134,17 @@ def reference_totals(history, event, add_events):
     ]
 
 
+@contextlib.contextmanager
+def store_on(redis):
+    settings = Settings(**redis.settings)
+    with (
+        contextlib.closing(RedisConnection(settings)) as connection,
+        contextlib.closing(RedisStore(connection, settings)) as redis_store,
+    ):
+        yield redis_store
+
+
 def test_both_stores_agree_with_a_plain_reference(redis):
-    connection = RedisConnection(Settings(**redis.settings))
     step = st.tuples(
         *map(st.sampled_from, ("ab", "123456", range(12), [None, 1.0, -2.5], [True] * 3 + [False]))
     )
@@ -142,7 +152,11 @@ def test_both_stores_agree_with_a_plain_reference(redis):
     @given(st.lists(step, max_size=25), st.booleans(), st.booleans())
     def check(steps, has_server_time, is_summed):
         redis.client.flushall()
-        history, stores = [], (MemoryStore(1000), RedisStore(connection))
+        with store_on(redis) as redis_store:
+            compare((MemoryStore(1000), redis_store), steps, has_server_time, is_summed)
+
+    def compare(stores, steps, has_server_time, is_summed):
+        history = []
         for series, id_, tick, value, add_events in steps:
             value = value if is_summed else value and 1.0
             event = Event(
@@ -152,7 +166,6 @@ def test_both_stores_agree_with_a_plain_reference(redis):
             assert [backend.count([event], add_events) for backend in stores] == [expected] * 2
 
     check()
-    connection.close()
 
 
 def test_memory_is_bounded(load, caplog, monkeypatch):
@@ -184,22 +197,22 @@ def test_redis_drops_old_events_and_sets_expiry(load, redis):
 
 def test_a_long_sum_on_redis_slides_and_stays_exact(redis, monkeypatch):
     """Covers late records, retries, a full series, and huge values that swamp the small ones."""
-    for module in (store, redis_store):
+    for module in (store, redis_writer):
         monkeypatch.setattr(module, "MAX_EVENTS_PER_SERIES", 700)
-    random, connection, events = Random(0), RedisConnection(Settings(**redis.settings)), []
+    random, events = Random(0), []
+    redis_store = redis.enter_context(store_on(redis))
     for n in range(4000):
         value = random.choice([1e300, 1e18]) if n % 1500 == 9 else random.choice([0.1, 7, -2, None])
         event_time = n / (1 + n // 2000) + 1000 * (n // 2000) - random.choice([0, 0, 0, 5])
         events += [Event("a", str(n), event_time, False, value, True, [60, 900], 910)]
         events += [random.choice(events[-20:])] * (n % 50 == 0)
     expected = MemoryStore(10_000).count(events, True)
-    np.testing.assert_allclose(RedisStore(connection).count(events, True), expected, 1e-12, 1e-12)
+    np.testing.assert_allclose(redis_store.count(events, True), expected, 1e-12, 1e-12)
     redis.client.slowlog_reset(), redis.client.config_set("slowlog-log-slower-than", 0)
-    RedisStore(connection).count([events[-1]._replace(id="next", time=events[-1].time + 1)], True)
+    redis_store.count([events[-1]._replace(id="next", time=events[-1].time + 1)], True)
     calls = [entry["command"].split() for entry in redis.client.slowlog_get(128)]
     ranks_read = [int(call[3]) - int(call[2]) + 1 for call in calls if call[0] == b"ZRANGE"]
     assert 0 < sum(ranks_read) < 20
-    connection.close()
 
 
 def test_expired_series_are_dropped_before_live_ones_are_evicted():
@@ -250,7 +263,7 @@ def test_threads_count_exactly(load, settings):
 
 def test_while_redis_is_slow_or_down_if_missing_decides(load, redis, caplog):
     def is_counted():
-        return not runtime.decide(login(f"u{next(_ids)}")).flags
+        return not runtime.decide(login(f"u{next(_ids)}")).unknown_rules
 
     with load(redis.settings | {"redis_timeout_ms": 200, "share_cache": False}, **PARTS) as runtime:
         until(is_counted)

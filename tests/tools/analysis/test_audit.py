@@ -7,6 +7,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import threading
 
 import numpy as np
@@ -379,6 +380,66 @@ def test_a_write_that_fails_during_close_is_retried(bundle, trace, monkeypatch):
         runtime.decide({"amount": 1})
         until(has_begun.is_set)
     assert verify(trace, "--sealed")["decisions"] == 1
+
+
+@pytest.mark.parametrize("keeps_deciding", [False, True])
+def test_a_deleted_folder_is_written_afresh(bundle, trace, tmp_path, caplog, keeps_deciding):
+    with Runtime.load(bundle(), trace_dir=trace) as runtime:
+        answered = [decision.id for decision in runtime.decide_many(np.ones((350, 1)))]
+        until(lambda: files(trace) and files(trace)[0].read_bytes().count(b"\n") == 351)
+        shutil.rmtree(trace.rename(tmp_path / "deleted"))
+        answered += [decision.id for decision in runtime.decide_many(np.ones((50, 1)))]
+        if keeps_deciding:
+            until(lambda: files(trace) and (trace / "bundles" / runtime.digest).exists())
+            answered.append(runtime.decide([1]).id)
+    assert [entry["id"] for entry in entries(trace)] == answered
+    assert verify(trace, "--sealed")["decided_again"] == {"same": len(answered)}
+    assert "was deleted while it was open" in caplog.text
+
+
+def test_a_folder_that_cannot_be_restored_refuses_requests_and_loses_no_answer(
+    bundle, trace, tmp_path, caplog, monkeypatch
+):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    answered, folder = [], bundle()
+    with Runtime.load(folder, trace_dir=trace) as runtime:
+        until(lambda: try_decide(runtime, answered) and files(trace))
+        trace.rename(tmp_path / "deleted")
+        trace.write_text("a file where the folder was")
+        shutil.rmtree(tmp_path / "deleted")
+        until(lambda: not try_decide(runtime, answered))
+    [rescued] = tmp_path.glob("laya-trace-*")
+    assert f"the end of the trace is in {rescued}" in caplog.text
+    assert [entry["id"] for entry in entries(rescued)] == answered
+    assert verify(rescued, folder, "--sealed")["passed"]
+
+
+def test_a_read_only_folder_fails_the_load(bundle, trace):
+    Runtime.load(folder := bundle(), trace_dir=trace).close()  # the bundle is archived already
+    trace.chmod(0o555)
+    script = "import sys, laya_plugins as l; l.Runtime.load(sys.argv[1], trace_dir=sys.argv[2])"
+    unprivileged = ["setpriv", "--bounding-set=-dac_override"] * (os.geteuid() == 0)
+    command = [*unprivileged, sys.executable, "-c", script, folder, trace]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert "setting trace_dir: cannot write to" in result.stderr.splitlines()[-1]
+
+
+def test_a_call_that_races_close_is_told_so(bundle, trace):
+    runtime = Runtime.load(bundle(), trace_dir=trace)
+    pipeline = runtime._current()
+    runtime.close()
+    runtime._registry.current = pipeline  # as a caller that had already begun sees it
+    with pytest.raises(Unavailable, match="closed"):
+        runtime.decide({"amount": 1})
+
+
+@pytest.mark.parametrize("is_secret", [False, True])
+def test_verify_warns_if_it_could_decide_no_record_again(bundle, trace, is_secret):
+    with Runtime.load(bundle(features=[AMOUNT | {"sensitive": is_secret}]), trace_dir=trace) as r:
+        r.decide({"amount": 1})
+    warning = "no record could be decided again (1 redacted)"
+    assert (warning in run("audit", "verify", trace).stderr) == is_secret
+    assert (warning in (verify(trace)["warning"] or "")) == is_secret
 
 
 def test_an_invalid_record_is_found_by_its_id(bundle, trace):

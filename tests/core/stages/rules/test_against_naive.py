@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from laya_plugins import BundleError, Runtime
 from shared_core.stages.rules import graph, program
 from tests.bundles import feature, linear, write
+from tests.core.monitor.test_metrics import values
 from tests.core.stages.rules import naive
 
 FILES = {"lists/listed.txt": "\n".join(naive.LISTED)}
@@ -33,15 +34,17 @@ RULES = (
 
 
 def interpret(rules, record):
-    record, matched = dict(record), []
+    """Return the names of the rules that match, and of those whose condition is unknown."""
+    record, matched, unknown = dict(record), [], []
     for current_level in range(3):
         by_priority = sorted(enumerate(rules), key=lambda pair: -pair[1][3])
         for index, (level, (_, holds), if_missing, _, value) in by_priority:
             result = holds(record) if level == current_level else False
+            unknown += [index] * (result is None)
             if result or (result is None and if_missing == "match"):
                 matched.append(index)
                 record.setdefault(f"level{level}", value)
-    return tuple(f"r{index}" for index in sorted(matched))
+    return [tuple(f"r{index}" for index in sorted(part)) for part in (matched, unknown)]
 
 
 @pytest.mark.parametrize("has_tiny_limits", [False, True], ids=["as_shipped", "hoisted_and_split"])
@@ -63,7 +66,9 @@ def test_compiled_rules_match_as_the_interpreter_does(
             patch.setattr(graph, "MAX_EDGES", 2)
             patch.setattr(program, "BLOCK_TERMS", 3)
         runtime = Runtime.load(folder)
-    assert [d.rules for d in runtime.decide_many(records)] == [interpret(rules, r) for r in records]
+    expected = [interpret(rules, record) for record in records]
+    assert [[d.rules, d.unknown_rules] for d in runtime.decide_many(records)] == expected
+    assert [(d := runtime.decide(records[0])).rules, d.unknown_rules] == expected[0]
 
 
 @given(naive.conditions(0), RECORDS)
@@ -93,6 +98,29 @@ def test_thousands_of_rules(load):
     for x, y in bounds[:20]:
         expected = tuple(f"r{i}" for i, (a, b) in enumerate(bounds) if x > a and y <= b)
         assert runtime.decide([x, y]).rules == expected
+
+
+def test_ten_thousand_text_rules_take_a_few_instructions_and_match_exactly(load):
+    def when(number):
+        negated = f' && !contains(u, "<{number + 1}>")' if number % 7 == 0 else ""
+        return f'contains(u, "<{number}>"){negated}'
+
+    text = "".join(
+        f"rule r{i} {{ when: {when(i)} if_missing: skip then: add flag x }}\n"
+        for i in range(10_000)
+    )
+    features = [feature("amount"), feature("u", "text", model=False, optional=True)]
+    runtime, rng = load(features=features, rules=text), random.Random(0)
+    word_sets = [{n + rng.randrange(3) for n in [rng.randrange(9990)] * 3} for _ in range(100)]
+    records = [{"amount": 1, "u": "".join(f"<{n}>" for n in words)} for words in word_sets]
+    assert [decision.rules for decision in runtime.decide_many(records)] == [
+        tuple(f"r{n}" for n in sorted(words) if n % 7 or n + 1 not in words) for words in word_sets
+    ]
+    assert runtime.decide({"amount": 1}).unknown_rules == tuple(f"r{n}" for n in range(50))
+    counts = values(runtime, "rule_unknown_total")
+    assert (len(counts), set(counts.values())) == (10_000, {1})
+    compiled = runtime._current().policy.program
+    assert (compiled.registers < 50, len(compiled.probes) < 500) == (True, True)
 
 
 def test_a_condition_that_would_expand_to_a_billion_terms(load):
