@@ -18,7 +18,7 @@ MODULES = [
     "platforms",
 ]
 MODULES += ["reuse", "classifier", "lookups", "oversight", "capacity", "questions"]
-MODULES += ["training", "faults", "soak"]
+MODULES += ["training", "faults", "windows", "request_memory", "soak", "chaos"]
 
 
 def main(data: Path, work: Path) -> None:

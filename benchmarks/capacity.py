@@ -48,7 +48,7 @@ def with_redis(folder: Path, records: list[dict], work: Path) -> None:
     rule = "rule fast { when: orders[1h] > 99 if_missing: skip then: add flag fast }"
     windowed = variant("windowed", rule, features=manifest["features"] + WINDOW_FEATURES)
     shared = variant("shared", cache={"size": 1, "bypass": "never"})
-    with tempfile.TemporaryDirectory() as scratch, Redis(scratch) as redis:
+    with tempfile.TemporaryDirectory() as scratch, Redis(Path(scratch)) as redis:
         runtimes = {
             "the model, and no window": Runtime.load(folder, threads=1),
             "a window in memory": Runtime.load(windowed, threads=1),

@@ -101,7 +101,7 @@ async def reloads(server: Server, folder: Path, candidate: Path) -> None:
             memory.append(megabytes(server))
         bundles.write(candidate, name="changing", version="bad", onnx=bundles.constant(0.1, 0.9))
         async with asyncio.timeout(60):
-            while b"rolled back" not in Path(server._log.name).read_bytes():
+            while b"rolled back" not in server.log.path.read_bytes():
                 await asyncio.sleep(0.2)
     decisions = [decision for decision, _ in traffic.answers]
     mixed = sum(

@@ -1,10 +1,12 @@
 """The application builder, for `serve run` and Serve's config files."""
 
 import logging
+import signal
 from collections.abc import Mapping
 from typing import Any
 
 import click
+import psutil
 import ray
 from ray import serve
 
@@ -60,3 +62,22 @@ def _start_grpc_for_serve_run(port: int) -> None:
     )
     serve.start(proxy_location="EveryNode", grpc_options=grpc_options(port))
     log.warning("Ray Serve's gRPC port, %d, listens on every interface", port)
+    signal.signal(signal.SIGINT, _drain_and_interrupt)
+    if psutil.Process().children():  # this Ray ends with us; on another, SIGTERM leaves Serve alone
+        signal.signal(signal.SIGTERM, _drain_and_interrupt)
+
+
+def _drain_and_interrupt(*_: object) -> None:
+    for signal_number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(signal_number, signal.SIG_IGN)
+    drain()
+    raise KeyboardInterrupt  # `serve run` then shuts Serve down
+
+
+def drain() -> None:
+    """Delete Serve's applications, and wait while their replicas finish the calls in flight.
+
+    `serve.shutdown` alone stops the proxies at once, which drops those calls.
+    """
+    for name in serve.status().applications:
+        serve.delete(name)

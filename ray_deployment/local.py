@@ -14,6 +14,7 @@ from pathlib import Path
 import ray
 from ray import serve
 
+from ray_deployment.app import drain
 from ray_deployment.deployment import MAX_ONGOING_REQUESTS, LayaDeployment
 from ray_deployment.ingress import grpc_options
 from shared_core.api.settings import Settings
@@ -52,6 +53,7 @@ def run_until_stopped(apps: dict[str, serve.Application], folder: str) -> None:
         Path(folder, "started").touch()
         stop.wait()
     finally:
+        drain()
         serve.shutdown()  # type: ignore[no-untyped-call]
         ray.shutdown()
 

@@ -15,7 +15,8 @@ from shared_core.api.errors import BundleError, InvalidInput, LayaError, Unavail
 from shared_core.api.options import RequestOptions
 from shared_core.api.settings import Settings
 from shared_core.pipeline.request import Request
-from shared_core.protocol import tensors
+from shared_core.protocol import open_inference, tensors
+from shared_core.serving.api_keys import bearer_token
 from shared_core.serving.dispatch import answer_all
 from shared_core.serving.service import Service
 from triton_backend.metrics import TritonSink
@@ -26,6 +27,9 @@ BUNDLE = "bundle"
 SLOW_BATCH_SECONDS = 0.05
 """Requests are checked for cancellation only after a batch that took longer than this, because
 the check costs more than a fast decision."""
+
+KEY_HEADERS = open_inference.API_KEY_HEADER, "Authorization"
+"""The gRPC and the HTTP header that Triton must forward, if `checks_api_keys`."""
 
 _TRITON_ERROR_CODES = {"INVALID_ARGUMENT": "INVALID_ARG", "NOT_FOUND": "NOT_FOUND"}
 
@@ -54,7 +58,7 @@ class TritonPythonModel:
         self._service = Service.load([folder], _settings(config, args))
         self._sink = TritonSink(self._triton, self._service.settings)
         self._service.publish(self._sink)
-        self._was_slow = False
+        self._was_slow, self._checks_keys = False, checks_api_keys(self._service.settings)
         # Triton warms a model up with zeros, which are not a valid record, and it fails the load
         # on any error. So count the warm-up calls, to treat them differently.
         self._warm_ups_left = sum(
@@ -78,21 +82,22 @@ class TritonPythonModel:
 
         Returns:
             An `InferenceResponse` for each request, in order, with its outputs or its error.
-            Requests beyond `max_queue_rows` get None, because they were already sent `Overloaded`.
+            Those beyond the queue's limits get None, because they were already sent `Overloaded`.
         """
         warming_up, self._warm_ups_left = self._warm_ups_left > 0, self._warm_ups_left - 1
         admitted: list[Request | LayaError] = []
-        rows, limit = 0, self._service.settings.max_queue_rows
+        rows, size, settings = 0, 0, self._service.settings
         for request in requests:
             entry = self._admit(request, warming_up)
-            rows += entry.rows if isinstance(entry, Request) else 0
-            if rows <= limit or not admitted:
+            if isinstance(entry, Request):
+                rows, size = rows + entry.rows, size + entry.size
+            has_room_for_rows = rows <= settings.max_queue_rows
+            if (has_room_for_rows and size <= settings.max_queue_bytes) or not admitted:
                 admitted.append(entry)
-            else:  # reject it now, without waiting for the others to be decided
-                if isinstance(entry, Request):
-                    entry.count(overloaded(limit))
-                final = self._triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL
-                request.get_response_sender().send(self._respond(request, overloaded(limit)), final)
+            elif has_room_for_rows:
+                self._refuse(request, entry, overloaded(settings.max_queue_bytes, "bytes"))
+            else:
+                self._refuse(request, entry, overloaded(settings.max_queue_rows))
         start = time.monotonic()
         answers = iter(answer_all([entry for entry in admitted if isinstance(entry, Request)]))
         self._was_slow = time.monotonic() - start > SLOW_BATCH_SECONDS
@@ -101,22 +106,35 @@ class TritonPythonModel:
             for request, entry in zip(requests, admitted, strict=False)
         ] + [None] * (len(requests) - len(admitted))
 
+    def _refuse(self, request: Any, entry: Request | LayaError, error: LayaError) -> None:
+        """Send an error now, without waiting for the other requests to be decided."""
+        if isinstance(entry, Request):
+            entry.count(error)
+        final = self._triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+        request.get_response_sender().send(self._respond(request, error), final)
+
     def _admit(self, request: Any, warming_up: bool) -> Request | LayaError:
         if self._was_slow and request.is_cancelled():
             return Unavailable("the caller cancelled the request")
+        parameters = json.loads(text) if len(text := request.parameters()) > 2 else {}
+        try:
+            if self._checks_keys and not warming_up:
+                self._service.authorize(_api_key(parameters))
+        except LayaError as error:
+            return error
         try:
             inputs = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
         except Exception:  # left uncaught, it would fail the batch and show the server's paths
             return InvalidInput("an input's data does not match its shape")
         if "records" in inputs:
             inputs["records"] = inputs["records"].ravel().tolist()
-        parameters = json.loads(text) if len(text := request.parameters()) > 2 else {}
         options = RequestOptions.read(lambda name: parameters.get(name) in (True, "true"))
         try:
-            self._service.check_size(sum(map(_size_in_bytes, inputs.values())))
+            self._service.check_size(size := sum(map(_size_in_bytes, inputs.values())))
             admitted = tensors.admit(self._service, None, inputs, options)
         except LayaError as error:
             return error
+        admitted.size = size
         if warming_up:  # explaining never fails a request, and is neither counted nor traced
             admitted.options = options._replace(explain=True)
         return admitted
@@ -145,6 +163,17 @@ class TritonPythonModel:
                 f"this Triton's Python stub corrupts tensors with NumPy {np.__version__}; "
                 "install numpy<2 in its environment, or use a newer Triton"
             )
+
+
+def checks_api_keys(settings: Settings) -> bool:
+    """Return whether the backend checks keys. Triton itself can check only one, which is fixed."""
+    return bool(settings.api_key_file) or " " in (settings.api_key or "")
+
+
+def _api_key(parameters: dict[str, Any]) -> str | None:
+    headers = {name.lower(): str(value) for name, value in parameters.items()}
+    on_grpc, on_http = (headers.get(name.lower(), "") for name in KEY_HEADERS)
+    return on_grpc or bearer_token(on_http)
 
 
 def _size_in_bytes(data: Any) -> int:

@@ -9,7 +9,7 @@ import typer
 
 from laya_plugins.cli.options import PlatformName, PlatformOption, progress
 
-_ANNOUNCED_SETTINGS = ("api_key", "trace_dir", "watch")
+_ANNOUNCED_SETTINGS = ("api_key", "api_key_file", "trace_dir", "watch")
 
 
 def serve(
@@ -65,6 +65,8 @@ def serve(
             progress(f"Settings: {', '.join(f'{name} {state}' for name, state in states.items())}")
             progress(f"Metrics are at {server.metrics_url}")
             progress(f"Serving {names}: gRPC at {server.address}, HTTP at {server.url}")
-            while True:
-                server.check()
-                time.sleep(0.5)
+            with contextlib.suppress(KeyboardInterrupt):
+                while True:
+                    server.check()
+                    time.sleep(0.5)
+            progress("Finishing the calls in flight, and then stopping ...")

@@ -19,9 +19,9 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_makereport(item):
     """Attach the end of the server's log to a failure, before shutdown deletes the log."""
     report = yield
-    log = getattr(item.funcargs.get("server"), "_log", None)
-    if report.failed and log and not log.closed:
-        output = Path(log.name).read_text(errors="replace")
+    log = getattr(item.funcargs.get("server"), "log", None)
+    if report.failed and log and not log.file.closed:
+        output = log.path.read_text(errors="replace")
         report.sections.append(("The server's log", output[-3000:]))
     return report
 

@@ -4,6 +4,7 @@ Write "raise", "nan", "hang" or "slow" to the control file to break the first ru
 slow down both.
 """
 
+import os
 import time
 from pathlib import Path
 
@@ -34,6 +35,7 @@ class Model:
     def predict_proba(self, amounts):
         fault = self.fault()
         while self.fault() == "hang":
+            self.control.with_name("hanging").touch()
             time.sleep(0.02)
         if fault == "raise":
             raise RuntimeError("injected")
@@ -47,3 +49,10 @@ class Model:
 def load(bundle):
     control = Path((bundle / "control.txt").read_text())
     return {"cuda": Model(control, True), "cpu": Model(control, False)}
+
+
+def load_outside_platforms(bundle):
+    """Pass the checks that `serve` makes in its own process, and fail inside the platform."""
+    if "LAYA_PLUGINS_GRPC_PORT" in os.environ:
+        raise RuntimeError("not in here")
+    return load(bundle)

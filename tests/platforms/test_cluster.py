@@ -72,7 +72,7 @@ def test_a_rolling_update_and_a_dead_node_fail_no_caller(bundle, tmp_path, store
         )
 
     with launch(platform, plan) as server, ThreadPoolExecutor(4) as pool:
-        folder, callers = Path(server._log.name).parent, [pool.submit(call) for _ in range(4)]
+        folder, callers = server.log.path.parent, [pool.submit(call) for _ in range(4)]
         try:
             wait_for(lambda: len(processes_serving("v1")) == 2)
             (folder / "update").touch()

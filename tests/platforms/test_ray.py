@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import httpx
 import pytest
@@ -136,7 +135,7 @@ def test_a_new_user_config_reloads_the_replica_in_place(server, bundle):
     change = {"bundle": str(bundle(name="south", version="south 2")), "candidate": "/nowhere"}
     config["applications"][1]["deployments"][0]["user_config"] = change
     server.config.write_text(yaml.safe_dump(config))
-    program, environment = json.loads(Path(server._log.name).with_name("program.json").read_text())
+    program, environment = json.loads(server.log.path.with_name("program.json").read_text())
     record, answers = {"amount": 1, "tenant.name": "south"}, []
     with (
         connect(server, "routed") as client,

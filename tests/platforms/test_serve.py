@@ -21,13 +21,24 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from laya_plugins import Client, Unavailable
 from laya_plugins.deploy.serve.plan import Plan, free_port
 from laya_plugins.deploy.serve.server import launch
+from laya_plugins.errors import LaunchError
 from tests.commands import report
+from tests.platforms import faulty
 from tests.platforms.certificates import self_signed
-from tests.platforms.servers import EXAMPLES, PROGRAM, need, serve
+from tests.platforms.servers import EXAMPLES, PROGRAM, ROOT, need, serve
 from tests.platforms.test_ray import with_serve_run
 from tests.waiting import until
 
 PLATFORMS = ["ray", "bento", "triton"]
+
+
+def read_until(process, text):
+    output = ""
+    while text not in output:
+        line = process.stderr.readline()
+        assert line, output
+        output += line
+    return output
 
 
 @contextmanager
@@ -36,14 +47,9 @@ def serving(platform, bundle, *flags):
     port = free_port()
     ports = ["--http-port", str(free_port()), "--grpc-port", str(port)]
     command = [PROGRAM, "serve", str(bundle), "--on", platform, *ports, *flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, cwd=ROOT) as process:
         try:
-            output = ""
-            while "Serving phishing" not in output:
-                line = process.stderr.readline()
-                assert line, output
-                output += line
-            yield process, f"127.0.0.1:{port}", output
+            yield process, f"127.0.0.1:{port}", read_until(process, ": gRPC at ")
         finally:
             process.terminate()
             process.communicate(timeout=60)
@@ -116,7 +122,7 @@ def test_two_replicas_serve_and_sigterm_leaves_no_process_behind(
             assert "listen on every interface" in output
         else:
             assert listening <= {"127.0.0.1", "::ffff:127.0.0.1"}
-        if platform != "triton":  # Triton does not restart a dead backend: see the next test
+        if platform != "triton":  # there the whole server restarts: see the next test
             kill_a_replica_under_load(descendants, address, phishing[1][0])
             descendants += psutil.Process(process.pid).children(recursive=True)
         process.send_signal(signal.SIGTERM)
@@ -130,14 +136,36 @@ def test_two_replicas_serve_and_sigterm_leaves_no_process_behind(
     assert len((tmp_path / "history.jsonl").read_text().splitlines()) == 1
 
 
-def test_serve_ends_when_tritons_backend_dies(phishing):
-    before = shared_memory()
-    with serving("triton", phishing[0]) as (process, _, _):
-        descendants = psutil.Process(process.pid).children(recursive=True)
-        next(p for p in descendants if "python_backend_stub" in p.exe()).kill()
-        _, output = process.communicate(timeout=90)
-    assert "triton_python_backend_stub died" in output
-    assert (process.returncode, alive(descendants), shared_memory() - before) == (1, [], set())
+def test_serve_restarts_a_backend_or_a_triton_that_died(phishing):
+    before, descendants = shared_memory(), []
+    with serving("triton", phishing[0]) as (process, address, _):
+        for program in ("triton_python_backend_stub", "tritonserver"):
+            descendants += psutil.Process(process.pid).children(recursive=True)
+            next(p for p in alive(descendants) if Path(p.exe()).name == program).kill()
+            assert "restarting the server" in read_until(process, "serving again")
+            with Client(address, "phishing", timeout=60) as client:
+                assert client.decide(phishing[1][0]).action == "allow"
+        descendants += psutil.Process(process.pid).children(recursive=True)
+    assert (process.returncode, alive(descendants), shared_memory() - before) == (0, [], set())
+
+
+@pytest.mark.parametrize("platform", PLATFORMS)
+def test_a_platform_that_fails_to_start_is_reported_in_one_line(
+    platform, bundle, tmp_path, monkeypatch
+):
+    need(platform)
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setenv(
+        "LAYA_PLUGINS_MODEL", factory := "tests.platforms.faulty:load_outside_platforms"
+    )
+    parts = faulty.parts(tmp_path / "fault") | {"model": {"path": None, "factory": factory}}
+    ports = ["--http-port", str(free_port()), "--grpc-port", str(free_port())]
+    command = [PROGRAM, "serve", bundle(**parts), "--on", platform, *ports]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+    _, failure = result.stderr.splitlines()
+    log = re.fullmatch(r".*the server did not start: .*not in here.*Its log is (\S+)", failure)
+    assert (result.returncode, bool(log)) == (1, True), failure
+    assert "not in here" in Path(log[1]).read_text()
 
 
 @pytest.mark.parametrize("platform", PLATFORMS)
@@ -165,11 +193,18 @@ def test_serve_run_with_an_import_path_has_http_and_grpc(phishing):
 
 
 @pytest.mark.parametrize("platform", ["bento", "triton"])
-def test_tls(platform, phishing, tmp_path):
+def test_tls_with_relative_paths(platform, phishing, tmp_path, monkeypatch):
     folder, records = phishing
     certificate, key = self_signed(tmp_path)
     trust = grpc.ssl_channel_credentials(certificate.read_bytes())
-    plan = Plan.on_loopback(folder, grpc_tls_cert=str(certificate), grpc_tls_key=str(key))
+    monkeypatch.chdir(tmp_path)
+    swapped = Plan.on_loopback(folder, grpc_tls_cert=key.name, grpc_tls_key=certificate.name)
+    with (
+        pytest.raises(LaunchError, match="must be a certificate"),
+        serve(platform, swapped),
+    ):
+        pass
+    plan = Plan.on_loopback(folder, grpc_tls_cert=certificate.name, grpc_tls_key=key.name)
     with serve(platform, plan) as server:
         with Client(server.address, "phishing", tls=trust) as client:
             assert client.decide(records[0]).action == "allow"

@@ -4,6 +4,7 @@ import json
 import math
 import re
 import textwrap
+from collections.abc import Sequence
 from importlib import metadata, resources
 from pathlib import Path
 from string import Template
@@ -13,7 +14,11 @@ from laya_plugins import offline
 from laya_plugins.deploy.export.files import copy_bundle, model_setting, new_folder
 from laya_plugins.deploy.export.wheel import extras_for, write_wheel
 from shared_core.api.extras import require
-from shared_core.toolkit.bundles import archive, digest_of
+from shared_core.api.settings import Settings
+from shared_core.toolkit.bundles import Manifest, archive, digest_of
+from shared_core.toolkit.wire import transport_limit
+
+MESSAGE_LIMIT_VARIABLE = "RAY_SERVE_GRPC_MAX_MESSAGE_SIZE"
 
 
 class Autoscaling(NamedTuple):
@@ -58,6 +63,7 @@ def export(
             "max_pods": math.ceil(autoscaling.max_replicas / replicas_per_pod),
             "resources": json.dumps(limits | ({"nvidia.com/gpu": 1} if autoscaling.gpus else {})),
             "wheel": write_wheel(draft / "dist").name,
+            "message_limit": message_limit(Settings.resolve(), [manifest]),
             "extras": ",".join(["ray", *extras_for(manifest)]),
             "image_suffix": "-gpu" if autoscaling.gpus else "",
             "install_gpu_runtime": (
@@ -70,6 +76,17 @@ def export(
         values |= {"host": "127.0.0.1", "serve": textwrap.indent(pod_serve_config, "    ").rstrip()}
         for file_name in ("serve.yaml", "rayservice.yaml", "Dockerfile"):
             (draft / file_name).write_text(_render(file_name, values), encoding="utf-8")
+
+
+def message_limit(settings: Settings, manifests: Sequence[Manifest]) -> int:
+    """Return the size above which Ray should refuse a gRPC message unread.
+
+    Ray applies the same limit to responses, so it also has room for the largest request's answers.
+    """
+    classes = [manifest.model.classes for manifest in manifests]
+    score_bytes = max((sum(len(name.encode()) + 32 for name in c) for c in classes), default=0)
+    answer_bytes = settings.max_records * (2048 + score_bytes)
+    return min(max(transport_limit(settings), answer_bytes), 2**31 - 1)
 
 
 def _kubernetes_name(name: str) -> str:

@@ -34,6 +34,8 @@ name: {name}
 backend: "python"
 # The model receives every queued request, and itself enforces max_records and max_queue_rows.
 # Triton's own max_queue_size would stall some requests for up to half a second.
+# Triton reads and queues requests of any size before the model can refuse them, and deeply nested
+# JSON can crash its HTTP port. See "Protecting your own Triton" in laya-plugins' docs/triton.md.
 max_batch_size: 16777216
 
 input [

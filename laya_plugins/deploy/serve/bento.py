@@ -24,5 +24,9 @@ def command(plan: Plan, folder: Path, service: str = "bento_service:LayaService"
         "BENTOML_HOME": str(folder / "bentoml"),
     }
     return Command(
-        arguments, environment, partial(plan.responds_ok, "/readyz"), has_metrics_port=False
+        arguments,
+        environment,
+        partial(plan.responds_ok, "/readyz"),
+        has_metrics_port=False,
+        failure_text=b"Application startup failed",
     )

@@ -46,6 +46,10 @@ class Plan:
     def host(self) -> str:
         return self.settings.grpc_host
 
+    @property
+    def is_on_loopback(self) -> bool:
+        return self.host in ("localhost", "::1") or self.host.startswith("127.")
+
     def address(self, port: int) -> str:
         """Return the "host:port" at which this machine reaches one of the server's ports."""
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
@@ -73,6 +77,13 @@ class Command:
     warning: str | None = None
     has_metrics_port: bool = True
     critical_process: str | None = None
-    """The name of processes that the platform cannot work without, and does not restart."""
+    """The name of processes that the platform cannot work without, and does not restart.
+
+    If it is set, we restart the platform when one of them dies, or when the platform itself does.
+    """
+    failure_text: bytes | None = None
+    """Output which shows that the start has failed, on a platform that would retry for ever."""
+    proxy: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+    """Runs a proxy in front of the platform, which stays up while the platform restarts."""
     leftover_files: Callable[[], Iterable[Path]] = list
     """Lists the files that the platform normally deletes, but leaves behind if it is killed."""

@@ -5,9 +5,11 @@ import site
 import sys
 from pathlib import Path
 
+from laya_plugins.deploy.export.ray import MESSAGE_LIMIT_VARIABLE, message_limit
 from laya_plugins.deploy.serve.plan import Command, Plan, free_port
 from laya_plugins.errors import LaunchError
 from shared_core.api.extras import require
+from shared_core.toolkit.bundles import Folder, read_manifest
 
 WARNING = (
     "Ray's replicas, its metrics and HAProxy's statistics page listen on every interface, whatever "
@@ -23,6 +25,8 @@ def command(plan: Plan, folder: Path) -> Command:
     options = (plan.host, plan.http_port, plan.metrics_port, folder, *plan.bundles)
     arguments = [sys.executable, "-m", "ray_deployment.local", *map(str, options)]
     environment = local_environment(folder) | tuned_environment(folder)
+    manifests = [read_manifest(Folder(bundle)) for bundle in plan.bundles]
+    environment[MESSAGE_LIMIT_VARIABLE] = str(message_limit(plan.settings, manifests))
     return Command(arguments, environment, (folder / "started").exists, WARNING)
 
 
@@ -53,6 +57,7 @@ def tuned_environment(folder: Path) -> dict[str, str]:
         "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
         "RAY_SERVE_ENABLE_HA_PROXY": "1",
         "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0",  # no external load balancer
+        "RAY_SERVE_HAPROXY_STARTUP_TIMEOUT_S": "120",  # for a busy machine
         "RAY_SERVE_HAPROXY_SERVER_STATE_BASE": str(folder),
         "RAY_SERVE_HAPROXY_STATS_PORT": str(free_port()),
         "RAY_SERVE_HAPROXY_METRICS_PORT": str(free_port()),

@@ -1,135 +1,158 @@
-"""Starts a platform's processes, waits until they are ready, and stops every one of them."""
+"""Starts a platform, waits until it is ready, keeps it running, and stops it."""
 
 import contextlib
+import logging
 import os
+import signal
 import socket
-import subprocess
+import ssl
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO
 
 import psutil
 
+from laya_plugins.deploy.serve.log import PlatformLog
 from laya_plugins.deploy.serve.plan import Command, Plan
+from laya_plugins.deploy.serve.processes import ProcessTree, executable_name, is_alive
 from laya_plugins.errors import LaunchError
+from shared_core.api.settings import Settings
+
+logger = logging.getLogger("laya_plugins")
 
 START_SECONDS = 300
-STOP_SECONDS = 30
 
 Platform = Callable[[Plan, Path], Command]
 """Returns the command for a plan. It may write to the folder, which is deleted on shutdown."""
 
 
 class Server:
-    """A running platform."""
+    """A platform, which `launch` starts and stops."""
 
-    def __init__(self, plan: Plan, command: Command, log: IO[bytes] | None) -> None:
-        self.plan = plan
+    def __init__(self, plan: Plan, command: Command, log: PlatformLog, is_quiet: bool) -> None:
+        self.plan, self.log = plan, log
         self.address = plan.address(plan.settings.grpc_port)
         self.url = f"http://{plan.address(plan.http_port)}"
         port = plan.metrics_port if command.has_metrics_port else plan.http_port
         self.metrics_url = f"http://{plan.address(port)}/metrics"
         self.warning = command.warning
-        self._log = log
-        self._command = command
+        self._command, self._is_quiet, self._is_ready = command, is_quiet, False
+        self._tree: ProcessTree | None = None
         self._critical_processes: list[psutil.Process] = []
-        # With setpriv, the platform also stops if this process is killed with SIGKILL.
-        setpriv_prefix = ["setpriv", "--pdeathsig", "TERM"] if _has_setpriv() else []
-        self._process = subprocess.Popen(
-            [*setpriv_prefix, *command.arguments],
-            env={
-                **os.environ,
-                **_python_path_for_model(plan),
-                **command.environment,
-                **plan.settings.as_environment(),
-            },
-            stdin=subprocess.DEVNULL,
-            stdout=log or sys.stderr,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,  # only we get Ctrl-C, so we can stop the platform cleanly
-        )
-        self._root = psutil.Process(self._process.pid)
-        self._known_processes = {self._root}
 
     def processes(self) -> list[psutil.Process]:
-        """Return the platform's live processes, including any seen earlier and since orphaned."""
-        with contextlib.suppress(psutil.Error):
-            self._known_processes.update(self._root.children(recursive=True))
-        self._known_processes = {process for process in self._known_processes if _is_alive(process)}
-        return list(self._known_processes)
+        """Return the platform's live processes."""
+        return self._tree.live() if self._tree else []
 
-    def check(self) -> None:
-        """Raise `LaunchError` if the platform, or a process that it depends on, has exited."""
-        self.processes()
-        if (status := self._process.poll()) is not None:
-            raise self._launch_error(f"the server ended with status {status}")
-        if not all(map(_is_alive, self._critical_processes)):
-            raise self._launch_error(
-                f"{self._command.critical_process} died, and the server cannot restart it"
-            )
-
-    def wait_until_ready(self) -> None:
+    def start(self) -> None:
+        """Start the platform, and wait until it is ready. Raises `LaunchError` if it never is."""
+        plan, command = self.plan, self._command
+        environment = os.environ | _python_path_for_model(plan) | dict(command.environment)
+        environment |= plan.settings.as_environment()
+        self._tree = tree = ProcessTree(command.arguments, environment, self.log.file)
         deadline = time.monotonic() + START_SECONDS
-        while not self._command.is_ready():
-            self.check()
+        while not command.is_ready():
+            tree.live()
+            has_failed = command.failure_text and command.failure_text in self.log.unshown()
+            if has_failed or tree.exit_status() is not None:
+                raise self.log.failure("the server did not start")
             if time.monotonic() > deadline:
-                raise self._launch_error(f"the server was not ready after {START_SECONDS} s")
+                raise self.log.failure(f"the server was not ready after {START_SECONDS} s")
             time.sleep(0.2)
         self._critical_processes = [
-            p for p in self.processes() if _executable_name(p) == self._command.critical_process
+            p for p in tree.live() if executable_name(p) == command.critical_process
         ]
+        self._is_ready = True
+        self._show_output()
+
+    def check(self) -> None:
+        """Show the platform's new output, and restart it if it has died and can be restarted.
+
+        Raises:
+            LaunchError: The platform has ended, or did not start again.
+        """
+        self.processes()
+        self._show_output()
+        if self._tree and (status := self._tree.exit_status()) is not None:
+            problem = f"the server ended with status {status}"
+        elif not all(map(is_alive, self._critical_processes)):
+            problem = f"{self._command.critical_process} died"
+        else:
+            return
+        if not self._command.critical_process:
+            raise self.log.failure(problem)
+        logger.error("%s; restarting the server", problem)
+        self.stop()
+        self.start()
+        logger.warning("the server is serving again")
 
     def stop(self) -> None:
-        """Terminate the platform, kill any process that remains, and delete its leftover files."""
-        self.processes()
-        self._process.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(STOP_SECONDS)
-        for grace_seconds in (3, 5):
-            deadline = time.monotonic() + grace_seconds
-            while self.processes() and time.monotonic() < deadline:
-                time.sleep(0.05)
-            for process in self.processes():
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
-        self._process.wait()
+        """Let the platform finish its calls, end its processes, and delete its leftover files."""
+        if self._tree:
+            self._tree.stop()
         for path in self._command.leftover_files():
             path.unlink(missing_ok=True)
+        self._show_output()
+        self._is_ready = False
 
-    def _launch_error(self, problem: str) -> LaunchError:
-        if self._log is None:
-            return LaunchError(f"{problem}; its output is above")
-        self._log.seek(0)
-        return LaunchError(
-            f"{problem}. Its last output:\n{self._log.read()[-4000:].decode(errors='replace')}"
-        )
+    def _show_output(self) -> None:
+        if self._is_ready and not self._is_quiet:
+            self.log.show()
 
 
 @contextlib.contextmanager
 def launch(platform: Platform, plan: Plan, *, quiet: bool = True) -> Iterator[Server]:
     """Start a platform, yield it once it is ready, and stop it on exit.
 
-    If `quiet` is true, the platform's output is shown only when it fails.
+    Unless `quiet` is true, the platform's output is shown from when it is ready.
 
     Raises:
         LaunchError: A port is not free, or the platform exits or is not ready in time.
     """
     _check_ports(plan)
-    with contextlib.ExitStack() as stack:
+    _check_certificate(plan.settings)
+    with _one_interrupt() as ignore_interrupts, contextlib.ExitStack() as stack:
         # Use /tmp, because TMPDIR can be too long a path for the platforms' Unix sockets.
         scratch = tempfile.TemporaryDirectory(
             prefix="laya-", dir="/tmp", ignore_cleanup_errors=True
         )
         folder = Path(stack.enter_context(scratch))
         command = platform(plan, folder)
-        log = stack.enter_context((folder / "server.log").open("ab+")) if quiet else None
-        server = Server(plan, command, log)
+        log = PlatformLog(stack.enter_context((folder / "server.log").open("ab")))
+        stack.enter_context(command.proxy())
+        server = Server(plan, command, log, quiet)
         stack.callback(server.stop)
-        server.wait_until_ready()
+        stack.callback(ignore_interrupts)
+        server.start()
         yield server
+
+
+@contextlib.contextmanager
+def _one_interrupt() -> Iterator[Callable[[], None]]:
+    """Let only the first signal raise `KeyboardInterrupt`, so that no other cuts the stop short.
+
+    Yields a function after whose call no signal raises it.
+    """
+    is_stopping = False
+
+    def ignore_interrupts() -> None:
+        nonlocal is_stopping
+        is_stopping = True
+
+    def interrupt(*_: object) -> None:
+        if not is_stopping:
+            ignore_interrupts()
+            raise KeyboardInterrupt
+
+    with contextlib.ExitStack() as handlers:
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if is_main_thread else ():
+            if signal.getsignal(number) is signal.default_int_handler:
+                handlers.callback(signal.signal, number, signal.signal(number, interrupt))
+        yield ignore_interrupts
 
 
 def _check_ports(plan: Plan) -> None:
@@ -148,6 +171,18 @@ def _check_ports(plan: Plan) -> None:
             ) from None
 
 
+def _check_certificate(settings: Settings) -> None:
+    certificate, key = settings.grpc_tls_cert, settings.grpc_tls_key
+    try:
+        if certificate:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
+    except OSError as error:
+        raise LaunchError(
+            f"settings grpc_tls_cert and grpc_tls_key: {certificate} and {key} must be a "
+            f"certificate and its unencrypted key, as PEM files ({error.strerror})"
+        ) from None
+
+
 def _python_path_for_model(plan: Plan) -> dict[str, str]:
     """Pass on our import path, so that the platform can import a Python model as we would."""
     return (
@@ -155,24 +190,3 @@ def _python_path_for_model(plan: Plan) -> dict[str, str]:
         if plan.settings.model
         else {}
     )
-
-
-def _has_setpriv() -> bool:
-    try:
-        return b"--pdeathsig" in subprocess.run(["setpriv", "--help"], capture_output=True).stdout
-    except OSError:
-        return False
-
-
-def _executable_name(process: psutil.Process) -> str:
-    try:
-        return Path(process.exe()).name
-    except psutil.Error:
-        return ""
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False

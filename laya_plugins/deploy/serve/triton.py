@@ -1,17 +1,24 @@
 """Builds the command that starts Triton: the `tritonserver` on PATH, or else NVIDIA's wheel."""
 
+import secrets
 import shutil
 from functools import partial
 from pathlib import Path
 
 from laya_plugins.deploy.export.triton import export
 from laya_plugins.deploy.serve import triton_wheel
-from laya_plugins.deploy.serve.plan import Command, Plan
+from laya_plugins.deploy.serve.plan import Command, Plan, free_port
+from laya_plugins.deploy.serve.triton_proxy import PASS_HEADER, TritonProxy
 from laya_plugins.errors import LaunchError
 from shared_core.api.settings import Settings
-from triton_backend.model import BUNDLE
+from triton_backend.model import BUNDLE, KEY_HEADERS, checks_api_keys
 
-_RESTRICTED_APIS = "inference,model-repository,shared-memory,trace,logging"
+WARNING = (
+    "Triton has no size limit on gRPC, and reads a whole request before it checks the API key. "
+    "If you do not trust every caller, put a proxy with a limit in front of it."
+)
+
+_ADMIN_APIS = "model-repository,shared-memory,trace,logging"
 
 
 def command(plan: Plan, folder: Path) -> Command:
@@ -27,34 +34,43 @@ def command(plan: Plan, folder: Path) -> Command:
         if settings.watch:
             shutil.rmtree(copy)
             copy.symlink_to(bundle)
+    triton_ports = {plan.http_port: free_port(), plan.metrics_port: free_port()}
+    proxy = TritonProxy(settings, secret := secrets.token_hex(16))
     options = {
         "model-repository": folder / "models",
-        "http-address": plan.host,
-        "http-port": plan.http_port,
+        "http-address": "127.0.0.1",
+        "http-port": triton_ports[plan.http_port],
         "grpc-address": plan.host,
         "grpc-port": settings.grpc_port,
-        "metrics-address": plan.host,
-        "metrics-port": plan.metrics_port,
+        "metrics-address": "127.0.0.1",
+        "metrics-port": triton_ports[plan.metrics_port],
         "log-info": "false",
         "exit-timeout-secs": 10,
         "backend-config": f"python,shm-region-prefix-name={folder.name}-",
-    } | _security_options(settings)
+    } | _security_options(settings, secret)
     flags = [f"--{name}={value}" for name, value in options.items()]
     return Command(
         # Our configs are complete, and auto-completion would start each model's process twice.
         [*program, *flags, "--disable-auto-complete-config"],
         environment,
         partial(plan.responds_ok, "/v2/health/ready"),
+        warning=None if plan.is_on_loopback else WARNING,
+        proxy=partial(proxy.listening, plan.host, triton_ports),
         critical_process="triton_python_backend_stub",
         leftover_files=partial(Path("/dev/shm").glob, f"{folder.name}-*"),
     )
 
 
-def _security_options(settings: Settings) -> dict[str, str]:
+def _security_options(settings: Settings, secret: str) -> dict[str, str]:
     options = {}
-    if key := settings.api_key:
-        options["grpc-restricted-protocol"] = f"{_RESTRICTED_APIS}:api-key={key}"
-        options["http-restricted-api"] = f"{_RESTRICTED_APIS}:Authorization=Bearer {key}"
+    if settings.api_key or settings.api_key_file:
+        options["http-restricted-api"] = f"inference,{_ADMIN_APIS}:{PASS_HEADER}={secret}"
+        # Triton knows one key. If there are more, it passes each caller's key on to the backend.
+        apis = _ADMIN_APIS if checks_api_keys(settings) else f"inference,{_ADMIN_APIS}"
+        first_key = (settings.api_key or secret).split()[0]
+        options["grpc-restricted-protocol"] = f"{apis}:api-key={first_key}"
+    if checks_api_keys(settings):
+        options["grpc-header-forward-pattern"], options["http-header-forward-pattern"] = KEY_HEADERS
     if settings.grpc_tls_cert and settings.grpc_tls_key:
         options["grpc-use-ssl"] = "true"
         options["grpc-server-cert"] = settings.grpc_tls_cert

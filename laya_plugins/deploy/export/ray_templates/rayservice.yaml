@@ -16,6 +16,7 @@ $serve
           containers:
             - name: head
               image: $image
+              env: [{ name: RAY_SERVE_GRPC_MAX_MESSAGE_SIZE, value: "$message_limit" }]
               envFrom: [{ secretRef: { name: $name-settings, optional: true } }]
               resources:
                 requests: { cpu: 1, memory: 4Gi }
@@ -48,6 +49,8 @@ $serve
             containers:
               - name: worker
                 image: $image
+                # Ray refuses a larger gRPC message unread. Raise it with max_request_bytes.
+                env: [{ name: RAY_SERVE_GRPC_MAX_MESSAGE_SIZE, value: "$message_limit" }]
                 # For LAYA_PLUGINS_API_KEY, LAYA_PLUGINS_REDIS_URL and the like.
                 envFrom: [{ secretRef: { name: $name-settings, optional: true } }]
                 resources: # a core for each replica, and one for the proxy

@@ -1,3 +1,4 @@
+# Start each node with RAY_SERVE_GRPC_MAX_MESSAGE_SIZE=$message_limit, or Ray reads up to 2 GB a call.
 proxy_location: EveryNode
 http_options:
   host: $host
