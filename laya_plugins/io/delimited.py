@@ -75,7 +75,7 @@ def _rows(lines: Iterator[str], delimiter: str) -> Iterator[tuple[int, list[str]
     row_lines: list[str] = []
     dialect: Any = {"delimiter": delimiter, "skipinitialspace": True}
     reader = csv.reader((row_lines.append(line) or line for line in lines), **dialect)  # type: ignore[func-returns-value]
-    first_line, padded_quote = 1, re.compile(rf'" +(?={re.escape(delimiter)}|\s*$)')
+    first_line, padded_quote = 1, re.compile(rf'" +(?! )(?={re.escape(delimiter)}|\s*$)')
     try:
         for cells in reader:
             problem = None

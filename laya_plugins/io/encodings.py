@@ -24,7 +24,7 @@ _WEIGHTS |= dict.fromkeys(["mac-roman", "cp932", "euc_jp", "cp949", "big5"], 1)
 The uncommon ones are never chosen. They are listed so that chardet does not mistake them for one
 of the two common ones.
 """
-_NON_ASCII_WORD = re.compile(rb"[A-Za-z]*[\x80-\xff][\x40-\xff]*")
+_NON_ASCII_WORD = re.compile(rb"(?<![A-Za-z])[A-Za-z]*[\x80-\xff][\x40-\xff]*")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 

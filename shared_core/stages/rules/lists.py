@@ -15,7 +15,7 @@ log = logging.getLogger("laya_plugins")
 
 Item = TypeVar("Item")
 
-_COMMENT = re.compile(r"(\s#\s+[^\W\d]|(\s\s|\t)\s*#).*")
+_COMMENT = re.compile(r"(\s#\s+[^\W\d]|(?<!\s)(\s\s|\t)\s*#).*")
 """A trailing comment in a list file.
 
 Its `#` follows two spaces or a tab, or else stands between spaces and before a word. An entry such
