@@ -99,7 +99,15 @@ def _read_json_lines(text: TextIO) -> Iterator[Row]:
                     )
                 yield Row(number, json.loads(line))
             except (ValueError, RecursionError) as error:
-                yield Row(number, None, f"not valid JSON: {getattr(error, 'msg', error)}")
+                yield Row(number, None, f"not valid JSON: {_describe_error(error)}")
+
+
+def _describe_error(error: Exception) -> str:
+    if isinstance(error, RecursionError):
+        return "it is nested too deeply"
+    if "integer string conversion" in str(error):
+        return "a number has too many digits"
+    return str(getattr(error, "msg", error))
 
 
 def _read_json_values(text: TextIO) -> Iterator[Row]:
@@ -125,7 +133,7 @@ def _read_json_values(text: TextIO) -> Iterator[Row]:
                         "characters, and the rest was not read; write a record on each line"
                     ) from None
                 line += buffer.count("\n", position, getattr(error, "pos", start))
-                reason = getattr(error, "msg", "it is nested too deeply")
+                reason = _describe_error(error)
                 raise UsageError(f"line {line}: not valid JSON ({reason}); fix it") from None
             yield Row(line + buffer.count("\n", position, start), value)
             line, position = line + buffer.count("\n", position, end), end
