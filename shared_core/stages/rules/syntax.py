@@ -57,6 +57,7 @@ def parse_condition(text: str) -> Node:
 
 
 def _build_rule(name: Token, clauses: list[tuple[str, Any]], file: str) -> Rule:
+    _check_label(name, f"{file}:{name.line}")
     place = f"{file}:{name.line}: rule {name}"
     parts = dict(clauses)
     if len(parts) < len(clauses) or not {"when", "then"} <= parts.keys():
@@ -71,6 +72,8 @@ def _build_rule(name: Token, clauses: list[tuple[str, Any]], file: str) -> Rule:
         raise BundleError(
             f"{place}: it has two `force` effects, or sets one name twice; remove one"
         )
+    for flag in effects("flag"):
+        _check_label(flag, place)
     return Rule(
         name=str(name),
         place=place,
@@ -83,6 +86,15 @@ def _build_rule(name: Token, clauses: list[tuple[str, Any]], file: str) -> Rule:
         sets=effects("set"),
         flags=effects("flag"),
     )
+
+
+def _check_label(label: str, place: str) -> None:
+    """Refuse a rule's name or a flag that a decision could not carry as UTF-8."""
+    if re.search("[\ud800-\udfff]", label):
+        raise BundleError(
+            f"{place}: {show(str(label))} has half of a surrogate pair; "
+            "write the character itself, or both of its \\u escapes"
+        )
 
 
 def _describe_error(error: UnexpectedInput, text: str) -> str:
