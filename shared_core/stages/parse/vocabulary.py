@@ -93,8 +93,9 @@ def vocabulary(
     values: Sequence[str | int], unlisted_code: UnlistedCode = shared_code
 ) -> type[Code]:
     """Build an enum of `values`. Calling the enum with any string returns a `Code`."""
-    if not all(isinstance(value, int) for value in values):
-        values = [str(value) for value in values]  # msgspec takes enums of one type only
+    # msgspec takes only enums of strings, or of 64-bit integers.
+    if not all(isinstance(value, int) and -(2**63) <= value < 2**63 for value in values):
+        values = [str(value) for value in values]
     members = [(f"v{position}", (value, position)) for position, value in enumerate(values)]
     codes: Any = Code("Category", members)  # type: ignore[arg-type]
     fold_counts = Counter(fold(code.text) for code in codes)
