@@ -18,6 +18,8 @@ from shared_core.bundle.features import (
 )
 
 FORMAT = 1
+MAX_DOTS = 200
+"""The most dots in a name or key. Each is a level of nesting."""
 
 Names = Annotated[tuple[Name, ...], Meta(min_length=1)]
 Share = Annotated[float, Meta(ge=0, le=1)]
@@ -171,6 +173,9 @@ class Manifest(Section, frozen=True, kw_only=True):
             )
         check_unique("actions", self.all_actions)
         check_unique("features", (feature.name for feature in self.features))
+        for index, feature in enumerate(self.features):
+            if feature.name.count(".") > MAX_DOTS:
+                raise ValueError(f"features[{index}].name has over {MAX_DOTS} dots; shorten it")
         model_key = "model.bands" if self.model.kind == "scores" else "model.classes"
         references = [(model_key, name) for name in self.model.output_actions]
         references += [("fallback_actions", name) for name in self.fallback_actions]

@@ -9,15 +9,22 @@ from msgspec import inspect
 
 from shared_core.api.errors import BundleError, show, suggest
 from shared_core.bundle.folder import MANIFEST, Folder
-from shared_core.bundle.manifest import FORMAT, Manifest
+from shared_core.bundle.manifest import FORMAT, MAX_DOTS, Manifest
 
 _MANIFEST_TYPE = inspect.type_info(Manifest)
+_KEY_PART = r"""([\w-]+|"(\\.|[^"\\\n])*"|'[^'\n]*')"""
+_DEEP_KEY = re.compile(rf"^[ \t\[]*({_KEY_PART}[ \t]*\.[ \t]*){{{MAX_DOTS + 1}}}", re.MULTILINE)
+"""`tomllib` takes time and memory in proportion to the square of the number of dots in a key."""
 
 
 def read_manifest(folder: Folder) -> Manifest:
     """Read and validate a bundle's manifest. Raises `BundleError` if it is invalid."""
+    text = folder.text(MANIFEST)
+    if deep_key := _DEEP_KEY.search(text):
+        line = text.count("\n", 0, deep_key.start()) + 1
+        raise BundleError(f"{MANIFEST}:{line}: the key has over {MAX_DOTS} dots; remove it")
     try:
-        data = tomllib.loads(folder.text(MANIFEST))
+        data = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise BundleError(f"{MANIFEST} is not valid TOML: {error}") from None
     if data.get("format") != FORMAT:
@@ -40,6 +47,8 @@ def read_manifest(folder: Folder) -> Manifest:
 def _check_keys_and_choices(value: Any, type_info: inspect.Type, key: str) -> None:
     """Refuse unknown keys and choices with a "did you mean" hint, which msgspec does not give."""
     match type_info, value:
+        case _, int() if value.bit_length() > 1024:  # in hex, it may have too many digits to print
+            raise _error(key, "the number is too large; the limit is about 1.8e308")
         case inspect.StructType(), dict():
             fields = {field.name: field.type for field in type_info.fields}
             for name, item in value.items():
@@ -68,7 +77,8 @@ def _check_keys_and_choices(value: Any, type_info: inspect.Type, key: str) -> No
 def _with_feature_name(key: str, data: dict[str, Any]) -> str:
     match = re.match(r"features\[(\d+)\]", key)
     feature = data["features"][int(match[1])] if match else None
-    return f"{key} ({feature['name']})" if isinstance(feature, dict) and "name" in feature else key
+    name = feature.get("name") if isinstance(feature, dict) else None
+    return f"{key} ({name})" if isinstance(name, str) else key
 
 
 def _error(key: str, message: str) -> BundleError:
