@@ -32,17 +32,21 @@ def open_cache(
     The entries of `previous`, the state from before a reload, are reused if they are still valid.
 
     Raises:
-        BundleError: `max_bytes` is too small for one entry, or the bundle cannot use similar hits.
+        BundleError: `max_bytes` is too small for one entry, the cache does not fit in memory, or
+            the bundle cannot use similar hits.
     """
     if section.mode == "off":
         return NoCache(), None
     cache: Cache
-    if section.mode == "exact" or section.max_disagreement == 0:
-        state = CacheState(_open_exact(section, spec, 0, previous))
-        cache, warm_up_rows = state.exact, PERIOD_ROWS
-    else:
-        cache, state = _open_similar(section, spec, previous)
-        warm_up_rows = 2 * PERIOD_ROWS
+    try:
+        if section.mode == "exact" or section.max_disagreement == 0:
+            state = CacheState(_open_exact(section, spec, 0, previous))
+            cache, warm_up_rows = state.exact, PERIOD_ROWS
+        else:
+            cache, state = _open_similar(section, spec, previous)
+            warm_up_rows = 2 * PERIOD_ROWS
+    except MemoryError:
+        raise BundleError("cache: it does not fit in memory; lower size or max_bytes") from None
     return Bypass(cache, warm_up_rows) if section.bypass == "auto" else cache, state
 
 
