@@ -168,7 +168,7 @@ def run_on(platform: str, seconds: float, seed: int) -> bool:
 
 def main(data: Path, work: Path, platforms=tuple(PlatformName), seconds=600.0, seed=0) -> None:
     if not all([run_on(platform, seconds, seed) for platform in platforms]):  # noqa: C419
-        sys.exit("a guarantee was violated")
+        sys.exit("a guarantee was broken")
 
 
 if __name__ == "__main__":

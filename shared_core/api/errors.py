@@ -80,6 +80,13 @@ class DeadlineExceeded(Unavailable):
     """The client's timeout passed before the answer came."""
 
 
+class NoApplication(UnknownModel, Unavailable):
+    """Ray found no application for a call: it is starting or stopping, or the call must name one.
+
+    Ray's answer does not say which, so this is both kinds of error, and the client retries it.
+    """
+
+
 class BundleError(LayaError):
     """A bundle is invalid, or cannot be loaded with the given settings."""
 

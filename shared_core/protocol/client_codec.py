@@ -1,6 +1,7 @@
 """The client side of the gRPC protocol: encodes requests, and decodes responses and errors."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,9 @@ from shared_core.api.decision import Decision, Decisions
 from shared_core.api.explanation import Explanation
 from shared_core.protocol import open_inference
 from shared_core.stages.parse import forms, scalars
+
+_TRITON_UNLOADED = re.compile("has no available versions|is not at ready state")
+"""Triton says this of a model that it knows but has unloaded, as it does while it stops."""
 
 
 def _to_json_value(value: Any) -> Any:
@@ -112,6 +116,13 @@ def error_from_rpc(rpc_error: Any, address: str) -> errors.LayaError:
             return errors.Unauthorized("the API key is absent or wrong")
         case grpc.StatusCode.INVALID_ARGUMENT:
             return errors.InvalidInput(text)
+        case grpc.StatusCode.NOT_FOUND if "ListApplications" in text:  # from Ray
+            return errors.NoApplication(
+                f"{address}: Ray is starting or stopping, or the client's metadata must name one "
+                f"of its applications: {text}"
+            )
+        case grpc.StatusCode.NOT_FOUND if _TRITON_UNLOADED.search(text):
+            return errors.Unavailable(f"{address}: {text}")
         case grpc.StatusCode.NOT_FOUND:
             return errors.UnknownModel(text)
         case grpc.StatusCode.UNAUTHENTICATED | grpc.StatusCode.PERMISSION_DENIED:
