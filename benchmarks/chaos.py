@@ -120,7 +120,7 @@ def check(calls: list[tuple[list[dict], object]], trace: Path) -> tuple[Counter,
     outcomes, violations, orders = Counter(), Counter(), Counter()
     for records, answer in calls:
         if isinstance(answer, Exception):
-            outcomes[f"refused: {re.sub(r'[0-9.:]{9,}', '', str(answer))[:90]}"] += 1
+            outcomes[f"refused: {re.sub(r' [0-9.:]{9,}', '', str(answer))[:80]}"] += 1
             is_typed = isinstance(answer, Overloaded | Unavailable)
             violations["unclean refusal"] += not is_typed or isinstance(answer, DeadlineExceeded)
             violations["decided and not answered"] += records[0]["event"] in traced

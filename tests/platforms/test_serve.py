@@ -155,9 +155,8 @@ def test_a_platform_that_fails_to_start_is_reported_in_one_line(
 ):
     need(platform)
     monkeypatch.setenv("TMPDIR", str(tmp_path))
-    monkeypatch.setenv(
-        "LAYA_PLUGINS_MODEL", factory := "tests.platforms.faulty:load_outside_platforms"
-    )
+    factory = "tests.platforms.faulty:load_outside_platforms"
+    monkeypatch.setenv("LAYA_PLUGINS_MODEL", factory)
     parts = faulty.parts(tmp_path / "fault") | {"model": {"path": None, "factory": factory}}
     ports = ["--http-port", str(free_port()), "--grpc-port", str(free_port())]
     command = [PROGRAM, "serve", bundle(**parts), "--on", platform, *ports]
