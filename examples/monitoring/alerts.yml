@@ -43,6 +43,11 @@ groups:
         expr: min by (model) (laya_redis_up) == 0
         for: 1m
         annotations: { summary: "{{ $labels.model }}: windows are missing, and if_missing decides" }
+      - alert: LayaRedisLostEvents
+        expr: sum by (model) (increase(laya_redis_rollbacks_total[15m])) > 0
+        annotations: { summary: "{{ $labels.model }}: Redis lost window events; see the log" }
       - alert: LayaWindowsFull
-        expr: sum by (model) (increase(laya_window_evictions_total[15m])) > 0
+        expr: >-
+          sum by (model) (increase(laya_window_evictions_total[15m])) > 0
+          or sum by (model) (increase(laya_window_dropped_events_total[15m])) > 0
         annotations: { summary: "{{ $labels.model }}: some windowed totals are too low" }

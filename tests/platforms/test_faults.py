@@ -175,9 +175,9 @@ def test_sigterm_answers_the_calls_in_flight_even_if_it_comes_twice(served):
         read_until(served.process, "Finishing the calls in flight")
         served.process.send_signal(signal.SIGTERM)
         until(is_refusing)
-        with Client(served.address, "payments", api_key=KEY, retries=0) as late:
-            with pytest.raises(Unavailable):  # so that a client goes on to its next address
-                late.decide({"amount": 1})
+        late_client = Client(served.address, "payments", api_key=KEY, retries=0)
+        with late_client, pytest.raises(Unavailable):  # a client then tries its next address
+            late_client.decide({"amount": 1})
     answers = [client_codec.parse_decision(call.result()) for call in calls]
     served.process.communicate(timeout=120)
     assert (served.process.returncode, alive(descendants)) == (0, [])

@@ -1,17 +1,22 @@
 """What one request, or many at once, can make a server hold."""
 
 import asyncio
+import contextlib
 import json
 import tracemalloc
 
 import pytest
+from google.protobuf.message import DecodeError
 from hypothesis import given
 from hypothesis import strategies as st
 from tritonclient.grpc import service_pb2
 
 from laya_plugins import InvalidInput, Overloaded
+from shared_core.api.settings import Settings
 from shared_core.protocol import client_codec
 from shared_core.protocol.endpoint import Endpoint
+from shared_core.protocol.wire_fields import check_field_count
+from shared_core.serving.limits import RequestLimits
 from shared_core.serving.service import Service
 from shared_core.stages.parse import documents
 
@@ -98,6 +103,18 @@ def test_the_largest_request_with_typed_contents_is_answered(endpoint):
     payload = service_pb2.ModelInferRequest(inputs=[tensor]).SerializeToString()
     response = asyncio.run(endpoint.grpc("ModelInfer", payload, None))
     assert service_pb2.ModelInferResponse.FromString(response).outputs[0].shape[0] == 4096
+
+
+@given(st.lists(st.sampled_from(b"\x00\x01\x02\x08\x0b\x1a\x2a\x32\x3a\x80\xff")).map(bytes))
+def test_counting_fields_refuses_only_what_protobuf_refuses_or_does_not_know(payload):
+    try:
+        check_field_count(payload, RequestLimits(Settings()))
+    except InvalidInput:
+        with contextlib.suppress(DecodeError):
+            message = service_pb2.ModelInferRequest.FromString(payload)
+            size = message.ByteSize()
+            message.DiscardUnknownFields()
+            assert message.ByteSize() < size
 
 
 TEXT = st.text('[]{}",\\a')
