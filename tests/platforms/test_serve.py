@@ -1,5 +1,6 @@
 """The commands that start a platform, run as a user runs them."""
 
+import contextlib
 import json
 import os
 import re
@@ -9,7 +10,6 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 
 import grpc
@@ -19,7 +19,8 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from laya_plugins import Client, Unavailable
-from laya_plugins.deploy.serve.plan import Plan, free_port
+from laya_plugins.deploy.serve.plan import Command, Plan, free_port
+from laya_plugins.deploy.serve.ray import local_environment
 from laya_plugins.deploy.serve.server import launch
 from laya_plugins.errors import LaunchError
 from tests.commands import report
@@ -41,7 +42,7 @@ def read_until(process, text):
     return output
 
 
-@contextmanager
+@contextlib.contextmanager
 def serving(platform, bundle, *flags):
     need(platform)
     port = free_port()
@@ -176,10 +177,39 @@ def test_the_demo(platform):
     assert summary["accuracy"] > 0.9
 
 
-def test_serve_run_with_an_import_path_has_http_and_grpc(phishing):
+@pytest.fixture
+def _port_8000():
     with socket.socket() as probe:
         if probe.connect_ex(("127.0.0.1", 8000)) == 0 and not os.environ.get("CI"):
             pytest.skip("`serve run` takes port 8000, which is in use")
+
+
+@pytest.mark.usefixtures("_port_8000")
+def test_serve_run_finishes_a_call_in_flight_on_sigterm(bundle, tmp_path):
+    def platform(plan, folder):
+        arguments = [str(Path(PROGRAM).with_name("serve")), "run", "--address", "local"]
+        arguments += ["ray_deployment:build_app", f"bundle={plan.bundles[0]}"]
+        return Command(arguments, local_environment(folder), is_ready)
+
+    def is_ready():
+        with contextlib.suppress(Unavailable), Client(address, retries=0) as probe:
+            return probe.decide({"amount": 1})
+
+    folder = bundle(**faulty.parts(control := tmp_path / "fault"))
+    plan = Plan.on_loopback(folder, model="tests.platforms.faulty:load")
+    address = plan.address(plan.settings.grpc_port)
+    with launch(platform, plan) as server, ThreadPoolExecutor(2) as pool:
+        control.write_text("hang")
+        call = pool.submit(Client(address, retries=0, timeout=120).decide, {"amount": 1})
+        until((tmp_path / "hanging").exists)
+        pool.submit(server.stop)
+        until(lambda: not httpx.get("http://127.0.0.1:8000/v1/models", trust_env=False).is_success)
+        control.unlink()
+    assert call.result().action == "allow"
+
+
+@pytest.mark.usefixtures("_port_8000")
+def test_serve_run_with_an_import_path_has_http_and_grpc(phishing):
     folder, records = phishing
     with launch(
         with_serve_run(f"ray_deployment:build_app|bundle={folder}"), Plan.on_loopback()

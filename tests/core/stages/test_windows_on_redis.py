@@ -1,6 +1,7 @@
 """Windows on real Redis servers that are busy, away, restarted or failing over."""
 
 import itertools
+import json
 import multiprocessing
 import threading
 import time
@@ -11,8 +12,9 @@ import pytest
 
 from laya_plugins import BundleError, Overloaded, Runtime, Unavailable
 from shared_core.stages.windows import redis_writer
+from tests.bundles import SAMPLES
 from tests.core.monitor.test_metrics import values
-from tests.core.stages.test_windows import PARTS, login, login_count
+from tests.core.stages.test_windows import PARTS, TIMED_PARTS, login, login_count
 from tests.redis_server import Cluster, Redis, Sentinel
 from tests.waiting import until
 
@@ -212,6 +214,19 @@ def test_a_cluster_shares_scores_and_counts_late_after_a_node_was_away(load, tmp
             cluster.nodes[1].start()
             until(lambda: cluster.is_ready() and stored_logins(*cluster.nodes) == 180)
         assert all(stored_logins(node) for node in cluster.nodes)
+
+
+def test_windows_that_release_5216ed1_stored_are_continued(load, redis):
+    for key, stored in json.loads((SAMPLES / "redis-windows-format-1.json").read_text()).items():
+        if key.endswith(":ids"):
+            redis.client.hset(key, mapping={k: v.encode("latin-1") for k, v in stored.items()})
+        else:
+            redis.client.zadd(key, stored)
+    with load(redis.settings | {"max_skew_seconds": 1e10}, **TIMED_PARTS) as runtime:
+        retry = runtime.decide(login(event="old2", amount=30, at=1_700_000_002))
+        fourth = runtime.decide(login(at=1_700_000_003))
+        totals = runtime.explain(login(at=1_700_000_004)).inputs
+    assert (retry.rules, fourth.rules, fourth.flags, totals["spent[1d]"]) == ((), ("many",), (), 62)
 
 
 def test_a_call_that_races_close_is_refused_and_skips_no_rule(load, redis):
