@@ -52,8 +52,8 @@ def run_until_stopped(apps: dict[str, serve.Application], folder: str) -> None:
             serve.run(app, name=name, route_prefix=f"/{name}" if index else "/")
         Path(folder, "started").touch()
         stop.wait()
-    finally:
         drain()
+    finally:
         serve.shutdown()  # type: ignore[no-untyped-call]
         ray.shutdown()
 

@@ -168,7 +168,7 @@ def _parse_setting(name: str, value: Any) -> Any:
     if name in ("rungs", "canary_steps", "model") and isinstance(value, str):
         return value.replace(",", " ").split()
     if name == "api_key" and isinstance(value, list | tuple):
-        return " ".join(map(str, value))
+        return " ".join(value) if all(isinstance(key, str) for key in value) else value
     if name == "stage_budgets_ms" and isinstance(value, str):
         pairs = (pair.partition("=") for pair in value.split(",") if pair.strip())
         return {stage.strip(): budget.strip() for stage, _, budget in pairs}

@@ -1,13 +1,16 @@
 """An incoming HTTP request: its API key, and its body, which may be compressed."""
 
+import asyncio
 import sys
 import zlib
 from collections.abc import AsyncIterable, Mapping
 from typing import Any, NamedTuple
 
-from shared_core.api.errors import InvalidInput, show
+from shared_core.api.errors import InvalidInput, Unavailable, show
 from shared_core.serving.api_keys import bearer_token
 from shared_core.serving.limits import SMALL_REQUEST_BYTES, RequestLimits
+
+UPLOAD_SECONDS = 60
 
 
 class HttpRequest(NamedTuple):
@@ -25,24 +28,38 @@ class HttpRequest(NamedTuple):
         Raises:
             InvalidInput: The body is too large, before or after decompression, or is corrupt.
             Overloaded: Too many large bodies are arriving at once.
+            Unavailable: A large body arrives too slowly.
         """
         declared = self.headers.get("content-length", "")
-        size = int(declared) if declared.isdecimal() and len(declared) < 20 else None
-        limits.check_size(size or 0)
-        # Room is reserved for the whole body, so that uploads cannot each stall half way. Small
-        # bodies need none, so that slow uploads cannot keep them out.
-        raw, reserved = bytearray(), 0
-        try:
-            async for chunk in self.chunks:
-                raw += chunk
-                limits.check_size(len(raw))
-                if len(raw) > SMALL_REQUEST_BYTES and not reserved:
-                    limits.uploads.acquire(expected := size or limits.settings.max_request_bytes)
-                    reserved = expected
-        finally:
-            limits.uploads.release(reserved)
+        size = int(declared) if declared.isdecimal() and len(declared) < 20 else 0
+        limits.check_size(size)
+        raw = await self._read(limits, size)
         encoding = self.headers.get("content-encoding", "").strip().lower()
         return bytes(raw) if encoding in ("", "identity") else _decompress(raw, encoding, limits)
+
+    async def _read(self, limits: RequestLimits, declared_size: int) -> bytearray:
+        """A large body reserves its declared size, so that uploads do not all fail half way.
+
+        A small body reserves nothing, so that slow uploads cannot keep it out.
+        """
+        raw, reserved = bytearray(), 0
+        try:
+            async with asyncio.timeout(None) as timeout:
+                async for chunk in self.chunks:
+                    raw += chunk
+                    limits.check_size(len(raw))
+                    if len(raw) > max(SMALL_REQUEST_BYTES, reserved):
+                        if not reserved:
+                            timeout.reschedule(asyncio.get_running_loop().time() + UPLOAD_SECONDS)
+                        limits.uploads.release(reserved)
+                        reserved, needed = 0, max(declared_size, len(raw))
+                        limits.uploads.acquire(needed)
+                        reserved = needed
+        except TimeoutError:
+            raise Unavailable(f"the body did not arrive in {UPLOAD_SECONDS} s; try again") from None
+        finally:
+            limits.uploads.release(reserved)
+        return raw
 
 
 def _decompress(raw: bytearray, encoding: str, limits: RequestLimits) -> bytes:

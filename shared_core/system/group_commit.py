@@ -1,6 +1,7 @@
 """Group commit: the work of concurrent callers is joined, and one of them does it for all."""
 
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -15,7 +16,7 @@ Result = TypeVar("Result")
 class _Call(Generic[Item, Result]):
     items: Sequence[Item]
     results: list[Result] | None = None
-    is_done: bool = False
+    is_taken: bool = False
 
 
 class GroupCommit(Generic[Item, Result]):
@@ -27,9 +28,8 @@ class GroupCommit(Generic[Item, Result]):
 
     def __init__(self, max_waiting: int) -> None:
         self._max_waiting = max_waiting
-        self._waiting: list[_Call[Item, Result]] = []
-        self._is_committing = False
-        self._changed = threading.Condition()
+        self._waiting: deque[_Call[Item, Result]] = deque()
+        self._lock = threading.RLock()  # a signal handler may close the runtime during a commit
 
     def submit(
         self, items: Sequence[Item], commit: Callable[[list[Item]], list[Result] | None]
@@ -43,31 +43,26 @@ class GroupCommit(Generic[Item, Result]):
         Raises:
             Overloaded: Too many items are waiting. None of these was committed.
         """
-        with self._changed:
-            waiting_count = sum(len(call.items) for call in self._waiting)
-            if items and waiting_count and waiting_count + len(items) > self._max_waiting:
-                raise Overloaded(
-                    f"over {self._max_waiting:,} events are waiting for Redis (max_queue_rows); "
-                    "try again"
-                )
-            call: _Call[Item, Result] = _Call(items)
-            self._waiting.append(call)
-            self._changed.wait_for(lambda: call.is_done or not self._is_committing)
-            if call.is_done:
-                return call.results
-            calls, self._waiting, self._is_committing = self._waiting, [], True
-        results = None
-        try:
-            results = commit([item for joined in calls for item in joined.items])
-        finally:
-            self._finish(calls, results)
+        waiting_count = sum(len(call.items) for call in self._waiting.copy())
+        if items and waiting_count and waiting_count + len(items) > self._max_waiting:
+            raise Overloaded(
+                f"over {self._max_waiting:,} events are waiting for Redis (max_queue_rows); "
+                "try again"
+            )
+        call: _Call[Item, Result] = _Call(items)
+        self._waiting.append(call)
+        with self._lock:
+            if not call.is_taken:
+                self._commit_waiting(commit)
         return call.results
 
-    def _finish(self, calls: list[_Call[Item, Result]], results: list[Result] | None) -> None:
-        with self._changed:
-            end = 0
+    def _commit_waiting(self, commit: Callable[[list[Item]], list[Result] | None]) -> None:
+        calls = []
+        while self._waiting:
+            calls.append(call := self._waiting.popleft())
+            call.is_taken = True
+        results, end = commit([item for call in calls for item in call.items]), 0
+        if results is not None:
             for call in calls:
                 start, end = end, end + len(call.items)
-                call.results, call.is_done = None if results is None else results[start:end], True
-            self._is_committing = False
-            self._changed.notify_all()
+                call.results = results[start:end]

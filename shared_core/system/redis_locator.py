@@ -58,6 +58,7 @@ class RedisLocator:
         credentials, at, addresses = authority.rpartition("@")
         self._scheme, self._addresses = scheme.removesuffix("+sentinel"), addresses.split(",")
         self._credentials, self._options = credentials + at, dict(parse_qsl(query))
+        self._options.pop("decode_responses", None)
         self._sentinels: list[Any] = []
         try:
             if scheme != self._scheme:

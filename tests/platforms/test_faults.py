@@ -7,6 +7,8 @@ import os
 import re
 import signal
 import socket
+import threading
+import time
 from types import SimpleNamespace
 from unittest import mock
 
@@ -106,6 +108,23 @@ def test_a_key_is_rotated_without_a_restart(served):
     assert (is_accepted(served, "new"), post(served, key="new").status_code) == (True, 200)
 
 
+def test_tritons_other_routes_work_through_the_proxy(served):
+    if served.platform != "triton":
+        pytest.skip("only Triton has a proxy")
+    body = json.dumps({"records": '{"amount": 1}'})
+    for route in ("generate", "generate_stream"):
+        assert '"allow"' in post(served, body, path=f"/v2/models/payments/{route}").text
+    assert post(served, "{}", path="/v2/repository/index").json()[0]["name"] == "payments"
+    assert served.http.get("/v2/models/payments").json()["name"] == "payments"
+    assert "[Unauthorized]" in served.http.get("/v2/logging").text
+    record = b'{"amount": 1, "note": "%s"}' % (b"[" * 1000)
+    tensor = {"name": "records", "datatype": "BYTES", "shape": [1, 1]}
+    tensor["parameters"] = {"binary_data_size": len(data := open_inference.pack_strings([record]))}
+    header = json.dumps({"inputs": [tensor]}).encode()
+    reply = post(served, iter([header, data]), Inference_Header_Content_Length=str(len(header)))
+    assert '"allow"' in reply.text
+
+
 def test_a_huge_grpc_message_is_refused(served):
     error = start_call(served, 40 * MB).exception()
     if served.platform == "triton":  # it has no limit of its own, and `docs/triton.md` says so
@@ -167,7 +186,14 @@ def test_sigterm_answers_the_calls_in_flight_even_if_it_comes_twice(served):
             ready = method(new, "ServerReady").future(b"")
             return ready.exception() or not ready.result()
 
+    def keep_http_busy():
+        while served.process.poll() is None:
+            with contextlib.suppress(httpx.TransportError):
+                served.http.get("/v2/models/payments")
+            time.sleep(0.05)
+
     descendants = psutil.Process(served.process.pid).children(recursive=True)
+    threading.Thread(target=keep_http_busy, daemon=True).start()
     with busy_model(served) as first:
         calls = [first, *(start_call(served) for _ in range(4))]
         method(served.channel, "ServerReady")(b"")  # so the calls before it have arrived

@@ -7,7 +7,7 @@ import socket
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 from laya_plugins.errors import LaunchError
 from shared_core.api.settings import Settings
@@ -67,6 +67,15 @@ class Plan:
             connection.close()
 
 
+class Proxy(Protocol):
+    """A proxy in front of a platform. It stays up while the platform restarts."""
+
+    is_paused: bool
+    """If true, new requests are refused, so that the platform can become idle and stop."""
+
+    def listening(self) -> contextlib.AbstractContextManager[None]: ...
+
+
 @dataclass(frozen=True)
 class Command:
     """How to start a platform, and how to monitor it and clean up after it."""
@@ -83,7 +92,6 @@ class Command:
     """
     failure_text: bytes | None = None
     """Output which shows that the start has failed, on a platform that would retry for ever."""
-    proxy: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
-    """Runs a proxy in front of the platform, which stays up while the platform restarts."""
+    proxy: Proxy | None = None
     leftover_files: Callable[[], Iterable[Path]] = list
     """Lists the files that the platform normally deletes, but leaves behind if it is killed."""

@@ -53,6 +53,8 @@ class Server:
         environment = os.environ | _python_path_for_model(plan) | dict(command.environment)
         environment |= plan.settings.as_environment()
         self._tree = tree = ProcessTree(command.arguments, environment, self.log.file)
+        if command.proxy:
+            command.proxy.is_paused = False
         deadline = time.monotonic() + START_SECONDS
         while not command.is_ready():
             tree.live()
@@ -84,13 +86,16 @@ class Server:
             return
         if not self._command.critical_process:
             raise self.log.failure(problem)
-        logger.error("%s; restarting the server", problem)
+        loss = "" if self.plan.settings.redis_url else ", so any windows start from zero"
+        logger.error("%s; restarting the server%s", problem, loss)
         self.stop()
         self.start()
         logger.warning("the server is serving again")
 
     def stop(self) -> None:
         """Let the platform finish its calls, end its processes, and delete its leftover files."""
+        if self._command.proxy:
+            self._command.proxy.is_paused = True
         if self._tree:
             self._tree.stop()
         for path in self._command.leftover_files():
@@ -122,7 +127,8 @@ def launch(platform: Platform, plan: Plan, *, quiet: bool = True) -> Iterator[Se
         folder = Path(stack.enter_context(scratch))
         command = platform(plan, folder)
         log = PlatformLog(stack.enter_context((folder / "server.log").open("ab")))
-        stack.enter_context(command.proxy())
+        if command.proxy:
+            stack.enter_context(command.proxy.listening())
         server = Server(plan, command, log, quiet)
         stack.callback(server.stop)
         stack.callback(ignore_interrupts)

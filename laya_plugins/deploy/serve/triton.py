@@ -35,7 +35,7 @@ def command(plan: Plan, folder: Path) -> Command:
             shutil.rmtree(copy)
             copy.symlink_to(bundle)
     triton_ports = {plan.http_port: free_port(), plan.metrics_port: free_port()}
-    proxy = TritonProxy(settings, secret := secrets.token_hex(16))
+    secret = secrets.token_hex(16)
     options = {
         "model-repository": folder / "models",
         "http-address": "127.0.0.1",
@@ -55,7 +55,7 @@ def command(plan: Plan, folder: Path) -> Command:
         environment,
         partial(plan.responds_ok, "/v2/health/ready"),
         warning=None if plan.is_on_loopback else WARNING,
-        proxy=partial(proxy.listening, plan.host, triton_ports),
+        proxy=TritonProxy(settings, triton_ports, secret),
         critical_process="triton_python_backend_stub",
         leftover_files=partial(Path("/dev/shm").glob, f"{folder.name}-*"),
     )

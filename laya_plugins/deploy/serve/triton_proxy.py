@@ -6,6 +6,7 @@ stack of its parser.
 
 import asyncio
 import contextlib
+import json
 import re
 import threading
 from collections.abc import AsyncIterator, Iterator, Mapping
@@ -25,6 +26,7 @@ from shared_core.toolkit.wire import (
     documents,
     transport_limit,
 )
+from triton_backend.model import checks_api_keys
 
 PASS_HEADER = "laya-plugins-authorized"
 """Carries the secret that opens Triton's restricted routes, for callers with a valid key."""
@@ -32,28 +34,42 @@ PASS_HEADER = "laya-plugins-authorized"
 MAX_JSON_DEPTH = 100
 _JSON_LENGTH = "Inference-Header-Content-Length"
 _INFER_PATH = re.compile(r"/v2/models/[^/\0]+(/versions/\d+)?/infer")
+_GENERATE_PATH = re.compile(r"/v2/models/.+/generate(_stream)?")
 _HOP_HEADERS = {"connection", "content-length", "expect", "keep-alive", "transfer-encoding"}
 
 
-class TritonProxy:
-    """Forwards each request that passes the checks to a loopback port of Triton."""
+class _TransportLimits(RequestLimits):
+    """Lets a body be larger than its tensors may be, since the backend checks those exactly."""
 
-    def __init__(self, settings: Settings, secret: str) -> None:
-        self._limits = RequestLimits(
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(
             msgspec.structs.replace(settings, max_request_bytes=transport_limit(settings))
         )
+        self._check_exactly = RequestLimits(settings).check_size
+
+    def check_size(self, size: int) -> None:
+        if size > self.settings.max_request_bytes:
+            self._check_exactly(size)
+
+
+class TritonProxy:
+    """Forwards each request that passes the checks. `triton_ports` maps our ports to Triton's."""
+
+    def __init__(self, settings: Settings, triton_ports: Mapping[int, int], secret: str) -> None:
+        self.is_paused = False
+        self._settings, self._triton_ports = settings, triton_ports
+        self._limits = _TransportLimits(settings)
         self._forwarded_bytes = ByteBudget(settings.max_queue_bytes)
         self._secret = secret
 
     @contextlib.contextmanager
-    def listening(self, host: str, triton_ports: Mapping[int, int]) -> Iterator[None]:
-        """Listen in a background thread. `triton_ports` maps each of our ports to Triton's."""
+    def listening(self) -> Iterator[None]:
+        """Listen in a background thread."""
         loop, resources = asyncio.new_event_loop(), contextlib.AsyncExitStack()
         thread = threading.Thread(target=loop.run_forever, name="laya-triton-proxy", daemon=True)
         thread.start()
         try:
-            start = self._start(resources, host, triton_ports)
-            asyncio.run_coroutine_threadsafe(start, loop).result()
+            asyncio.run_coroutine_threadsafe(self._start(resources), loop).result()
             yield
         finally:
             asyncio.run_coroutine_threadsafe(resources.aclose(), loop).result()
@@ -61,9 +77,7 @@ class TritonProxy:
             thread.join()
             loop.close()
 
-    async def _start(
-        self, resources: contextlib.AsyncExitStack, host: str, triton_ports: Mapping[int, int]
-    ) -> None:
+    async def _start(self, resources: contextlib.AsyncExitStack) -> None:
         self._session = await resources.enter_async_context(
             aiohttp.ClientSession(
                 # Triton does not stop while a connection to it is open.
@@ -73,16 +87,18 @@ class TritonProxy:
                 skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
             )
         )
-        for port, triton_port in triton_ports.items():
+        for port, triton_port in self._triton_ports.items():
             handler = partial(self._answer, triton_port)
             server = web.Server(
                 handler, handler_cancellation=True, auto_decompress=False, access_log=None
             )
             await (runner := web.ServerRunner(server, shutdown_timeout=5)).setup()
             resources.push_async_callback(runner.cleanup)
-            await web.TCPSite(runner, host, port, backlog=1024).start()
+            await web.TCPSite(runner, self._settings.grpc_host, port, backlog=1024).start()
 
     async def _answer(self, triton_port: int, request: web.BaseRequest) -> web.Response:
+        if request.method not in ("GET", "POST"):
+            return web.json_response({"error": "use GET or POST"}, status=405)
         try:
             headers, body = await self._read(request)
             self._forwarded_bytes.acquire(len(body))
@@ -112,6 +128,10 @@ class TritonProxy:
             json_text, headers[_JSON_LENGTH] = body[: int(length)], str(int(length))
         if documents.is_too_deep(json_text, MAX_JSON_DEPTH):
             raise InvalidInput(f"JSON nests deeper than {MAX_JSON_DEPTH} levels")
+        if checks_api_keys(self._settings) and _GENERATE_PATH.fullmatch(request.path):
+            # On these routes Triton gives the backend no headers, but it passes on other JSON keys.
+            key = json.dumps({"Authorization": headers.get("authorization", "")})
+            body = body.replace(b"{", f"{key[:-1]},".encode(), 1)
         return headers, body
 
     async def _forward(
@@ -120,13 +140,18 @@ class TritonProxy:
         url = URL.build(
             scheme="http", host="127.0.0.1", port=port, path=request.rel_url.raw_path, encoded=True
         )
+        not_serving = Unavailable("Triton is starting or stopping; try again")
+        if self.is_paused:
+            raise not_serving
         try:
             async with self._session.request(
                 request.method, url, headers=headers, data=body or None, allow_redirects=False
             ) as reply:
                 content = await reply.read()
         except aiohttp.ClientError:
-            raise Unavailable("Triton is starting or stopping; try again") from None
+            raise not_serving from None
+        if reply.status == 403:  # Triton's message would name our header, and not the key
+            HttpRequest(request.headers, _chunks(request)).authorize(self._limits)
         return web.Response(body=content, status=reply.status, headers=_forwarded(reply))
 
 

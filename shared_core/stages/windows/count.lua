@@ -75,8 +75,7 @@ local function add(events, index, slides, id, rank, time, value, retention)
   redis.call('EXPIRE', index, math.ceil(math.min(retention, 1e9)))
 end
 
-for number, event in ipairs(cjson.decode(ARGV[1])) do
-  local events, index = KEYS[2 * number - 1], KEYS[2 * number]
+local function count(event, events, index)
   local _, id, time, has_server_time, value, is_summed, spans, retention = unpack(event)
   local member, saved_slides = unpack(redis.call('HMGET', index, id, 'slides'))
   local slides = saved_slides and redis.call('EXISTS', events) == 1 and cmsgpack.unpack(saved_slides) or {}
@@ -107,6 +106,21 @@ for number, event in ipairs(cjson.decode(ARGV[1])) do
   if is_summed and add_events and (saved_slides or increment ~= 0) then
     redis.call('HSET', index, 'slides', cmsgpack.pack(slides))
   end
-  results[number] = totals
+  return totals
 end
-return { shard_id, stored_call, lost_at, results }
+
+for number, event in ipairs(cjson.decode(ARGV[1])) do
+  local is_counted, result = pcall(count, event, KEYS[2 * number - 1], KEYS[2 * number])
+  if not is_counted then
+    if not string.find(type(result) == 'table' and result.err or result, 'WRONGTYPE') then
+      error(result)
+    end
+    -- Something else wrote to this key. Its totals are missing, and the other keys are unharmed.
+    result = {}
+    for position in ipairs(event[7]) do
+      result[position] = 'nan'
+    end
+  end
+  results[number] = result
+end
+return { shard_id, stored_call, lost_at, others_with_backlog, results }

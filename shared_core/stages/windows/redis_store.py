@@ -55,7 +55,7 @@ class RedisStore:
 
     @property
     def lost_at(self) -> float:
-        return self._writer.lost_at
+        return time.time() if self._writer.others_have_backlog else self._writer.lost_at
 
     def count(self, events: Sequence[Event], add_events: bool) -> list[list[float]] | None:
         if not events:
@@ -74,7 +74,7 @@ class RedisStore:
     def close(self) -> None:
         """Count what is left of the backlog, if Redis is up."""
         was_closed, self._is_closed = self._is_closed, True
-        self._task.stop()
+        self._task.stop(timeout=0)  # its step may be waiting for a commit of this very thread
         if was_closed:
             return
         self._checked_at, deadline = -CHECK_SECONDS, time.monotonic() + CLOSE_SECONDS
@@ -102,6 +102,7 @@ class RedisStore:
             for _ in range(ATTEMPTS):
                 if totals is None and self._connection.is_up:
                     late += self.backlog.take_series_of(events)
+                    self._writer.has_backlog = bool(self.backlog)
                     totals = self._call(partial(self._writer.add, late + events))
         finally:
             if totals is None:

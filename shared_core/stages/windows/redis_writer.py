@@ -57,6 +57,16 @@ class _ScriptCall(NamedTuple):
     events: bytes
 
 
+class _Reply(NamedTuple):
+    """The script's reply, as `check.lua` describes it."""
+
+    shard_id: bytes
+    stored_call: int
+    lost_at: bytes
+    others_with_backlog: int
+    totals: list[list[bytes]] | None = None
+
+
 class RedisWriter:
     """Counts events in Redis. Use it from one thread at a time, except for `read`."""
 
@@ -67,6 +77,8 @@ class RedisWriter:
         self._journal_bytes = 0
         self.lost_at = 0.0
         """When events were last lost for good. Calls share the latest value among the replicas."""
+        self.has_backlog = self.others_have_backlog = False
+        """Calls tell the other replicas of our backlog, and learn of theirs."""
 
     def add(self, events: Sequence[Event], server: RedisServer) -> list[list[float]]:
         """Add events, and return their totals. Raises `RolledBack`, or an error of the client."""
@@ -98,12 +110,14 @@ class RedisWriter:
             number = next(self._call_numbers) if add_events else 0
             calls.append(call := _ScriptCall(tag, number, msgspec.json.encode(part)))
             commands.append(self._command(call, part, add_events))
-        replies = _execute(server, commands)
+        replies = [_Reply(*reply) for reply in _execute(server, commands)]
+        self.lost_at = max([self.lost_at, *(float(reply.lost_at) for reply in replies)])
+        self.others_have_backlog = any(reply.others_with_backlog for reply in replies)
         if add_events:
             self._acknowledge(calls, replies)
         totals: list[list[float]] = [[]] * len(events)
-        for (_, indices), (*_, rows) in zip(parts, replies, strict=True):
-            for index, row in zip(indices, rows, strict=True):
+        for (_, indices), reply in zip(parts, replies, strict=True):
+            for index, row in zip(indices, reply.totals or (), strict=True):
                 totals[index] = list(map(float, row))
         return totals
 
@@ -112,22 +126,22 @@ class RedisWriter:
         if add_events:
             shard = self._shards[call.tag]
         keys = [f"laya:window:{infix}{e.series}{end}" for e in events for end in ("", ":ids")]
-        keys += f"laya:state:{infix}", f"laya:writer:{infix}{self._id}"
+        keys += f"laya:state:{infix}", f"laya:writer:{infix}{self._id}", f"laya:late:{infix}"
         count_arguments = call.events, int(add_events), MAX_EVENTS_PER_SERIES
         new_id = f"{self._id}-{call.number}"
-        check_arguments = shard.id, new_id, shard.last_call, call.number, self.lost_at
+        check_arguments = [shard.id, new_id, shard.last_call, call.number]
+        check_arguments += self.lost_at, int(self.has_backlog)
         return ["EVALSHA", _SCRIPT_SHA, len(keys), *keys, *count_arguments, *check_arguments]
 
-    def _acknowledge(self, calls: list[_ScriptCall], replies: list[Any]) -> None:
+    def _acknowledge(self, calls: list[_ScriptCall], replies: list[_Reply]) -> None:
         rolled_back: dict[str, tuple[str, int]] = {}
-        for call, (shard_id, stored_call, lost_at, *totals) in zip(calls, replies, strict=True):
-            self.lost_at = max(self.lost_at, float(lost_at))
-            if not totals:
-                rolled_back[call.tag] = shard_id.decode(), stored_call
+        for call, reply in zip(calls, replies, strict=True):
+            if reply.totals is None:
+                rolled_back[call.tag] = reply.shard_id.decode(), reply.stored_call
                 continue
             shard = self._shards[call.tag]
-            shard.id, shard.last_call = shard_id.decode(), call.number
-            if totals[0]:
+            shard.id, shard.last_call = reply.shard_id.decode(), call.number
+            if reply.totals:
                 self._remember(call)
         if rolled_back:
             raise self._roll_back(rolled_back)

@@ -45,7 +45,7 @@ class Store(Protocol):
 
     @property
     def lost_at(self) -> float:
-        """When the store was last found to have lost events, in seconds since 1970, or 0."""
+        """The time before which some events are absent, in seconds since 1970, or 0."""
 
     def count(self, events: Sequence[Event], add_events: bool) -> list[list[float]] | None:
         """Return, for each event in order, its total over each span, including the event itself.

@@ -30,6 +30,8 @@ def test_several_keys(setting):
 def test_a_phrase_is_not_taken_for_several_keys():
     with pytest.raises(BundleError, match="spaces separate several keys"):
         Settings.resolve(api_key="open sesame")
+    with pytest.raises(BundleError, match="setting api_key"):
+        Settings.resolve(api_key=[None])
 
 
 def test_keys_follow_their_file_and_survive_a_bad_edit(tmp_path, logged):

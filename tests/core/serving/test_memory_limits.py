@@ -66,6 +66,17 @@ def test_uploads_are_bounded_together_and_leave_room_for_small_requests(endpoint
     assert asyncio.run(burst()) == asyncio.run(burst()) == [200, 200, 200, 503, 503, 200]
 
 
+def test_a_stalled_upload_gives_its_room_back(endpoint, monkeypatch):
+    async def stalled():
+        yield b" " * MB
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr("shared_core.protocol.http_request.UPLOAD_SECONDS", 0)
+    reply = asyncio.run(endpoint.http("POST", "/v1/decide", {}, stalled()))
+    assert (reply.status, b"did not arrive" in reply.body) == (503, True)
+    endpoint.service.uploads.acquire(3 * MB)
+
+
 def test_a_body_that_declares_too_much_is_refused_unread(endpoint):
     assert asyncio.run(post(endpoint, None, **{"content-length": str(200 * MB)})).status == 413
 

@@ -65,21 +65,27 @@ def test_a_burst_from_eight_forked_processes_is_counted_exactly(load, redis):
     assert stored_logins(redis) == 8193
 
 
+def is_locked(lock):
+    return not lock.acquire(blocking=False) or lock.release()
+
+
 def test_waiting_callers_share_a_call_and_the_excess_is_overloaded(load, redis):
     settings = redis.settings | {"max_queue_rows": 12, "share_cache": False}
     with load(settings, **PARTS) as runtime, ThreadPoolExecutor(8) as pool:
         runtime.decide(login())
-        commits = runtime._registry._loader._redis_store._commits
+        store = runtime._registry._loader._redis_store
+        store._task.stop()
         redis.client.config_resetstat()
         with redis.paused():
             calls = [pool.submit(runtime.decide, login())]
-            until(lambda: commits._is_committing)
-            calls += [pool.submit(runtime.decide, login()) for _ in range(7)]
-            until(lambda: any(call.done() for call in calls))
-        errors = [type(call.exception()) for call in calls if call.exception()]
-        assert (set(errors), len(errors) <= 2) == ({Overloaded}, True)
-        assert stored_logins(redis) == 9 - len(errors), "a refused record is not counted"
-        assert redis.client.info("commandstats")["cmdstat_evalsha"]["calls"] < 6
+            until(lambda: is_locked(store._commits._lock) and not store._commits._waiting)
+            calls += [pool.submit(runtime.decide, login()) for _ in range(6)]
+            until(lambda: len(store._commits._waiting) == 6)
+            with pytest.raises(Overloaded, match="max_queue_rows"):
+                runtime.decide(login())
+        assert Counter(call.result().action for call in calls) == {"allow": 2, "block": 5}
+        assert stored_logins(redis) == 8, "the refused record is not counted"
+        assert redis.client.info("commandstats")["cmdstat_evalsha"]["calls"] == 2
         assert values(runtime, "redis_failures_total") == {"": 0}
 
 
@@ -106,6 +112,54 @@ def test_records_from_an_outage_are_counted_when_redis_is_back(load, redis):
         fourth = runtime.decide(login())
         assert (fourth.rules, fourth.unknown_rules, fourth.flags) == (("many",), (), ())
         until(lambda: stored_logins(redis) == 3004)
+
+
+def test_other_replicas_flag_their_totals_while_one_catches_up(load, redis):
+    with load(redis.settings, **PARTS) as late:
+        store = late._registry._loader._redis_store
+        store._task.stop()
+        redis.kill()
+        late.decide_many([login("bob"), login("cy")])
+        redis.start()
+        until(lambda: is_up(late))
+        with load(redis.settings, **PARTS) as other:
+            reading = login("bob", failed=False, amount=0)
+            until(
+                lambda: not late.decide(reading).flags and other.decide(reading).flags == INCOMPLETE
+            )
+            assert late.decide(login("cy")).flags == other.decide(login("dee")).flags == ()
+
+
+def test_a_key_of_another_type_harms_only_its_own_totals(load, redis):
+    with load(
+        redis.settings | {"redis_url": f"{redis.url}?decode_responses=1"}, **PARTS
+    ) as runtime:
+        runtime.decide(login())
+        redis.client.mset(dict.fromkeys(redis.client.keys("laya:window:*"), "junk"))
+        decisions = runtime.decide_many([login("bob"), login(), login("bob")])
+        assert [decision.unknown_rules for decision in decisions] == [(), ("many", "dear"), ()]
+        assert (is_up(runtime), login_count(runtime, "bob")) == (True, 2)
+
+
+def test_a_full_redis_counts_as_down_and_catches_up(load, redis):
+    with load(redis.settings, **PARTS) as runtime:
+        runtime.decide(login())
+        redis.client.config_set("maxmemory", 1)
+        assert runtime.decide(login()).unknown_rules
+        redis.client.config_set("maxmemory", 0)
+        until(lambda: stored_logins(redis) == 2)
+
+
+def test_a_signal_handler_may_close_the_runtime_during_a_call(load, redis, monkeypatch):
+    def close_first(*arguments):
+        monkeypatch.undo()
+        runtime.close()
+        return redis_writer._execute(*arguments)
+
+    runtime = load(redis.settings, **PARTS)
+    runtime._registry._loader._redis_store._task.stop()
+    monkeypatch.setattr(redis_writer, "_execute", close_first)
+    assert (runtime.decide(login()).flags, stored_logins(redis)) == ((), 1)
 
 
 def test_late_records_keep_their_own_time(load, redis):
