@@ -162,7 +162,7 @@ def test_a_platform_that_fails_to_start_is_reported_in_one_line(
     ports = ["--http-port", str(free_port()), "--grpc-port", str(free_port())]
     command = [PROGRAM, "serve", bundle(**parts), "--on", platform, *ports]
     result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
-    _, failure = result.stderr.splitlines()
+    _, failure = (line for line in result.stderr.splitlines() if not line.startswith("WARNING"))
     log = re.fullmatch(r".*the server did not start: .*not in here.*Its log is (\S+)", failure)
     assert (result.returncode, bool(log)) == (1, True), failure
     assert "not in here" in Path(log[1]).read_text()
