@@ -10,6 +10,7 @@ import json
 import os
 import random
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -64,6 +65,8 @@ class Deployment:
 
     def restart(self) -> None:
         self.stop()
+        if (control := self._root / "fault").exists() and control.read_text() == "hang":
+            control.unlink()  # a model's first calls have no deadline, so it would never load
         self.start()
 
     def reload(self) -> None:
@@ -160,6 +163,9 @@ def run_on(platform: str, seconds: float, seed: int) -> bool:
         command = [PROGRAM, "audit", "verify", deployment.trace, "--sealed", "--json"]
         audit = subprocess.run(command, env=deployment.environment, cwd=ROOT, capture_output=True)
         violations["audit verify fails"] += audit.returncode
+        if violations.total():
+            kept = shutil.copytree(root, f"{root}-kept", symlinks=True)
+            print(f"The logs and trace are in {kept}. The audit: {audit.stdout[:2000]}")
     print(f"\n{platform}, seed {seed}: {dict(faults)}")
     for name, count in [*sorted(outcomes.items()), *violations.items()]:
         print(f"  {count:9,}  {name}", flush=True)

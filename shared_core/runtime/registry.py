@@ -1,5 +1,6 @@
 """Holds the serving bundle and the candidate. Each is fully loaded before it gets any record."""
 
+import contextlib
 import logging
 import threading
 from collections import Counter
@@ -22,6 +23,8 @@ from shared_core.system.tasks import PeriodicTask
 log = logging.getLogger("laya_plugins")
 
 RECHECK_SECONDS = 2.0
+CLOSE_WAIT_SECONDS = 3.0
+"""How long `close` waits for a reload. One that hangs must not keep the trace from being sealed."""
 
 
 class BundleRegistry:
@@ -101,7 +104,9 @@ class BundleRegistry:
         """Stop the background tasks, save the cache, and release the pipelines and resources."""
         self._poll_task.stop(timeout=0)
         self._recheck_task.stop(timeout=0)
-        with self._change_lock:
+        with contextlib.ExitStack() as locked:
+            if self._change_lock.acquire(timeout=CLOSE_WAIT_SECONDS):
+                locked.callback(self._change_lock.release)
             self._loader.save_cache(self.current, if_due=False)
             self._loader.restore_archive()
             self.current = self.rollout = self._bundle_watch = self._candidate_watch = None

@@ -1,13 +1,17 @@
-"""One exception does not end reloads, canaries or snapshots."""
+"""One exception does not end reloads, canaries or snapshots, and a hang does not block a stop."""
+
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from laya_plugins import Runtime
+from laya_plugins import Runtime, Unavailable
 from shared_core.runtime.folder_watch import FolderWatch
 from shared_core.runtime.rollout import Rollout
 from shared_core.stages.cache.snapshots import Snapshots
 from shared_core.system import tasks
 from tests.bundles import write
+from tests.commands import report
+from tests.platforms import faulty
 from tests.waiting import until
 
 
@@ -34,6 +38,26 @@ def test_reloads_continue_after_an_exception(bundle, fail_once):
     with Runtime.load(folder := bundle(), watch=True) as runtime:
         write(folder, version="v2")
         until(lambda: runtime.version == "v2")
+
+
+def test_a_reload_that_hangs_does_not_keep_close_from_sealing_the_trace(
+    bundle, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("shared_core.runtime.registry.CLOSE_WAIT_SECONDS", 0)
+    folder = bundle(**faulty.parts(control := tmp_path / "fault"))
+    runtime = Runtime.load(folder, model=f"{faulty.__name__}:load", trace_dir=tmp_path / "trace")
+    runtime.decide({"amount": 1})
+    control.write_text("hang")
+    with ThreadPoolExecutor(2) as pool:
+        pool.submit(runtime.reload, folder)
+        try:
+            until((tmp_path / "hanging").exists)
+            until(pool.submit(runtime.close).done)
+        finally:
+            control.unlink()
+    assert report("audit", "verify", tmp_path / "trace", "--sealed")["unsealed"] == 0
+    with pytest.raises(Unavailable, match="closed"):
+        runtime.decide({"amount": 1})
 
 
 def test_a_canary_continues_after_an_exception(bundle, fail_once):
