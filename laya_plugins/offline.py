@@ -4,6 +4,7 @@ from typing import Any
 
 from shared_core.api.settings import Settings
 from shared_core.toolkit.bundles import BundlePath
+from shared_core.toolkit.models import gpus
 from shared_core.toolkit.pipelines import Pipeline, SharedResources, build_pipeline
 
 
@@ -15,3 +16,9 @@ def load(bundle: BundlePath, **settings: Any) -> Pipeline:
     return build_pipeline(
         bundle, SharedResources.offline(Settings.resolve(**settings))
     ).without_cache()
+
+
+def load_on_cpu(bundle: BundlePath, **settings: Any) -> Pipeline:
+    """As `load`, for a tool whose result must not depend on whether this machine has a GPU."""
+    resources = SharedResources.offline(gpus.without_gpu(Settings.resolve(**settings)))
+    return build_pipeline(bundle, resources).without_cache()

@@ -6,12 +6,18 @@ import threading
 import pytest
 from hypothesis import HealthCheck, settings
 
+from shared_core.system import gpus
+
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # some tests load ONNX Runtime before the product does
 for name in [name for name in os.environ if name.startswith("LAYA_PLUGINS_")]:
     del os.environ[name]
 os.environ["LAYA_PLUGINS_HANG_MS"] = "60000"  # a busy machine is not a hang
 os.environ["LAYA_PLUGINS_BUDGET_MS"] = "60000"  # nor a slow rung
 os.environ["LAYA_PLUGINS_RECHECK_SHARE"] = "0"  # no model is called behind a test's back
+os.environ["LAYA_PLUGINS_CUDA_MIN_ROWS"] = "1"  # no rung is chosen by timing
+if gpus.count():  # only `tests/gpu` uses a GPU, in processes of its own
+    os.environ |= {"GPUS_FOR_TESTS": os.environ.get(gpus.VISIBLE_DEVICES, "0")}
+    os.environ[gpus.VISIBLE_DEVICES] = ""
 # Tests share the cores, where OpenMP's threads would spin for minutes, each waiting for the other.
 os.environ |= {"OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE"}
 

@@ -13,8 +13,7 @@ from laya_plugins.cli import tables
 from laya_plugins.cli.options import Json
 from shared_core.api.errors import LayaError
 from shared_core.api.extras import MissingExtraError, require
-
-_GPU_INSTALL_HINT = "for CUDA, run: pip uninstall -y onnxruntime && pip install onnxruntime-gpu"
+from shared_core.api.settings import Settings
 
 
 def doctor(
@@ -28,29 +27,39 @@ def doctor(
 
     For each one that does not work, the reason is shown.
     """
-    from shared_core.api.settings import Settings
     from shared_core.toolkit.pipelines import Machine, SharedResources, build_pipeline
 
     settings = Settings.resolve()
     machine = Machine.here(settings)
-    rungs = (
-        build_pipeline(bundle, SharedResources.offline(settings)).ladder.status
-        if bundle
-        else _probe_rungs(settings.device)
-    )
-    if "this build of ONNX Runtime" in rungs.get("cuda", ""):
-        rungs["cuda"] += f"; {_GPU_INSTALL_HINT}"
+    ladder = build_pipeline(bundle, SharedResources.offline(settings)).ladder if bundle else None
+    rungs = ladder.status if ladder else _probe_rungs(settings)
+    gpu = _gpu_summary(settings, rungs, ladder.gpu.min_rows if ladder and ladder.gpu else None)
     platforms = {"ray": _ray, "bento": _bento, "triton": _triton}
     report = {
         "python": platform.python_version(),
         **{name: metadata.version(name) for name in ("laya-plugins", "numpy", "numba")},
         "cpu": machine.cpu,
         "cpus_a_replica": machine.cpus,
+        "gpu": gpu,
         "providers": ", ".join(machine.providers),
         "rungs": rungs,
         "platforms": {name: _status(probe) for name, probe in platforms.items()},
     }
     tables.show(report, as_json)
+
+
+def _gpu_summary(settings: Settings, rungs: dict[str, str], min_rows: int | None) -> str:
+    from shared_core.toolkit.models import gpus
+
+    if not gpus.count():
+        return "none"
+    found, state = f"{gpus.count()} found", rungs.get("cuda", "")
+    if state.startswith("down") and gpus.is_given(settings):
+        return f"WARNING: {found} and unused, as rung cuda is {state}"
+    if not state.startswith("up"):
+        return f"{found}, and left out by the settings or by the model's factory"
+    sizes = f", for batches of {max(min_rows, 1):,} or more" if min_rows is not None else ""
+    return f"{found}; device {settings.device} is used{sizes}"
 
 
 def _status(probe: Callable[[], str]) -> str:
@@ -62,12 +71,12 @@ def _status(probe: Callable[[], str]) -> str:
         return f"down: {error!r}"
 
 
-def _probe_rungs(device: int) -> dict[str, str]:
+def _probe_rungs(settings: Settings) -> dict[str, str]:
     """Report each rung's status without a bundle, by trying it on a tiny ONNX graph."""
     import numpy as np
     import onnx.parser
 
-    from shared_core.toolkit.models import RungDownError, onnx_session
+    from shared_core.toolkit.models import RungDownError, gpu_libraries, gpus, onnx_session
 
     graph = '<ir_version: 9, opset_import: ["" : 19]>'
     graph += "g (float[1, 1] x) => (float[1, 1] y) { y = MatMul(x, x) }"
@@ -75,12 +84,30 @@ def _probe_rungs(device: int) -> dict[str, str]:
 
     def session(provider: str) -> str:
         try:
-            onnx_session.open_session(model.SerializeToString(), provider, 1, device).run(
+            onnx_session.open_session(model.SerializeToString(), provider, 1, settings.device).run(
                 None, inputs
             )
         except RungDownError as reason:
             return f"down: {reason}"
         return "up"
+
+    def trees_on_gpu() -> str:
+        try:
+            gpu_libraries.require_numba_cuda()
+            from shared_core.toolkit.trees import try_gpu
+
+            try_gpu(settings.device)
+        except RungDownError as reason:
+            return f"down: {reason}"
+        return "up"
+
+    def cuda() -> str:
+        if not gpus.is_given(settings):
+            return "down: device is -1" if gpus.count() else "down: there is no NVIDIA GPU"
+        trees, networks = trees_on_gpu(), session(onnx_session.CUDA)
+        if trees == networks:
+            return trees
+        return f"{trees.replace('down', 'down for trees', 1)}; and for networks it is {networks}"
 
     def compiled() -> str:
         from shared_core.toolkit import trees  # noqa: F401  (the import compiles the kernels)
@@ -94,7 +121,7 @@ def _probe_rungs(device: int) -> dict[str, str]:
         return "for small graphs"
 
     return {
-        "cuda": session(onnx_session.CUDA),
+        "cuda": cuda(),
         "compiled": _status(compiled),
         "cpu": session(onnx_session.CPU),
         "reference": _status(reference),

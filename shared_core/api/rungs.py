@@ -2,8 +2,10 @@
 
 from typing import Final
 
+CUDA: Final = "cuda"
+
 RUNG_CODES = {
-    "cuda": 0,
+    CUDA: 0,
     "compiled": 1,
     "cpu": 2,
     "reference": 3,

@@ -38,6 +38,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     threads: Positive | None = None
     replicas: Positive = 1
     device: Annotated[int, msgspec.Meta(ge=-1)] = 0
+    cuda_min_rows: Positive | None = None
+    restart_on_gpu_error: bool = False
     batch_rows: Positive | None = None
     budget_ms: AboveZero = 32.8
     hang_ms: AboveZero = 1000.0

@@ -42,6 +42,7 @@ class CheckpointModel:
     """A `Model` that runs a `laya` checkpoint on PyTorch."""
 
     is_pinned = True
+    gpu_batch_rows: int | None = None
 
     def __init__(
         self,
@@ -82,7 +83,10 @@ class CheckpointModel:
         import torch
 
         if device != "cpu" and not 0 <= settings.device < torch.cuda.device_count():
-            raise RungDownError(f"PyTorch has no CUDA device {settings.device}")
+            remedy = "check the driver, and install a build of PyTorch for CUDA"
+            raise RungDownError(
+                f"PyTorch has no CUDA device {settings.device}; {remedy}", "install"
+            )
         torch.set_num_threads(threads_for(settings))
         try:
             scorer = QuestionScorer(

@@ -1,17 +1,20 @@
 """A model on ONNX Runtime: over a table's columns, over a text, or over both."""
 
+import contextlib
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shared_core.api.errors import BundleError
 from shared_core.api.settings import Settings
 from shared_core.bundle.digest import digest_of
 from shared_core.bundle.folder import MANIFEST, Folder
 from shared_core.bundle.manifest import ModelSection
-from shared_core.models import categories, onnx_session, reference, scorers
+from shared_core.models import categories, gpu_libraries, onnx_session, reference, scorers
 from shared_core.models.onnx_graph import OnnxGraph
 from shared_core.models.onnx_inputs import feeds
 from shared_core.models.outputs import ModelOutputs
@@ -21,9 +24,11 @@ from shared_core.stages.batch import Batch
 from shared_core.stages.encode.encoder import Block, NumberEncoder
 from shared_core.stages.ladder.base import RungDownError, Scorer, slots_of
 from shared_core.stages.parse.fields import Field
+from shared_core.system import gpus
 from shared_core.system.cpus import threads_for
 
 PROVIDERS = {"cuda": onnx_session.CUDA, "cpu": onnx_session.CPU}
+GPU_TREE_ROWS, GPU_DENSE_ROWS = 65_536, 4096
 _DENSE = ("MatMul", "Gemm", "Linear")
 
 Opener = Callable[[OnnxGraph, str], onnx_session.Run]
@@ -56,6 +61,10 @@ class OnnxModel:
         self._cpu_session: onnx_session.ClosableRun | None = None
         self.width = len(section.classes)
         self.slots = slots_of(inputs)
+        has_trees = self._graph.has("TreeEnsemble")
+        self.gpu_batch_rows = (
+            None if self._texts else GPU_TREE_ROWS if has_trees else GPU_DENSE_ROWS
+        )
         self.digest = digest_of(
             [hashlib.sha256(graph.serialized).hexdigest() for graph in self._graphs],
             [text.tokenizer.digest for text in self._texts.values()]
@@ -79,7 +88,7 @@ class OnnxModel:
             return self._cpu_session
 
         return {
-            "cuda": partial(self._load, open_run, PROVIDERS["cuda"], threads),
+            "cuda": partial(self._load_on_gpu, open_run, settings),
             "compiled": partial(self._compile, open_run, threads),
             "cpu": partial(self._load, open_run, PROVIDERS["cpu"], threads),
             "reference": partial(self._interpret, open_run, settings.budget_ms),
@@ -104,11 +113,34 @@ class OnnxModel:
         graph = OnnxGraph(folder, feature.encoder, None) if feature.encoder else self._graph
         return Transformer(graph, feature, folder)
 
+    def _load_on_gpu(self, open_run: Opener, settings: Settings) -> Scorer:
+        """Put the model's main work on the GPU: its text encoders, its trees, or its layers."""
+        if settings.device == gpus.NO_DEVICE:
+            raise RungDownError("this replica has been given no GPU")
+        graph, cuda, threads = self._graph, PROVIDERS["cuda"], threads_for(settings)
+        if any(other is not graph for other in self._graphs):
+            # Embeddings are pooled on the CPU, and the small model that reads them stays there.
+            def open_mixed(opened: OnnxGraph, _: str) -> onnx_session.Run:
+                return open_run(opened, onnx_session.CPU if opened is graph else cuda)
+
+            with contextlib.suppress(RungDownError):
+                return self._compile(open_mixed, threads)
+            return self._load(open_mixed, cuda, threads)
+        if graph.has("TreeEnsemble"):
+            try:
+                gpu_libraries.require_numba_cuda()
+                return self._compile_for_gpu(open_run, settings)
+            except RungDownError:
+                if not any(map(graph.has, onnx_session.GPU_OPERATORS)):
+                    raise
+        return self._load(open_run, cuda, threads)
+
     def _load(self, open_run: Opener, provider: str, threads: int) -> Scorer:
         score = self._scorer(open_run, provider)
         coupled = self._copies_per_call(self._graphs)
         checked = self._outputs.checked(score, self._examples, bool(coupled), coupled or 1)
-        if checked is score and self._graph.has("TreeEnsemble") and not self._texts:
+        is_trees_on_cpu = self._graph.has("TreeEnsemble") and provider == onnx_session.CPU
+        if checked is score and is_trees_on_cpu and not self._texts:
             return scorers.across_threads(score, threads)
         return checked
 
@@ -142,11 +174,7 @@ class OnnxModel:
         from shared_core.models.compiled import rung, scorer  # slow to load
 
         run, blocks = open_run(graph, onnx_session.CPU), self._blocks(open_run, onnx_session.CPU)
-        feed, *extra_feeds = feeds(graph, self._inputs, self._input_name, blocks).values()
-        examples = feed(self._examples, np.arange(len(self._examples)))
-        if extra_feeds or examples.ndim != 2 or examples.dtype not in (np.float32, np.float64):
-            raise RungDownError("this rung needs a graph whose only input is a matrix of floats")
-        program, seconds_per_row = rung.compile_graph(graph, run, examples)
+        program, seconds_per_row = rung.compile_graph(graph, run, self._example_matrix(blocks))
         encode = NumberEncoder(self._inputs, np.float64, blocks)
         if not encode.has_blocks:
             native = scorer.CompiledScorer(encode, program, outputs, threads, seconds_per_row)
@@ -159,6 +187,25 @@ class OnnxModel:
         coupled = self._copies_per_call([text.graph for text in self._texts.values()])
         checked = outputs.checked(score, self._examples, bool(coupled), coupled or 1)
         return checked if self._texts else scorers.across_threads(checked, threads, seconds_per_row)
+
+    def _compile_for_gpu(self, open_run: Opener, settings: Settings) -> Scorer:
+        from shared_core.models.compiled import rung  # slow to load
+
+        if self._texts:
+            raise RungDownError("the trees read a text's tokens")
+        run, blocks = open_run(self._graph, onnx_session.CPU), self._blocks(open_run, "")
+        encode = NumberEncoder(self._inputs, np.float64, blocks)
+        examples = self._example_matrix(blocks)
+        score = rung.compile_for_gpu(self._graph, run, examples, encode, self._outputs, settings)
+        return self._outputs.checked(score, self._examples)
+
+    def _example_matrix(self, blocks: Mapping[Field, Block]) -> NDArray[Any]:
+        """Return the graph's input for the examples, if it has the form that a program takes."""
+        feed, *extra_feeds = feeds(self._graph, self._inputs, self._input_name, blocks).values()
+        examples = feed(self._examples, np.arange(len(self._examples)))
+        if extra_feeds or examples.ndim != 2 or examples.dtype not in (np.float32, np.float64):
+            raise RungDownError("this rung needs a graph whose only input is a matrix of floats")
+        return examples
 
     def _interpret(self, open_run: Opener, budget_ms: float) -> Scorer:
         score = self._scorer(reference.open_run, "")

@@ -6,6 +6,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from shared_core.models import gpu_libraries
 from shared_core.models.onnx_graph import OnnxGraph
 from shared_core.stages.ladder.base import RungDownError
 from shared_core.system import forks, timeouts
@@ -18,7 +19,9 @@ import onnxruntime
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
 
-_HEAVY_OPERATORS = ("TreeEnsemble", "SVM", "Linear", "MatMul", "Gemm", "Conv", "Attention")
+GPU_OPERATORS = ("MatMul", "Gemm", "Conv", "Attention", "LSTM", "GRU")
+"""The work that a GPU is for. ONNX Runtime has no CUDA kernel for trees, SVMs or linear models."""
+_MODEL_OPERATORS = ("TreeEnsemble", "SVM", "Linear")
 
 Run = Callable[[dict[str, NDArray[Any]]], NDArray[Any]]
 """Runs a graph on its inputs, by name, and returns its one output."""
@@ -91,9 +94,10 @@ def open_session(model: bytes, provider: str, threads: int, device: int) -> Any:
             work on the CPU.
     """
     if provider not in providers():
-        raise RungDownError(f"this build of ONNX Runtime has no {provider}")
-    if provider == CUDA and device < 0:
-        raise RungDownError("this replica has been given no GPU")
+        remedy = gpu_libraries.remedy_for_missing_provider()
+        raise RungDownError(f"this build of ONNX Runtime has no {provider}; {remedy}", "install")
+    if provider == CUDA:
+        gpu_libraries.preload(onnxruntime)
     if os.environ["ORT_DISABLE_TELEMETRY"] == "1":  # in case onnxruntime was imported earlier
         onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
@@ -109,6 +113,8 @@ def open_session(model: bytes, provider: str, threads: int, device: int) -> Any:
             model, options, [(provider, cuda if provider == CUDA else {})], enable_fallback=0
         )
     except Exception as error:
+        if provider == CUDA and "CUDA" in str(error):
+            raise gpu_libraries.start_failure(error) from None
         raise RungDownError(f"ONNX Runtime cannot load the model: {error}") from None
     if provider != CPU:
         _check_placement(session, provider)
@@ -120,13 +126,21 @@ def open_session(model: bytes, provider: str, threads: int, device: int) -> Any:
 def _check_placement(session: Any, provider: str) -> None:
     """Raise `RungDownError` if the main work would run on the CPU instead of on `provider`.
 
-    ONNX Runtime moves whatever a provider cannot run to the CPU, with at most a warning.
+    ONNX Runtime moves whatever a provider cannot run to the CPU, with at most a warning. That is
+    accepted for trees that read the output of layers on the GPU.
     """
     if provider not in session.get_providers():
-        raise RungDownError(f"{provider} did not start; check the driver and its libraries")
+        raise gpu_libraries.start_failure(f"{provider} could not be loaded")
     parts = session.get_provider_graph_assignment_info()
-    on_cpu = {node.op_type for part in parts if part.ep_name == CPU for node in part.get_nodes()}
-    if any(part.ep_name == provider for part in parts):
-        on_cpu = {name for name in on_cpu if any(heavy in name for heavy in _HEAVY_OPERATORS)}
+    operators = [(part.ep_name, node.op_type) for part in parts for node in part.get_nodes()]
+    main_work = [pair for pair in operators if any(name in pair[1] for name in GPU_OPERATORS)]
+    on_cpu = {operator for place, operator in operators if place == CPU}
+    if not main_work:  # then it is enough that the GPU gets a part, and no model is left behind
+        main_work = [pair for pair in operators if pair[1].startswith(_MODEL_OPERATORS)]
+    if any(place == provider for place, _ in operators):
+        on_cpu = {operator for place, operator in main_work if place == CPU}
     if on_cpu:
-        raise RungDownError(f"{provider} would leave {', '.join(sorted(on_cpu))} on the CPU")
+        raise RungDownError(
+            f"{provider} would leave {', '.join(sorted(on_cpu))} on the CPU; serve this model "
+            "without a GPU"
+        )

@@ -71,6 +71,8 @@ class PythonModel:
     Each object gets one call at a time, so it needs no lock.
     """
 
+    gpu_batch_rows: int | None = None
+
     def __init__(
         self,
         allowed: Sequence[str],

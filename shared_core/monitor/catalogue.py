@@ -48,6 +48,8 @@ METRICS = {
     "laya_rung_moves_total": Metric(
         "counter", "Rung demotions and recoveries.", ("rung", "reason")
     ),
+    "laya_gpu_unused": Metric("gauge", "1 while the replica's GPU is unused.", ("reason",)),
+    "laya_cuda_min_rows": Metric("gauge", "The smallest batch that goes to the GPU."),
     "laya_decision_consistency_ratio": Metric(
         "gauge", "Share of sampled answers that stayed the same when decided again."
     ),

@@ -43,8 +43,7 @@ def atomic_kernel(function: Function) -> Function:
 
 
 def _compile(function: Function, nogil: bool) -> Function:
-    parameters = inspect.signature(function).parameters.values()
-    signature = tuple(_numba_type(parameter.annotation) for parameter in parameters)
+    signature = signature_of(function)
     jit = numba.njit(nogil=nogil, error_model="numpy", _nrt=False)
     dispatcher = jit(function)
     if not numba.config.BOUNDSCHECK:  # Numba's cache cannot tell the two builds apart
@@ -68,6 +67,12 @@ def native_function(compiled: Callable[..., Any]) -> tuple[int, tuple[Any, ...]]
     """Return the address of a kernel's machine code, and the Numba types of its arguments."""
     ((types, result),) = _DISPATCHERS[compiled].overloads.items()
     return result.library.get_pointer_to_function(result.fndesc.llvm_func_name), types
+
+
+def signature_of(function: Callable[..., Any]) -> tuple[Any, ...]:
+    """Return the Numba types of a function's annotated parameters."""
+    parameters = inspect.signature(function).parameters.values()
+    return tuple(_numba_type(parameter.annotation) for parameter in parameters)
 
 
 def _numba_type(annotation: Any) -> Any:

@@ -2,16 +2,16 @@
 
 It calls the same kernels in the same order as the stages do one by one, and a test checks that the
 two agree. It handles only the usual case. If the cache is in use, the rung is demoted, a record is
-invalid or the model fails on one, the executor runs the stages one by one instead.
+invalid or the model fails on one, the executor runs the stages one by one instead. A batch
+that is large enough for the GPU goes to `StagesAroundGpu`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
 from shared_core.native.calls import (
-    Call,
     Clock,
     Integer,
     Memory,
@@ -20,6 +20,8 @@ from shared_core.native.calls import (
     ThreadScratch,
 )
 from shared_core.native.linker import link
+from shared_core.pipeline.around_gpu import StagesAroundGpu
+from shared_core.pipeline.stage import Stage
 from shared_core.stages.batch import INVALID, PENDING, Batch, Timer
 from shared_core.stages.cache.base import Cache, NoCache
 from shared_core.stages.cache.bypass import Bypass
@@ -33,29 +35,23 @@ MIN_ROWS_WITHOUT_GIL = 8
 SECONDS_WORTH_A_THREAD = 250e-6
 
 
-class Stage(NamedTuple):
-    """Reads what earlier stages wrote into a batch, and writes its own columns."""
-
-    timer: Timer
-    run: Callable[[Batch], object]
-    calls: Callable[[Scratch, BatchViews], list[Call]] | None = None
-    """Describes `run` as kernel calls."""
-
-
 class FusedStages:
-    """Runs the stages of a pipeline whose top rung is native."""
+    """Runs the stages of a pipeline whose top rung on the CPU is native."""
 
     def __init__(
         self, parser: Parser, stages: Sequence[Stage], bypass: Bypass | None, ladder: Ladder
     ) -> None:
-        assert ladder.native
+        assert ladder.native and ladder.top_cpu  # noqa: PT018
         self._bypass, self._observer = bypass, ladder.observer
-        self._rung = ladder.breaker.rungs[0]
-        self._max_call_rows = min(ladder.batch_rows, ladder.native.max_rows)
+        self._rung = ladder.top_cpu
+        self._max_call_rows = min(self._rung.max_rows, ladder.native.max_rows)
         self._scorer, self._threads = ladder.native, ladder.native.threads
         self._rows_per_thread = max(SECONDS_WORTH_A_THREAD / ladder.native.seconds_per_row, 1)
         self._max_unsplit_rows = min(self._max_call_rows, int(2 * self._rows_per_thread))
         self._pool = ThreadPool("laya-score", max(self._threads - 1, 1))
+        self._gpu = ladder.gpu
+        if ladder.gpu:
+            self._around_gpu = StagesAroundGpu(parser, stages, ladder, self._pool, self._threads)
 
         batch, scratch, source, itemsize = (
             BatchViews(parser.shape),
@@ -104,6 +100,10 @@ class FusedStages:
         else:
             itemsize = source.itemsize
         inputs = [compute(batch) for compute in self._python_inputs] if self._python_inputs else ()
+        if (gpu := self._gpu) and rows >= gpu.min_rows and not gpu.fault:
+            if (is_decided := self._around_gpu.run(batch, source, itemsize, inputs)) and bypass:
+                bypass.rows_to_bypass -= rows
+            return is_decided
         if rows <= self._max_unsplit_rows:
             scratch = self._scratch.memory
             results = self._call(scratch, source, itemsize, batch.memory, rows, 0, rows, *inputs)

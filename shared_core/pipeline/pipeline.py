@@ -11,7 +11,8 @@ from shared_core.bundle.question import Question
 from shared_core.bundle.statistics import Statistics
 from shared_core.monitor.recorder import Recorder
 from shared_core.native.arrays import Matrix
-from shared_core.pipeline.fused import FusedStages, Stage
+from shared_core.pipeline.fused import FusedStages
+from shared_core.pipeline.stage import Stage
 from shared_core.stages.arbiter.arbiter import Arbiter
 from shared_core.stages.arbiter.report import Reporter
 from shared_core.stages.batch import Timer
@@ -99,10 +100,9 @@ class Pipeline:
         """The number of scores that the model gives for each record."""
         return len(self.manifest.model.classes)
 
-    @property
-    def may_hang(self) -> bool:
-        """Whether a batch can wait for long, in the model or on Redis."""
-        return self.ladder.may_hang or (self.windows is not None and self.windows.is_remote)
+    def may_hang(self, rows: int) -> bool:
+        """Return whether a batch of this size can wait for long, in the model or on Redis."""
+        return self.ladder.may_hang(rows) or (self.windows is not None and self.windows.is_remote)
 
     def replace(self, **parts: Any) -> "Pipeline":
         """Return a variant with other `parts`, as in `replace(cache=...)`. The rest is shared."""

@@ -2,17 +2,20 @@
 
 import contextlib
 import logging
+import math
 import platform
 from pathlib import Path
 from typing import Self
 
 import msgspec
 
-from shared_core.api.rungs import RUNGS
+from shared_core.api.rungs import CUDA, RUNGS
 from shared_core.api.settings import Positive, Settings
 from shared_core.bundle.digest import digest_of
 from shared_core.models import onnx_session
 from shared_core.native import host_cpu
+from shared_core.stages.ladder.routing import first_winning_size
+from shared_core.system import gpus
 from shared_core.system.cpus import cpus_per_replica
 
 log = logging.getLogger("laya_plugins")
@@ -82,7 +85,7 @@ def profiles_folder(bundle: Path, settings: Settings) -> Path:
 
 
 def with_profile(settings: Settings, bundle: Path, model_digest: str) -> Settings:
-    """Fill in `rungs`, `threads` and `batch_rows`, where unset, from this machine's profile.
+    """Fill in `rungs`, `threads`, `batch_rows` and `cuda_min_rows` from this machine's profile.
 
     If there are profiles but none fits this machine and model, it logs a warning and returns the
     settings unchanged.
@@ -105,9 +108,27 @@ def with_profile(settings: Settings, bundle: Path, model_digest: str) -> Setting
         return settings
     choice = profile.choice
     log.info("%s: tuned to %s", folder, choice)
+    rungs = RUNGS[RUNGS.index(choice.rung) :]
+    if gpus.is_given(settings) and CUDA not in rungs:  # it is used for the sizes at which it wins
+        rungs = (CUDA, *rungs)
     return msgspec.structs.replace(
         settings,
-        rungs=settings.rungs or RUNGS[RUNGS.index(choice.rung) :],
+        rungs=settings.rungs or rungs,
+        cuda_min_rows=settings.cuda_min_rows or _cuda_min_rows(profile),
         threads=settings.threads or choice.threads,
         batch_rows=settings.batch_rows or choice.batch_rows,
+    )
+
+
+def _cuda_min_rows(profile: Profile) -> int | None:
+    """Return the size from which the GPU won the trials, or None if there are none to compare."""
+    gpu_times, cpu_times = dict[int, float](), dict[int, float]()
+    for trial in (trial for trial in profile.trials if trial.threads == profile.choice.threads):
+        times = gpu_times if trial.rung == CUDA else cpu_times
+        times[trial.batch_rows] = min(trial.p50_ms, times.get(trial.batch_rows, math.inf))
+    if not (gpu_times and cpu_times):
+        return None
+    # A size that the CPU has no trial for was too slow on it.
+    return first_winning_size(
+        [(rows, time, cpu_times.get(rows, math.inf)) for rows, time in sorted(gpu_times.items())]
     )

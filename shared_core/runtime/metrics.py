@@ -58,6 +58,10 @@ class RuntimeMetrics:
         active = current.ladder.stats()["rung"]
         for rung in dict.fromkeys([*current.ladder.status, active]):
             readings["laya_active_rung", rung] = int(rung == active)
+        for reason, holds in current.ladder.why_gpu_is_unused().items():
+            readings["laya_gpu_unused", reason] = int(holds)
+        if gpu := current.ladder.gpu:
+            readings["laya_cuda_min_rows",] = max(gpu.min_rows, 1)
         readings |= recorder.rechecks.read()
         return readings | (recorder.window.read() if recorder.window else {})
 

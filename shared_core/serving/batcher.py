@@ -135,7 +135,7 @@ class Batcher:
             self._recent_seconds = 0.8 * self._recent_seconds + self._clock() - start
             return answers
 
-        may_hang = any(part.pipeline.may_hang for request in batch for part in request.parts)
+        may_hang = any(part.pipeline.may_hang(rows) for request in batch for part in request.parts)
         if not may_hang and rows * self._recent_seconds / self._recent_rows < MAX_INLINE_SECONDS:
             return run_and_time()
         return await asyncio.to_thread(run_and_time)

@@ -1,8 +1,9 @@
 """The bundles that one server holds, and the checks that a request passes before it is queued."""
 
 import contextlib
+import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -26,7 +27,10 @@ from shared_core.pipeline.pipeline import Pipeline
 from shared_core.pipeline.request import Request, RequestPart, Tensors
 from shared_core.runtime.runtime import Runtime
 from shared_core.serving.limits import RequestLimits
+from shared_core.serving.restart import RestartWatch
 from shared_core.stages.parse import documents, forms
+
+log = logging.getLogger("laya_plugins")
 
 MAX_EXPLAINED_RECORDS = 4
 
@@ -41,6 +45,15 @@ class Service(RequestLimits):
             names = [runtime.name for runtime in runtimes]
             raise BundleError(f"two bundles share a name ({', '.join(names)}); rename one")
         self._publisher: Publisher | None = None
+        self._restart: RestartWatch | None = None
+        for name in self._runtimes:
+            if (gpu := self.pipeline(name).ladder.gpu) and gpu.min_rows > self.settings.max_records:
+                log.warning(
+                    "%s: the GPU is unused, as it is faster only from %d records a batch, which is "
+                    "above max_records; raise that setting, or serve this model without a GPU",
+                    name,
+                    gpu.min_rows,
+                )
 
     @classmethod
     def load(cls, bundles: Sequence[BundlePath], settings: Settings) -> Self:
@@ -57,6 +70,16 @@ class Service(RequestLimits):
         for runtime in self._runtimes.values():
             runtime._registry.expect_peers()
 
+    def call_when_gpu_is_lost(self, ask_for_restart: Callable[[], object]) -> None:
+        """If `restart_on_gpu_error` is set, call this function after a fatal CUDA error."""
+        if self.settings.restart_on_gpu_error:
+            self._restart = RestartWatch(self._runtimes.values(), ask_for_restart)
+
+    @property
+    def needs_restart(self) -> bool:
+        """Whether the function given to `call_when_gpu_is_lost` has been called."""
+        return self._restart is not None and self._restart.is_needed
+
     def publish(self, sink: Sink) -> None:
         """Start copying the metrics to a platform's sink, unless metrics are turned off."""
         if self.settings.metrics:
@@ -64,6 +87,8 @@ class Service(RequestLimits):
             self._publisher = Publisher(readers, sink)
 
     def close(self) -> None:
+        if self._restart:
+            self._restart.stop()
         if self._publisher:
             self._publisher.close()
         for runtime in self._runtimes.values():

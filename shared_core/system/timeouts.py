@@ -70,13 +70,19 @@ class TimeoutWorker:
     Args:
         function: The function to call.
         size: Takes the same arguments, and returns the size of the call.
-        min_seconds: The shortest timeout, in seconds.
+        timeout: The shortest timeout in seconds, or a timeout to share with other workers.
     """
 
     def __init__(
-        self, function: Callable[..., Any], size: Callable[..., float], min_seconds: float
+        self,
+        function: Callable[..., Any],
+        size: Callable[..., float],
+        timeout: float | AdaptiveTimeout,
     ):
-        self._function, self._size, self._timeout = function, size, AdaptiveTimeout(min_seconds)
+        self._function, self._size = function, size
+        self._timeout = (
+            timeout if isinstance(timeout, AdaptiveTimeout) else AdaptiveTimeout(timeout)
+        )
         self._has_thread = self._is_stuck = False
         self._call_lock = forks.work_lock()
         forks.reset_in_child(self._forget_thread)

@@ -1,7 +1,7 @@
 """For tools: writing the parts of a model, and running it outside a pipeline."""
 
 from shared_core.bundle.vocabularies import Analyzer, Vocabulary, Weighting, write_vocabularies
-from shared_core.models import categories, onnx_session, python_model, tokens
+from shared_core.models import categories, gpu_libraries, onnx_session, python_model, tokens
 from shared_core.models.checkpoint_model import CHECKPOINT_FILES, TOKENIZER
 from shared_core.models.kernels import to_probabilities
 from shared_core.models.onnx_graph import OnnxGraph
@@ -11,6 +11,7 @@ from shared_core.models.python_model import as_matrix
 from shared_core.stages.ladder.base import RungDownError
 from shared_core.stages.ladder.rung import Rung
 from shared_core.stages.ladder.self_test import SelfTest
+from shared_core.system import gpus
 
 __all__ = [
     "CHECKPOINT_FILES",
@@ -27,6 +28,8 @@ __all__ = [
     "Weighting",
     "as_matrix",
     "categories",
+    "gpu_libraries",
+    "gpus",
     "onnx_session",
     "open_session",
     "python_model",

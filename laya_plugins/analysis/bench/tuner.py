@@ -9,7 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from laya_plugins.analysis.bench import load_generator
-from shared_core.api.rungs import RUNGS
+from shared_core.api.rungs import CUDA, RUNGS
 from shared_core.api.settings import Settings
 from shared_core.toolkit.pipelines import (
     Pipeline,
@@ -21,6 +21,8 @@ from shared_core.toolkit.pipelines import (
 )
 
 BATCH_ROWS = (1, 8, 32, 128, 256, 1024)
+GPU_BATCH_ROWS = (*BATCH_ROWS, 4096, 16_384)
+"""Where there is a GPU, every rung is tried on these, to find the size from which the GPU wins."""
 NEAR_BEST_SHARE = 0.95
 """A simpler choice wins if it reaches this share of the best throughput: the gap may be noise."""
 
@@ -28,9 +30,8 @@ NEAR_BEST_SHARE = 0.95
 def untuned(bundle: Path, settings: Settings) -> Pipeline:
     """Load a bundle with no cache, and with settings that override any hardware profile."""
     overrides = {"rungs": settings.rungs or RUNGS, "threads": threads_for(settings)}
-    pipeline = build_pipeline(
-        bundle, SharedResources.offline(replace(settings, **overrides, batch_rows=max(BATCH_ROWS)))
-    )
+    settings = replace(settings, **overrides, batch_rows=max(GPU_BATCH_ROWS), cuda_min_rows=1)
+    pipeline = build_pipeline(bundle, SharedResources.offline(settings))
     return pipeline.without_cache()
 
 
@@ -51,7 +52,7 @@ def trials(
         rungs, sorted({min(2**n, max_threads) for n in range(9)})
     ):
         pipeline = untuned(bundle, replace(settings, rungs=(rung,), threads=threads))
-        for size in BATCH_ROWS:
+        for size in GPU_BATCH_ROWS if CUDA in rungs else BATCH_ROWS:
             starts = range(0, max(len(records), 4 * size), size)
             batches = [
                 [records[(start + n) % len(records)] for n in range(size)] for start in starts

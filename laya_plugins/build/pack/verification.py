@@ -120,7 +120,7 @@ def verify(
 
 def _load_pipelines(draft: Path, source: SourceModel) -> list[Pipeline]:
     """Load the draft as it will be served, and again on the `cpu` rung if that is not first."""
-    pipelines = [offline.load(draft, rungs=RUNGS, **source.settings)]
+    pipelines = [offline.load_on_cpu(draft, rungs=RUNGS, **source.settings)]
     if "cpu" in [rung.name for rung in pipelines[0].ladder.breaker.rungs[1:]]:
         pipelines.append(offline.load(draft, rungs=["cpu"], **source.settings))
     return pipelines

@@ -42,7 +42,7 @@ ADD_WORDS: Final = 22
 MULTIPLY_WORDS: Final = 23
 FIND: Final = 24  # looks up register a in the hash table of c pairs at numbers[b:]
 
-INSTRUCTION = np.dtype([(name, np.int64) for name in ("op", "out", "a", "b", "c")])
+INSTRUCTION = np.dtype([(name, np.int64) for name in ("op", "out", "a", "b", "c")], align=True)
 Code = Annotated[Records, INSTRUCTION, 1]
 SLOW_FUNCTIONS: Final = (EXP, LOG, TANH, POWER)
 

@@ -1,4 +1,4 @@
-"""Translating an ONNX graph to a `Program`: trees, dense layers and the operators around them."""
+"""Translating an ONNX graph to a `Listing`: trees, dense layers and the operators around them."""
 
 from collections.abc import Callable
 from functools import partial, reduce
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from shared_core.models.compiled import arithmetic_kernels as ops
 from shared_core.models.compiled import layers
 from shared_core.models.compiled.layers import Layers
-from shared_core.models.compiled.program import Program, ProgramBuilder
+from shared_core.models.compiled.listing import Listing, ListingBuilder
 from shared_core.models.compiled.trees.ensemble import OPERATORS, read_ensemble
 from shared_core.models.onnx_graph import OnnxGraph
 from shared_core.stages.ladder.base import RungDownError
@@ -44,7 +44,7 @@ Value = RegisterTensor | NDArray[Any]
 """A tensor that is computed at run time, or a constant."""
 
 
-def translate(graph: OnnxGraph, width: int) -> Program:
+def translate(graph: OnnxGraph, width: int) -> Listing:
     """Translate a graph with one input of `width` columns, or raise `RungDownError`.
 
     The graph is assumed to be valid, because ONNX Runtime has already loaded it.
@@ -67,12 +67,12 @@ def translate(graph: OnnxGraph, width: int) -> Program:
     builder = translator.builder
     if not has_trees and builder.slow_functions > MAX_HIDDEN_FUNCTIONS + 2 * len(outputs):
         raise RungDownError("ONNX Runtime is faster on so many functions such as tanh or sigmoid")
-    return Program(builder, graph_input.dtype == FLOAT32, outputs)
+    return builder.finish(graph_input.dtype == FLOAT32, outputs)
 
 
 class _Translator:
     def __init__(self, width: int, has_trees: bool) -> None:
-        self.builder, self._has_trees = ProgramBuilder(width), has_trees
+        self.builder, self._has_trees = ListingBuilder(width), has_trees
         self._networks: dict[Layers, RegisterTensor] = {}
 
     def node(self, node: onnx.NodeProto, inputs: list[Any]) -> Value | Layers:

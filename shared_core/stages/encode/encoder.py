@@ -72,13 +72,17 @@ class NumberEncoder:
 
     def __call__(self, batch: Batch, rows: Rows) -> NDArray[Any]:
         out = np.empty((len(rows), self.width), self._kernel_dtype)
-        self._encode(batch.values, rows, out)
-        for columns, read in self._blocks:
-            out[:, columns] = read(batch, rows)
+        self.write(batch, rows, out)
         if self._dtype is self._kernel_dtype:
             return out
         with np.errstate(invalid="ignore", over="ignore"):
             return out.astype(self._dtype)
+
+    def write(self, batch: Batch, rows: Rows, out: NDArray[Any]) -> None:
+        """Encode into `out`, which is C-contiguous. It is FP32 for an FP32 tensor, or else FP64."""
+        self._encode(batch.values, rows, out)
+        for columns, read in self._blocks:
+            out[:, columns] = read(batch, rows)
 
 
 class StringEncoder:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+from typing import Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,8 +40,17 @@ class NativeScorer(ABC):
         """Describe the calls that score `values[rows]`, and write `scores`."""
 
 
+Cause = Literal["install", "model", "check", "slower"]
+"""Why a rung did not load: its libraries or the driver, a model that it cannot run, wrong scores,
+or being slower than the CPU."""
+
+
 class RungDownError(Exception):
     """A rung cannot run on this machine or with these settings. The message gives the reason."""
+
+    def __init__(self, message: str, cause: Cause = "model") -> None:
+        super().__init__(message)
+        self.cause = cause
 
 
 class Model(Protocol):
@@ -55,6 +64,9 @@ class Model(Protocol):
     """The number of scores for each record."""
     slots: NDArray[np.int64]
     """The columns of `Batch.values` that determine the scores."""
+    gpu_batch_rows: int | None
+    """The most rows for a call of the `cuda` rung, which is timed at load on up to that many. None
+    if made-up rows say too little about the work in real ones, as for a text."""
 
     def rungs(self, settings: Settings) -> Mapping[str, Callable[[], Scorer]]:
         """Return, by rung name, a function that loads the rung and warms it up.
@@ -63,7 +75,7 @@ class Model(Protocol):
         """
 
     def trim(self, top_rung: str) -> None:
-        """Once the rungs are loaded, free what the lower ones can load again when they are used."""
+        """Free what the rungs below the top one on the CPU can load again when they are used."""
 
     def may_hang(self, rung: str) -> bool:
         """Return whether this rung might hang. If so, servers call it off the event loop."""

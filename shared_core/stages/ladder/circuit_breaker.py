@@ -54,7 +54,7 @@ class CircuitBreaker:
     def demote(self, rung: Rung, fault: Fault) -> None:
         """Record a fault on a rung, update the active rungs, and start probing it."""
         with self._lock:
-            if rung.fault and (rung.fault.kind != "slow" or fault.kind == "slow"):
+            if rung.fault and _severity(fault) <= _severity(rung.fault):
                 return
             was_stable = (now := self.clock()) - rung.restored_at > STABLE_AFTER_SECONDS
             rung.probe_delay = (
@@ -92,15 +92,18 @@ class CircuitBreaker:
     def poll(self) -> float | None:
         """Probe the demoted rungs that are due, and check the rungs that have been slow.
 
-        Returns the seconds until the next poll, or None if every rung is healthy.
+        Returns the seconds until the next poll, or None if no rung needs one.
         """
         for rung in self.rungs:
-            if rung.fault and self.clock() >= rung.next_probe_at:
+            if rung.fault and not rung.needs_restart and self.clock() >= rung.next_probe_at:
                 self._probe(rung, rung.fault)
             elif not rung.fault and rung.slow_windows >= SLOW_WINDOWS:
                 rung.slow_windows = 0
                 self._demote_if_slow(rung)
-        needs_polling = any(rung.fault or rung.slow_windows >= SLOW_WINDOWS for rung in self.rungs)
+        needs_polling = any(
+            (rung.fault or rung.slow_windows >= SLOW_WINDOWS) and not rung.needs_restart
+            for rung in self.rungs
+        )
         return POLL_SECONDS if needs_polling else None
 
     def _demote_if_slow(self, rung: Rung) -> None:
@@ -123,7 +126,9 @@ class CircuitBreaker:
             self.demote(rung, Fault("slow", f"{slow_reason}, and slow_to_rules is set"))
 
     def _probe(self, rung: Rung, fault: Fault) -> None:
-        is_healthy = not rung.check_sample(rung.probe)
+        if (new_fault := rung.check_sample(rung.probe)) and new_fault.kind == "fatal":
+            self.demote(rung, new_fault)
+        is_healthy = not new_fault
         if is_healthy and fault.kind == "slow" and (sample := rung.slow_sample):
             seconds, next_rung = self._measure(rung, sample), self._next_rung(rung)
             is_healthy = seconds < HYSTERESIS_RATIO * self.slow_threshold or bool(
@@ -171,6 +176,10 @@ class CircuitBreaker:
         # a failing rung is better than returning an error.
         ranked = sorted([*healthy, *slow], key=lambda r: (r.name == "reference", bool(r.fault)))
         self.active = tuple(ranked) or (() if self._has_fallback else self.rungs)
+
+
+def _severity(fault: Fault) -> int:
+    return {"slow": 0, "fatal": 2}.get(fault.kind, 1)
 
 
 class NullCircuitBreaker:

@@ -2,27 +2,28 @@
 
 import copy
 import logging
-from typing import Any, Self, cast
+from typing import Any, Self, cast, get_args
 
 import numpy as np
 
 from shared_core.api.errors import BundleError
-from shared_core.api.rungs import RUNGS
+from shared_core.api.rungs import CUDA, RUNGS
 from shared_core.api.settings import Settings
 from shared_core.bundle.manifest import Manifest
 from shared_core.native.arrays import Rows
 from shared_core.native.calls import MAX_ROWS, Call, Integer, Scratch
 from shared_core.stages.batch import PENDING, Batch
 from shared_core.stages.columns import BatchViews
-from shared_core.stages.ladder.base import Model, NativeScorer, RungDownError, Scorer
+from shared_core.stages.ladder.base import Cause, Model, NativeScorer, RungDownError
 from shared_core.stages.ladder.circuit_breaker import CircuitBreaker, NullCircuitBreaker
 from shared_core.stages.ladder.kernels import accept
-from shared_core.stages.ladder.rung import NOT_FINITE, Fault, ProbeSample, Rung
-from shared_core.stages.ladder.self_test import SelfTest, SelfTestError
+from shared_core.stages.ladder.loader import load_rungs
+from shared_core.stages.ladder.rung import NOT_FINITE, Fault, Rung
+from shared_core.stages.ladder.self_test import SelfTest
+from shared_core.system import gpus
 
 log = logging.getLogger("laya_plugins")
 
-BATCH_ROWS = 256
 SECONDS_BETWEEN_WARNINGS = 10
 
 
@@ -40,35 +41,25 @@ class Ladder:
         self_test: SelfTest,
         settings: Settings,
     ) -> None:
-        self._status_at_load: dict[str, str] = {}
-        requested, rungs = settings.rungs or RUNGS, []
-        loaders = model.rungs(settings)
-        for name in (name for name in RUNGS if name in requested and name in loaders):
-            try:
-                self_test.check(score := loaders[name]())
-                rungs.append(_create_rung(name, score, examples))
-                self._status_at_load[name] = "up"
-            except RungDownError as reason:
-                self._status_at_load[name] = f"down: {reason}"
-                # The default and a hardware profile mean "this rung and all below it". A rung
-                # that is down is then expected, unless it is the one that the profile chose.
-                is_explicitly_requested = (
-                    requested != RUNGS[-len(requested) :] or name == requested[0] != RUNGS[0]
-                )
-                should_warn = is_explicitly_requested or isinstance(reason, SelfTestError)
-                log.log(
-                    logging.WARNING if should_warn else logging.INFO,
-                    "rung %s is down: %s",
-                    name,
-                    reason,
-                )
-        if rungs:
-            model.trim(rungs[0].name)
-        top = rungs[0].score if rungs else None
+        requested, loaded = (
+            settings.rungs or RUNGS,
+            load_rungs(model, examples, self_test, settings),
+        )
+        rungs = [rung for rung in loaded.values() if isinstance(rung, Rung)]
+        self._status_at_load = {
+            name: "up" if isinstance(rung, Rung) else f"down: {rung}"
+            for name, rung in loaded.items()
+        }
+        self._cuda = loaded.get(CUDA) if gpus.is_given(settings) else None
+        self.gpu = next((rung for rung in rungs if rung.name == CUDA), None)
+        cpu_rungs = [rung for rung in rungs if rung is not self.gpu]
+        self.top_cpu = next(iter(cpu_rungs), None)
+        top = self.top_cpu and self.top_cpu.score
         self.native = top if isinstance(top, NativeScorer) else None
-        """The top rung's scorer, if it can share a native call with the other stages."""
-        self.batch_rows = settings.batch_rows or (MAX_ROWS if self.native else BATCH_ROWS)
-        self.may_hang = any(model.may_hang(rung.name) for rung in rungs)
+        """The scorer of `top_cpu`, if it can share a native call with the other stages."""
+        for rung in cpu_rungs:
+            rung.max_rows = settings.batch_rows or (MAX_ROWS if self.native else rung.max_rows)
+        self._may_hang = {rung for rung in rungs if model.may_hang(rung.name)}
         self.ends_in_rules = "rules" in requested
         # A model that cannot run on the CPU is broken. Serving without a model is allowed only if
         # the settings ask for it, by including `rules` and leaving out `cpu`.
@@ -97,6 +88,20 @@ class Ladder:
             n: f"down: {f.kind}: {f.detail}" for n, f in faults.items() if f
         }
 
+    def why_gpu_is_unused(self) -> dict[str, bool]:
+        """Return each possible cause, and whether it holds. It is empty if no GPU is to be used."""
+        if not (cuda := self._cuda):
+            return {}
+        if isinstance(cuda, RungDownError):
+            actual: str | None = cuda.cause
+        else:
+            actual = "fatal" if cuda.needs_restart else "fault" if cuda.fault else None
+        return {cause: cause == actual for cause in (*get_args(Cause), "fault", "fatal")}
+
+    def may_hang(self, rows: int) -> bool:
+        """Return whether scoring this many rows might hang."""
+        return bool(self._may_hang) and not self._may_hang.isdisjoint(self._rungs_for(rows))
+
     def stats(self) -> dict[str, Any]:
         """Return the top active rung, and the counts of demotions and recoveries."""
         active, moves = self.breaker.active, self.breaker.moves.copy()
@@ -109,10 +114,10 @@ class Ladder:
         }
 
     def score(self, batch: Batch, rows: Rows) -> None:
-        """Score each of `rows` on the highest rung that can answer it."""
-        max_rows = self.batch_rows
-        for rung in self.breaker.active:
-            if 0 < (count := len(rows)) <= max_rows:
+        """Score each of `rows` on the highest rung that is for so many, and can answer it."""
+        for rung in self._rungs_for(len(rows)):
+            count, max_rows = len(rows), rung.max_rows
+            if 0 < count <= max_rows:
                 answered = self._score_on_rung(rung, batch, rows)
             else:
                 answered = self._score_parts(
@@ -123,13 +128,21 @@ class Ladder:
             rows = rows[batch.outcome["state"][rows] == PENDING]
 
     def calls(self, scratch: Scratch, batch: BatchViews) -> list[Call]:
-        """Describe `score` on the top rung, which is `native`. The caller handles any failure."""
-        assert self.native
-        rows, code = batch.rows_to_score, self.breaker.rungs[0].code
+        """Describe `score` on `top_cpu`, which is `native`. The caller handles any failure."""
+        assert self.native and self.top_cpu  # noqa: PT018
+        rows, code = batch.rows_to_score, self.top_cpu.code
         scores = scratch.array(np.float32, *rows.shape, batch.scores.shape[1])
         answered = Call(accept, scores, rows, code, batch.scores, batch.outcome)
         batch.unscored = cast(Integer, rows.shape[0]) - answered
         return [*self.native.calls(scratch, batch.values, rows, scores), answered]
+
+    def _rungs_for(self, rows: int) -> tuple[Rung, ...]:
+        """Return the rungs to try. A small batch skips the GPU, if the CPU has a healthy rung."""
+        active, gpu = self.breaker.active, self.gpu
+        is_small = gpu and rows < gpu.min_rows
+        if is_small and any(rung.takes_small_batches and not rung.fault for rung in active):
+            return tuple(rung for rung in active if rung is not gpu)
+        return active
 
     def _score_parts(self, rung: Rung, batch: Batch, parts: list[Rows]) -> int:
         """Score each part, but stop if the rung is demoted, so that it cannot hang on each one."""
@@ -159,8 +172,10 @@ class Ladder:
 
     def _is_record_at_fault(self, rung: Rung, fault: Fault) -> bool:
         """Return whether a record caused the fault. If the rung fails its probe too, demote it."""
-        if rung.check_sample(rung.probe):
-            self.observer.demote(rung, fault)
+        if probe_fault := rung.check_sample(rung.probe):
+            # A fatal CUDA error is one that every later call reports too.
+            is_in_doubt = "fatal" in (fault.kind, probe_fault.kind)
+            self.observer.demote(rung, probe_fault if is_in_doubt else fault)
             return False
         if (now := self.breaker.clock()) - rung.warned_at >= SECONDS_BETWEEN_WARNINGS:
             rung.warned_at = now
@@ -170,11 +185,3 @@ class Ladder:
                 fault.detail,
             )
         return True
-
-
-def _create_rung(name: str, score: Scorer, examples: Batch) -> Rung:
-    """Create a rung whose probe is the first example that it can answer."""
-    probes = [ProbeSample(examples, row) for row in np.arange(len(examples))[:, None]]
-    rung = Rung(name, score, probes[0])
-    rung.probe = next((probe for probe in probes if not rung.check_sample(probe)), rung.probe)
-    return rung

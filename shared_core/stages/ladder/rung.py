@@ -5,11 +5,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shared_core.api.rungs import RUNG_CODES
+from shared_core.api.rungs import CUDA, RUNG_CODES
 from shared_core.native.arrays import Rows
 from shared_core.stages.batch import Batch
 from shared_core.stages.ladder.base import Scorer
+from shared_core.system import gpus
 from shared_core.system.timeouts import HangError
+
+BATCH_ROWS = 256
+RESTART_REMEDY = (
+    "only a new process can use the GPU again, so restart this replica, or set restart_on_gpu_error"
+)
+
+_MEMORY_ERRORS = ("out of memory", "out_of_memory", "failed to allocate", "bad_alloc")
 
 
 class ProbeSample(NamedTuple):
@@ -23,7 +31,7 @@ class Fault(NamedTuple):
     """Why a rung failed or was demoted."""
 
     kind: str
-    """One of "error", "memory", "hang", "nan" and "slow"."""
+    """One of "error", "memory", "hang", "nan", "slow" and "fatal", which no probe can end."""
     detail: str
 
     @classmethod
@@ -32,8 +40,10 @@ class Fault(NamedTuple):
         if isinstance(error, HangError):
             return cls("hang", str(error))
         text = f"{type(error).__name__}: {error}"[:500]
+        if gpus.is_fatal(str(error)):
+            return cls("fatal", f"{text}; {RESTART_REMEDY}")
         is_memory = isinstance(error, MemoryError) or any(
-            words in text.lower() for words in ("out of memory", "failed to allocate", "bad_alloc")
+            words in text.lower() for words in _MEMORY_ERRORS
         )
         return cls("memory" if is_memory else "error", text)
 
@@ -51,6 +61,10 @@ class Rung:
     """An example that the rung answered at load time."""
     code: int = 0
     """The rung's code in `RUNG_CODES`."""
+    min_rows: int = 0
+    """A smaller batch goes to a lower rung, which is faster on it."""
+    max_rows: int = BATCH_ROWS
+    """The most rows in one call."""
     warned_at: float = -np.inf
 
     # Latency in the current one-second window.
@@ -72,6 +86,16 @@ class Rung:
 
     def __post_init__(self) -> None:
         self.code = RUNG_CODES[self.name]
+
+    @property
+    def takes_small_batches(self) -> bool:
+        """Whether the batches that are too small for the GPU may be routed here."""
+        return self.name not in (CUDA, "reference")
+
+    @property
+    def needs_restart(self) -> bool:
+        """Whether a fatal CUDA error has ended this process's use of the rung."""
+        return self.fault is not None and self.fault.kind == "fatal"
 
     def check_sample(self, sample: ProbeSample) -> Fault | None:
         """Score a sample. Return the fault, or None if all scores are finite."""

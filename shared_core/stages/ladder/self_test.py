@@ -24,6 +24,9 @@ _REMEDY = f"pack the model again or, if it was changed on purpose, delete {FILE}
 class SelfTestError(RungDownError):
     """A rung failed the self-test: it does not reproduce the original model's scores."""
 
+    def __init__(self, message: str) -> None:
+        super().__init__(message, "check")
+
 
 class SelfTest:
     """A bundle's synthetic test records, parsed. If it has none, every rung passes.

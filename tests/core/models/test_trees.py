@@ -10,125 +10,14 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from onnx import TensorProto, helper, numpy_helper
 
-from shared_core.bundle.folder import Folder
-from shared_core.models import onnx_session
+from shared_core.models.compiled.program import Program
 from shared_core.models.compiled.scorer import run_on_matrix
 from shared_core.models.compiled.translation import translate
 from shared_core.models.compiled.trees import across_trees, bit_sliced, forest, symmetric, walk
-from shared_core.models.onnx_graph import OnnxGraph
 from shared_core.native import host_cpu, vectors
 from shared_core.stages.ladder.base import RungDownError
-from tests.bundles import write
-
-MODES = ["LEQ", "LT", "GT", "GTE", "EQ", "NEQ"]
-NODE_FIELDS = "nodeids modes featureids values missing_value_tracks_true truenodeids falsenodeids"
-
-
-class RandomTrees:
-    """Makes trees as lists of nodes, each with the `NODE_FIELDS`. `numbers` are the thresholds."""
-
-    def __init__(self, random, dtype, features, numbers):
-        self.random, self.dtype, self.features = random, dtype, features
-        self.numbers = np.append(random.normal(size=numbers), np.arange(20)).astype(dtype)
-
-    def split(self):
-        random = self.random
-        mode = "BRANCH_" + random.choice(MODES, p=[0.22] * 4 + [0.06] * 2)
-        return mode, random.integers(self.features), random.choice(self.numbers), random.integers(2)
-
-    def nodes(self, children, splits):
-        """Write a tree's nodes, the root first and the others shuffled."""
-        count = 1 + len({child for pair in children.values() for child in pair})
-        return [
-            (node, *splits[node], *children[node]) if node in children else (node, "LEAF", *[0] * 5)
-            for node in [0, *self.random.permutation(count - 1) + 1]
-        ]
-
-    def grown(self, splits, is_chain=False):
-        leaves, children = [0], {}
-        for _ in range(splits):
-            parent = leaves.pop(-1 if is_chain else self.random.integers(len(leaves)))
-            children[parent] = 2 * len(children) + 1, 2 * len(children) + 2
-            leaves += children[parent]
-        return self.nodes(children, {node: self.split() for node in children})
-
-    def chain(self, splits):
-        return self.grown(splits, is_chain=True)
-
-    def symmetric(self, splits):
-        """One split for each level, with some subtrees pruned."""
-        level, children, tests = [0], {}, {}
-        for _ in range(min(splits.bit_length(), 9)):
-            parents, split = [n for n in level if self.random.random() < 0.95], self.split()
-            for parent in parents:
-                children[parent] = 2 * len(children) + 1, 2 * len(children) + 2
-                tests[parent] = split
-            level = [child for parent in parents for child in children[parent]]
-        return self.nodes(children, tests)
-
-    def with_sets(self, splits):
-        """Each split is a set of categories, written as a chain of tests with one true child."""
-        random, leaves, children, tests, count = self.random, [0], {}, {}, 1
-        for _ in range(splits // 8):
-            node, feature = leaves.pop(random.integers(len(leaves))), random.integers(self.features)
-            yes, count, missing = count, count + 1, random.integers(2)
-            for category in np.sort(random.permutation(20)[: random.integers(1, 16)]):
-                children[node], tests[node] = (
-                    (yes, count),
-                    ("BRANCH_EQ", feature, category, missing),
-                )
-                node, count = count, count + 1
-            leaves += [yes, node]
-        return self.nodes(children, tests)
-
-    def model(self, trees, outputs, shares_trees, leaf=None):
-        nodes = [(3 * number, *node) for number, tree in enumerate(trees) for node in tree]
-        weights = [
-            (tree, node, output, (leaf or self.random.normal)())
-            for tree, node, mode, *_ in nodes
-            for output in (range(outputs) if shares_trees else [tree // 3 % outputs])
-            if mode == "LEAF"
-        ]
-        names = [f"nodes_{name}" for name in f"treeids {NODE_FIELDS}".split()]
-        names += [f"target_{name}" for name in ("treeids", "nodeids", "ids", "weights")]
-        columns = [*zip(*nodes, strict=True), *zip(*weights, strict=True)]
-        attributes = dict(zip(names, map(list, columns), strict=True))
-        for name in ("nodes_values", "target_weights"):
-            numbers = np.array(attributes.pop(name), self.dtype)
-            if self.dtype == np.float64:
-                attributes[f"{name}_as_tensor"] = numpy_helper.from_array(numbers)
-            else:
-                attributes[name] = numbers.tolist()
-        node = helper.make_node(
-            "TreeEnsembleRegressor",
-            ["x"],
-            ["y"],
-            domain="ai.onnx.ml",
-            n_targets=outputs,
-            **attributes,
-        )
-        kind = helper.np_dtype_to_tensor_dtype(np.dtype(self.dtype))
-        inputs = [helper.make_tensor_value_info("x", kind, [None, self.features])]
-        outputs = [helper.make_tensor_value_info("y", TensorProto.FLOAT, None)]
-        opsets = [helper.make_opsetid("", 17), helper.make_opsetid("ai.onnx.ml", 3)]
-        graph = helper.make_graph([node], "g", inputs, outputs)
-        return helper.make_model(graph, opset_imports=opsets, ir_version=8)
-
-    def rows(self, count):
-        """Values at and next to the thresholds, with some missing or infinite."""
-        adjacent = [np.nextafter(self.numbers, self.dtype(side)) for side in (-99, 99)]
-        values = np.concatenate([self.numbers, *adjacent, np.tile(self.numbers[-20:], 9)])
-        matrix = self.random.choice(values, (count, self.features))
-        for special, share in ((np.nan, 0.1), (np.inf, 0.01), (-np.inf, 0.01)):
-            matrix[self.random.random(matrix.shape) < share] = special
-        return matrix
-
-
-def open_graph(folder, model):
-    graph = OnnxGraph(Folder(write(folder, onnx=model.SerializeToString())), "model.onnx", None)
-    return graph, onnx_session.open_run(graph, onnx_session.CPU, 1, 0)
+from tests.trees import RandomTrees, open_graph
 
 
 def compiled_with(kernel, graph, width):
@@ -142,7 +31,7 @@ def compiled_with(kernel, graph, width):
             patch.setattr(vectors, "HAS_SHUFFLE", True)
             for module in (bit_sliced, symmetric):
                 patch.setattr(module, "cycles", lambda *_: (math.inf, math.inf))
-        return translate(graph, width)
+        return Program(translate(graph, width))
 
 
 @pytest.mark.parametrize("shape", ["grown", "chain", "symmetric", "with_sets"])
@@ -206,7 +95,7 @@ def test_sums_are_as_precise_as_fp32_at_any_scale(tmp_path, scale):
         [maker.grown(9) for _ in range(99)], 1, False, lambda: scale * random.normal()
     )
     graph, run = open_graph(tmp_path, model)
-    scores = run_on_matrix(translate(graph, 9))(matrix := maker.rows(500))
+    scores = run_on_matrix(Program(translate(graph, 9)))(matrix := maker.rows(500))
     assert np.allclose(scores, run({"x": matrix}), rtol=1.2e-7, atol=0)
 
 
@@ -215,12 +104,13 @@ def test_leaves_that_fixed_point_cannot_hold_together_are_refused(tmp_path, leav
     maker = RandomTrees(np.random.default_rng(0), np.float64, 2, 9)
     graph, _ = open_graph(tmp_path, maker.model([maker.grown(9)], 1, False, list(leaves).pop))
     with pytest.raises(RungDownError, match="vastly larger than others"):
-        translate(graph, 2)
+        Program(translate(graph, 2))
 
 
 def test_an_unbalanced_tree_takes_memory_linear_in_its_nodes(tmp_path):
     maker = RandomTrees(np.random.default_rng(0), np.float32, 2, 4000)
-    steps = translate(open_graph(tmp_path, maker.model([maker.chain(2000)], 1, True))[0], 2).steps
+    graph, _ = open_graph(tmp_path, maker.model([maker.chain(2000)], 1, True))
+    steps = Program(translate(graph, 2)).steps
     (step,) = (step for step in steps if isinstance(step, forest.Forest))
     arrays = [*step._for_few.args, *(step._for_bulk._arrays if step._for_bulk else ())]
     assert sum(np.asarray(array).nbytes for array in arrays) < 30 * 4001

@@ -206,7 +206,7 @@ def test_a_model_is_freed_by_its_owner_and_not_by_its_thread():
 
     freed_in = []
     weakref.finalize(model, lambda: freed_in.append(threading.current_thread()))
-    worker = timeouts.TimeoutWorker(model, lambda: 1, min_seconds=60)
+    worker = timeouts.TimeoutWorker(model, lambda: 1, timeout=60)
     assert worker() == 1
     del model, worker
     assert freed_in == [threading.current_thread()]

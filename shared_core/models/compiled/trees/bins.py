@@ -39,7 +39,8 @@ SEARCH = np.dtype(
         ("columns", np.int64),
         ("levels", np.int64),
         ("starts", np.uint32, 8),  # where each level of the B-tree is in `keys`, from its root
-    ]
+    ],
+    align=True,  # or a GPU reads each field a byte at a time
 )
 Searches = Annotated[Records, SEARCH, 1]
 

@@ -16,7 +16,9 @@ MAX_CACHED_SPLITS: Final = 50_000
 """About as many as a core's cache holds."""
 MASK_BITS: Final = np.uint64(0xFF00)
 
-GROUP = np.dtype([("output", np.uint64), ("depth", np.int64), ("roots", np.uint64, GROUP_TREES)])
+GROUP = np.dtype(
+    [("output", np.uint64), ("depth", np.int64), ("roots", np.uint64, GROUP_TREES)], align=True
+)
 
 
 def cycles_per_row(trees: BinnedTrees) -> float:
@@ -26,7 +28,12 @@ def cycles_per_row(trees: BinnedTrees) -> float:
 
 
 def bind(trees: BinnedTrees) -> partial[None]:
-    """Return `walk` with the trees bound. They take memory that is linear in their nodes."""
+    """Return `walk` with the trees bound."""
+    return partial(walk, *tables(trees))
+
+
+def tables(trees: BinnedTrees) -> tuple[Records, Words, IntMatrix]:
+    """Return the groups, slots and values for `walk`. Their size is linear in the nodes."""
     # The extra last leaf has the value 0, and pads incomplete groups.
     values = np.vstack([trees.values, np.zeros((1, trees.width), np.int64)])
     packed_leaves, splits = np.arange(len(values)) << 32, trees.splits
@@ -46,11 +53,11 @@ def bind(trees: BinnedTrees) -> partial[None]:
             trees.depths[group_trees[-1]],
         )
         group["roots"][: len(group_trees)] = packed[trees.roots[group_trees]]
-    return partial(walk, groups, slots, values)
+    return groups, slots, values
 
 
 @inline
-def _child(slots: Words, bins: Any, node: np.uint64) -> np.uint64:
+def child(slots: Words, bins: Any, node: np.uint64) -> np.uint64:
     """Return the child that a row goes to. A node is its children's first slot, and its `TEST`."""
     byte = bins[np.uint32(node) >> np.uint32(16)] & np.uint8(node >> np.uint64(8))
     return slots[(node >> np.uint64(32)) + np.uint64(byte > np.uint8(node))]  # type: ignore[no-any-return]
@@ -77,10 +84,10 @@ def walk(
             for level in range(group.depth):
                 if level > EARLY_EXIT_DEPTH and not (a | b | c | d | e | f | g | h) & MASK_BITS:
                     break
-                a, b = _child(slots, row_bins, a), _child(slots, row_bins, b)
-                c, d = _child(slots, row_bins, c), _child(slots, row_bins, d)
-                e, f = _child(slots, row_bins, e), _child(slots, row_bins, f)
-                g, h = _child(slots, row_bins, g), _child(slots, row_bins, h)
+                a, b = child(slots, row_bins, a), child(slots, row_bins, b)
+                c, d = child(slots, row_bins, c), child(slots, row_bins, d)
+                e, f = child(slots, row_bins, e), child(slots, row_bins, f)
+                g, h = child(slots, row_bins, g), child(slots, row_bins, h)
             for k in range(values.shape[1]):
                 total = 0
                 for leaf in (a, b, c, d, e, f, g, h):

@@ -1,0 +1,173 @@
+"""`GpuProgram`: a listing whose tables stay on a GPU, and the buffers that each caller needs."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shared_core.models.compiled.gpu import kernels
+from shared_core.models.compiled.gpu.kernels import BLOCK_ROWS
+from shared_core.models.compiled.listing import Dense, Instructions, Listing, Trees
+from shared_core.models.compiled.trees import walk
+from shared_core.models.compiled.trees.binned import BinnedTrees
+from shared_core.models.compiled.trees.bins import Binning
+from shared_core.native.arrays import Matrix, Scores
+from shared_core.native.calls import round_up
+from shared_core.native.cuda import Kernel, cuda
+
+MAX_ROWS = 65_536
+MAX_BUFFER_BYTES = 256 << 20
+"""On the device, for each caller. A very wide model therefore takes fewer rows in a call."""
+BLOCKS_TO_FILL_A_GPU = 4096
+
+
+class Buffer:
+    """Stands for an array of `[length, rows]` on the device, of which each caller has its own."""
+
+    def __init__(self, dtype: type[np.generic], length: int) -> None:
+        self.dtype, self.length = np.dtype(dtype), length
+
+
+class Launch(NamedTuple):
+    """One kernel call. Its arguments are numbers, tables on the device and `Buffer`s."""
+
+    kernel: Kernel
+    arguments: tuple[Any, ...]
+    parts: int = 1
+    """Into how many parts a row's work can be split."""
+    shared_bytes: int = 0
+
+
+class GpuProgram:
+    """A listing with trees, laid out for one CUDA device."""
+
+    def __init__(self, listing: Listing, device: int) -> None:
+        self.device, self.width, self.is_fp32 = device, listing.width, listing.is_fp32
+        self.registers = Buffer(np.float64, listing.registers)
+        self.buffers = [self.registers]
+        self.launches: list[Launch] = []
+        with cuda.gpus[device]:
+            self.outputs = cuda.to_device(listing.outputs)
+            for step in listing.steps:
+                if isinstance(step, Instructions):
+                    self._add(kernels.calculate, *step, self.registers)
+                elif isinstance(step, Trees):
+                    self._add_trees(step)
+                else:
+                    self._add_dense(step)
+            cuda.synchronize()  # callers' streams may not wait for these uploads
+        row_bytes = 8 * self.width + sum(b.length * b.dtype.itemsize for b in self.buffers)
+        rows_that_fit = max(MAX_BUFFER_BYTES // row_bytes, 1)
+        self.max_rows = min(1 << (rows_that_fit.bit_length() - 1), MAX_ROWS)
+        """The most rows for one call, which is a power of two."""
+
+    def _add(self, kernel: Kernel, *arguments: Any, parts: int = 1, shared_bytes: int = 0) -> None:
+        on_device = tuple(
+            cuda.to_device(np.ascontiguousarray(value)) if isinstance(value, np.ndarray) else value
+            for value in arguments
+        )
+        self.launches.append(Launch(kernel, on_device, parts, shared_bytes))
+
+    def _add_trees(self, step: Trees) -> None:
+        binning = Binning(step.ensemble, step.inputs)
+        trees = BinnedTrees(step.ensemble, binning)
+        bins, sums = Buffer(np.uint8, max(binning.columns, 1)), Buffer(np.int64, len(trees.step))
+        self.buffers += [bins, sums]
+        walk_kernel, shared_bytes = kernels.walk, 0
+        if bins.length <= kernels.MAX_SHARED_COLUMNS:
+            trees.tests["column"] = kernels.shared_offsets(trees.tests["column"])
+            walk_kernel = kernels.walk_in_shared_memory
+            shared_bytes = round_up(bins.length, kernels.BANK_BYTES) * BLOCK_ROWS
+        groups, slots, values = walk.tables(trees)
+        if len(groups):  # or every tree is a single leaf
+            searches = binning.searches, binning.keys
+            self._add(
+                kernels.bin_by_column, *searches, bins, self.registers, parts=len(searches[0])
+            )
+            tables = groups, slots, values
+            self._add(
+                walk_kernel, *tables, bins, sums, parts=len(groups), shared_bytes=shared_bytes
+            )
+        scaling = trees.offset, trees.step, step.first_output
+        self._add(kernels.add_sums, *scaling, sums, self.registers)
+
+    def _add_dense(self, step: Dense) -> None:
+        """Add a launch for each layer. Beside trees, a listing's layers are all FP64."""
+        inputs = np.arange(self.width) if step.inputs is None else step.inputs
+        for number, layer in enumerate(step.layers, 1):
+            width, first = layer.weights.shape[1], step.first_output
+            if number < len(step.layers):  # a hidden layer gets new registers
+                first = self.registers.length
+                self.registers.length += width
+            bias = np.zeros(width) + (0 if layer.bias is None else layer.bias)
+            tables = inputs, layer.weights.T, bias, layer.rectifies, first
+            self._add(kernels.dense, *tables, self.registers, parts=width)
+            inputs = first + np.arange(width)
+
+
+class Workspace:
+    """One caller's stream and buffers, which grow to the largest batch that it has run."""
+
+    def __init__(self, program: GpuProgram) -> None:
+        self._program, self._capacity = program, 0
+        self._stream: Any = None
+
+    def run(self, rows: int, write_input: Callable[[Matrix], None]) -> Scores:
+        """Run the program on the `[rows, width]` that `write_input` puts in pinned memory."""
+        grid_rows = _grid_rows(rows)
+        with cuda.gpus[self._program.device]:
+            if self._capacity < grid_rows:
+                self._allocate(1 << (grid_rows - 1).bit_length())
+            if grid_rows not in self._operations:
+                self._operations[grid_rows] = self._plan(grid_rows)
+            write_input(self._host_input[:rows])
+            capacity, self._capacity = self._capacity, 0  # a call that fails may leave sums behind
+            for operation in self._operations[grid_rows]:
+                operation()
+            self._stream.synchronize()
+            self._capacity = capacity
+        return np.array(self._host_output[:rows])
+
+    def _allocate(self, rows: int) -> None:
+        program, self._capacity = self._program, 0
+        self._stream = stream = self._stream or cuda.stream()
+        self._operations: dict[int, list[Callable[[], object]]] = {}
+        self._host_input = cuda.pinned_array((rows, program.width), np.float64)
+        self._host_output = cuda.pinned_array((rows, len(program.outputs)), np.float32)
+        self._host_input[:] = 0
+        self._input = cuda.device_array(self._host_input.shape, np.float64, stream=stream)
+        self._output = cuda.device_array(self._host_output.shape, np.float32, stream=stream)
+        self._buffers = {
+            buffer: cuda.to_device(np.zeros((buffer.length, rows), buffer.dtype), stream)
+            for buffer in program.buffers
+        }
+        self._capacity = rows
+
+    def _plan(self, rows: int) -> list[Callable[[], object]]:
+        """Return the calls that queue the copies and the kernels for `rows` rows."""
+        program, stream, registers = self._program, self._stream, self._program.registers
+        launches = [
+            Launch(kernels.load_inputs, (program.is_fp32, self._input, registers)),
+            *program.launches,
+            Launch(kernels.store_outputs, (program.outputs, self._output, registers)),
+        ]
+        return [
+            partial(self._input[:rows].copy_to_device, self._host_input[:rows], stream),
+            *(self._bind(launch, rows) for launch in launches),
+            partial(self._output[:rows].copy_to_host, self._host_output[:rows], stream),
+        ]
+
+    def _bind(self, launch: Launch, rows: int) -> Callable[[], object]:
+        threads = min(rows, BLOCK_ROWS)
+        blocks = rows // threads
+        grid = blocks, min(launch.parts, max(BLOCKS_TO_FILL_A_GPU // blocks, 1))
+        configured = launch.kernel.compiled[grid, threads, self._stream, launch.shared_bytes]
+        arguments = (self._buffers[a] if isinstance(a, Buffer) else a for a in launch.arguments)
+        return partial(configured, *arguments)
+
+
+def _grid_rows(rows: int) -> int:
+    """Round up to one of a few sizes, each of which is planned once. The extra rows are ignored."""
+    power_of_two = 1 << (rows - 1).bit_length()
+    return min(power_of_two, int(round_up(rows, max(power_of_two // 16, BLOCK_ROWS))))

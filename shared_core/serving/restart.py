@@ -1,0 +1,36 @@
+"""Noticing that a replica has lost its GPU, so that its platform can restart it."""
+
+import logging
+from collections.abc import Callable, Iterable
+
+from shared_core.runtime.runtime import Runtime
+from shared_core.system.tasks import PeriodicTask
+
+log = logging.getLogger("laya_plugins")
+
+POLL_SECONDS = 0.5
+
+
+class RestartWatch:
+    """Sets `is_needed` and calls `ask_for_restart`, once, after a fatal CUDA error.
+
+    A rung that fails while it loads does not count, so a broken GPU causes only one restart.
+    """
+
+    def __init__(self, runtimes: Iterable[Runtime], ask_for_restart: Callable[[], object]) -> None:
+        self._runtimes, self._ask_for_restart = list(runtimes), ask_for_restart
+        self.is_needed = False
+        self._task = PeriodicTask("laya-restart", self._poll)
+        self._task.start()
+
+    def stop(self) -> None:
+        self._task.stop()
+
+    def _poll(self) -> float | None:
+        breakers = (runtime._current().ladder.breaker for runtime in self._runtimes)
+        if not any(rung.needs_restart for breaker in breakers for rung in breaker.rungs):
+            return POLL_SECONDS
+        log.error("this replica has lost its GPU, and is asking its platform for a restart")
+        self.is_needed = True
+        self._ask_for_restart()
+        return None
