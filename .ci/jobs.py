@@ -1,12 +1,15 @@
 """For each extra, the job that it is for. `.ci/installed` runs one where only that is installed."""
 
 import json
+import os
+import re
 import subprocess
 import sys
 from functools import partial
 from pathlib import Path
 
 import laya_plugins as laya
+from shared_core.models.gpu_libraries import REINSTALL
 
 RECORDS = [{"amount": n + 0.5, "country": "US", "label": "ab"[n > 100]} for n in range(200)]
 
@@ -85,9 +88,42 @@ def train():
     assert laya.train(RECORDS, label="label", out="trained")["accuracy"] > 0.9
 
 
+def gpu():
+    """Once `doctor` has tried CUDA, the loader finds each library but the driver's."""
+    subprocess.run(["uv", "pip", "install", "--quiet", *REINSTALL.split()], check=True)
+    subprocess.run([sys.executable, __file__, "gpu_libraries"], check=True)
+
+
+def gpu_libraries():
+    import ctypes
+
+    import numba
+    import onnxruntime
+    from numba import cuda
+    from typer.testing import CliRunner
+
+    from laya_plugins.cli import app
+
+    os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")
+    state = json.loads(CliRunner().invoke(app, ["doctor", "--json"]).stdout)["rungs"]["cuda"]
+    assert state == "up" or "networks it is down: CUDA did not start" in state, state
+    print(state)
+    provider = Path(onnxruntime.__file__).parent / "capi/libonnxruntime_providers_cuda.so"
+    listing = subprocess.run(["ldd", provider], capture_output=True, text=True, check=True).stdout
+    needed = set(re.findall(r"^\s*(lib\S+) =>", listing, re.MULTILINE))
+    assert any("cublas" in name for name in needed)
+    for name in needed - {"libcuda.so.1"} | {"libcudnn.so.9"}:  # it opens cuDNN only later
+        ctypes.CDLL(name)
+    loaded = Path("/proc/self/maps").read_text()
+    paths = set(re.findall(r"/\S*/libcu\S+", loaded))
+    assert all(path.startswith(sys.prefix) or "libcuda.so" in path for path in paths), paths
+    assert ".target sm_90" in cuda.compile_ptx(lambda x: None, (numba.int64,), cc=(9, 0))[0]
+
+
 JOBS = {
     job.__name__: job for job in (base, demo, pack, text, report, parquet, redis, checkpoint, train)
 }
+JOBS |= {"gpu": gpu, "gpu_libraries": gpu_libraries}
 JOBS |= {platform: partial(served, platform) for platform in ("ray", "bento", "triton")}
 JOBS |= {f"demo,{platform}": partial(demo, platform) for platform in ("ray", "bento")}
 

@@ -14,7 +14,6 @@ from shared_core.api.settings import Settings
 from shared_core.bundle.folder import BundlePath, Folder
 from shared_core.bundle.manifest_reader import read_manifest
 from shared_core.protocol.endpoint import Endpoint
-from shared_core.serving.service import Service
 
 
 def make_runner(bundle: BundlePath, **settings: Any) -> "bentoml.Service[Any]":
@@ -36,7 +35,7 @@ def make_runner(bundle: BundlePath, **settings: Any) -> "bentoml.Service[Any]":
 
     class Runner:
         def __init__(self) -> None:
-            self._endpoint = Endpoint(Service.load([path], resolved))
+            self._endpoint = Endpoint(workers.load([path], resolved))
             workers.attach(self._endpoint.service)
 
         @bentoml.on_shutdown

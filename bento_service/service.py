@@ -18,7 +18,6 @@ from shared_core.api.settings import ENV_PREFIX, Settings
 from shared_core.bundle.folder import BundlePath
 from shared_core.protocol import http
 from shared_core.protocol.endpoint import Endpoint
-from shared_core.serving.service import Service
 
 
 async def _reply(request: Request) -> Response:
@@ -47,7 +46,7 @@ class LayaService:
         if not (self.bundles or env_bundles):
             raise BundleError(f"no bundle to serve; set {ENV_PREFIX}BUNDLE to its folder")
         self._endpoint = Endpoint(
-            Service.load(self.bundles or env_bundles.split(","), Settings.resolve())
+            workers.load(self.bundles or env_bundles.split(","), Settings.resolve())
         )
 
     @bentoml.on_startup

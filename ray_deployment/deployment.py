@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+import os
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
+import ray
 from ray import serve
 from starlette.requests import Request
 from starlette.responses import Response
@@ -16,6 +18,7 @@ from shared_core.api.errors import BundleError, LayaError, suggest
 from shared_core.api.settings import Settings
 from shared_core.bundle.folder import BundlePath
 from shared_core.stages.parse import forms
+from shared_core.system import gpus
 
 if TYPE_CHECKING:
     from shared_core.runtime.runtime import Runtime
@@ -55,6 +58,9 @@ class Laya(GrpcIngress):
         """
         from shared_core.serving.service import Service  # slow, and only replicas need it
 
+        if not ray.get_gpu_ids():  # Ray would let the replica see every GPU of its node
+            os.environ[gpus.VISIBLE_DEVICES] = ""
+            settings |= {"device": gpus.NO_DEVICE}
         resolved, self._unpacked = reject_tls(Settings.resolve(**settings)), UnpackedBundles()
         service = Service.load(list(map(self._unpacked.folder, bundles)), resolved)
         self._endpoint = self._start_serving(service)

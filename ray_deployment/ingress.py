@@ -11,7 +11,7 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from ray_deployment.metrics import RaySink
-from shared_core.api.errors import LayaError
+from shared_core.api.errors import LayaError, Unavailable
 from shared_core.api.settings import Settings
 from shared_core.protocol import handlers, prepare_hook
 from shared_core.serving.limits import RequestLimits
@@ -114,7 +114,17 @@ class GrpcIngress:
         if max(replica.world_size, scaling.max_replicas if scaling else 1) > 1:
             service.expect_peers()
         service.publish(RaySink(service.settings))
+        service.call_when_gpu_is_lost(lambda: None)  # Serve asks, through `check_health`
         return endpoint
+
+    def check_health(self) -> None:
+        """Serve calls this, and replaces a replica for which it keeps raising.
+
+        Raises:
+            Unavailable: The replica has had a fatal CUDA error, and `restart_on_gpu_error` is set.
+        """
+        if self._laya_service and self._laya_service.needs_restart:
+            raise Unavailable("this replica has lost its GPU to a fatal CUDA error")
 
     def __del__(self) -> None:
         """Serve calls this when a replica has drained."""

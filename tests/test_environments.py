@@ -11,9 +11,10 @@ SCRIPTS = Path(__file__).parents[1] / ".ci"
 
 @pytest.mark.skipif(not os.environ.get("CI"), reason="installs packages: set CI, or run the script")
 @pytest.mark.parametrize(
-    ("script", "success"), [("old-numpy", " passed"), ("installed", "base works")]
+    ("script", "success"), [("old-numpy", " passed"), ("installed gpu", "gpu works")]
 )
 def test_in_a_new_environment(script, success):
-    done = subprocess.run([SCRIPTS / script], capture_output=True, text=True)
+    name, *extras = script.split()
+    done = subprocess.run([SCRIPTS / name, *extras], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert success in done.stdout

@@ -19,6 +19,7 @@ from shared_core.protocol import open_inference, tensors
 from shared_core.serving.api_keys import bearer_token
 from shared_core.serving.dispatch import answer_all
 from shared_core.serving.service import Service
+from shared_core.system import gpus
 from triton_backend.metrics import TritonSink
 
 BUNDLE = "bundle"
@@ -30,6 +31,9 @@ the check costs more than a fast decision."""
 
 KEY_HEADERS = open_inference.API_KEY_HEADER, "Authorization"
 """The gRPC and the HTTP header that Triton must forward, if `checks_api_keys`."""
+
+RESTART_FILE = "LAYA_TRITON_RESTART_FILE"
+"""A variable that `serve` sets, to a file whose creation makes it restart Triton."""
 
 _TRITON_ERROR_CODES = {"INVALID_ARGUMENT": "INVALID_ARG", "NOT_FOUND": "NOT_FOUND"}
 
@@ -58,6 +62,7 @@ class TritonPythonModel:
         self._service = Service.load([folder], _settings(config, args))
         self._sink = TritonSink(self._triton, self._service.settings)
         self._service.publish(self._sink)
+        self._service.call_when_gpu_is_lost(_ask_serve_for_restart)
         self._was_slow, self._checks_keys = False, checks_api_keys(self._service.settings)
         # Triton warms a model up with zeros, which are not a valid record, and it fails the load
         # on any error. So count the warm-up calls, to treat them differently.
@@ -71,8 +76,8 @@ class TritonPythonModel:
         self._sink.close()
 
     def is_ready(self) -> bool:
-        """Return whether the bundle has been loaded."""
-        return hasattr(self, "_service")
+        """Return whether the bundle has been loaded, and the instance needs no restart."""
+        return hasattr(self, "_service") and not self._service.needs_restart
 
     def execute(self, requests: list[Any]) -> list[Any]:
         """Decide a batch of requests.
@@ -170,6 +175,11 @@ def checks_api_keys(settings: Settings) -> bool:
     return bool(settings.api_key_file) or " " in (settings.api_key or "")
 
 
+def _ask_serve_for_restart() -> None:
+    if path := os.environ.get(RESTART_FILE):
+        Path(path).touch()
+
+
 def _api_key(parameters: dict[str, Any]) -> str | None:
     headers = {name.lower(): str(value) for name, value in parameters.items()}
     on_grpc, on_http = (headers.get(name.lower(), "") for name in KEY_HEADERS)
@@ -184,18 +194,24 @@ def _settings(config: dict[str, Any], args: dict[str, str]) -> Settings:
     """Resolve the settings. `laya.*` parameters in config.pbtxt override the environment.
 
     Triton's instance count is the default for `replicas`, and the instance's placement sets
-    `device` unless its kind is MODEL. Both also override the environment.
+    `device`. Both also override the environment. Instances of the kind MODEL have no placement, and
+    take the GPUs in turn.
     """
     overrides: dict[str, Any] = {
         name.removeprefix("laya."): parameter["string_value"]
         for name, parameter in config.get("parameters", {}).items()
         if name.startswith("laya.")
     }
-    overrides.setdefault("replicas", sum(group["count"] for group in config["instance_group"]))
+    # A GPU group has `count` instances on each of its GPUs, which Triton has listed.
+    groups = config["instance_group"]
+    overrides.setdefault("replicas", sum(g["count"] * len(g.get("gpus") or [0]) for g in groups))
     if args["model_instance_kind"] != "MODEL":
         on_gpu = args["model_instance_kind"] == "GPU"
         overrides["device"] = args["model_instance_device_id"] if on_gpu else -1
     settings = Settings.resolve(**overrides)
     if settings.route_by:
         raise BundleError("route_by does not work on Triton; name the model in each request")
+    if args["model_instance_kind"] == "MODEL":  # its name ends in its index within the group
+        index = args["model_instance_name"].rpartition("_")[2]
+        return gpus.for_replica(settings, int(index) if index.isdecimal() else 0)
     return settings

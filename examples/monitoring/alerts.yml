@@ -17,6 +17,10 @@ groups:
         expr: max by (model) (laya_active_rung{rung=~"reference|rules"}) > 0
         for: 1m
         annotations: { summary: "{{ $labels.model }}: a replica is on its last rungs" }
+      - alert: LayaGpuUnused
+        expr: max by (model, reason) (laya_gpu_unused) > 0
+        for: 5m
+        annotations: { summary: "{{ $labels.model }}: a GPU is unused ({{ $labels.reason }})" }
       - alert: LayaCacheOverBudget
         expr: laya_cache_disagreement_ratio > laya_cache_disagreement_budget_ratio
         for: 30m

@@ -47,11 +47,14 @@ def ray(
 def bento(
     bundle: Bundle,
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="The new folder to write.")],
+    gpu: Annotated[
+        bool, typer.Option("--gpu", help="Ask for a GPU, and install its libraries.")
+    ] = False,
 ) -> None:
     """Write a project for `bentoml build`, in a new folder."""
     from laya_plugins.deploy.export.bento import export
 
-    export(bundle, folder)
+    export(bundle, folder, gpu)
     print(folder)
 
 
@@ -65,8 +68,8 @@ def triton(
         bool,
         typer.Option(
             "--gpu",
-            help="Configure a GPU instance. This applies only if the model is new to the "
-            "repository.",
+            help="Install the GPU's libraries in the Dockerfile and, if the model is new to the "
+            "repository, configure GPU instances.",
         ),
     ] = False,
 ) -> None:

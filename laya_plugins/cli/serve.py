@@ -45,13 +45,14 @@ def serve(
     from laya_plugins.deploy.serve.plan import Plan, free_port
     from laya_plugins.deploy.serve.server import launch
     from shared_core.api.settings import Settings
+    from shared_core.toolkit.models import gpus
     from shared_core.toolkit.pipelines import Service
 
     with contextlib.suppress(KeyboardInterrupt):
         settings = Settings.resolve(grpc_host=host, grpc_port=grpc_port, replicas=replicas)
         # Load the bundles here first, because an error would be buried in the platform's log.
         local_settings = msgspec.structs.replace(settings.offline(), redis_url=settings.redis_url)
-        with contextlib.closing(Service.load(bundles, local_settings)) as service:
+        with contextlib.closing(Service.load(bundles, gpus.without_gpu(local_settings))) as service:
             names = ", ".join(service.names)
         folders = [bundle.expanduser().absolute() for bundle in bundles]
         plan = Plan(folders, settings, http_port, metrics_port or free_port())

@@ -1,7 +1,7 @@
 """A Python model with two rungs, for injecting faults from another process.
 
-Write "raise", "nan", "hang" or "slow" to the control file to break the first rung, or "heavy" to
-slow down both.
+Write "raise", "nan", "hang", "slow" or "fatal" to the control file to break the first rung, or
+"heavy" to slow down both. "fatal" breaks one process for good, as a CUDA error can.
 """
 
 import os
@@ -22,7 +22,7 @@ def parts(control):
 
 class Model:
     def __init__(self, control, is_first):
-        self.control, self.is_first = control, is_first
+        self.control, self.is_first, self.is_lost = control, is_first, False
 
     def fault(self):
         """Return this rung's fault. "heavy" affects both rungs, so failing over does not help."""
@@ -39,6 +39,11 @@ class Model:
             time.sleep(0.02)
         if fault == "raise":
             raise RuntimeError("injected")
+        if fault == "fatal":
+            self.control.unlink()
+            self.is_lost = True
+        if self.is_lost:
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
         if fault == "slow":
             time.sleep(0.04)
         if fault == "heavy":

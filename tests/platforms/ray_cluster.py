@@ -37,6 +37,7 @@ def running_replicas():
 
 
 os.chdir(old_project)  # the head node resolves the bundle's relative path
+os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # an empty list would contradict `num_gpus`
 os.environ["RAY_TMPDIR"] = str(folder)
 head = NODE | {"include_dashboard": False}
 cluster = Cluster(initialize_head=True, head_node_args=head)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from laya_plugins import offline
 from laya_plugins.deploy.export.files import copy_bundle, model_setting, new_folder
-from laya_plugins.deploy.export.wheel import extras_for, write_wheel
+from laya_plugins.deploy.export.wheel import extras_for, install_command, write_wheel
 from shared_core.api.extras import require
 from shared_core.api.settings import Settings
 from shared_core.toolkit.bundles import Manifest, archive, digest_of
@@ -37,12 +37,13 @@ def export(
     one, the Dockerfile copies the bundle into the image.
     """
     require("ray", "ray")
-    pipeline = offline.load(bundle)
+    pipeline = offline.load_on_cpu(bundle)
     manifest, digest = pipeline.manifest, pipeline.bundle.digest[:12]
     name = _kubernetes_name(manifest.name)
     factories = model_setting(manifest)
     replicas_per_pod = int(1 / autoscaling.gpus) if autoscaling.gpus else 1
     limits = {"cpu": replicas_per_pod + 1, "memory": f"{2 * replicas_per_pod + 1}Gi"}
+    extras = ["ray", *extras_for(manifest, bool(autoscaling.gpus))]
     with new_folder(target) as draft:
         if uri:
             with (draft / f"{name}-{digest}.zip").open("wb") as file:
@@ -62,14 +63,8 @@ def export(
             "min_pods": math.ceil(autoscaling.min_replicas / replicas_per_pod),
             "max_pods": math.ceil(autoscaling.max_replicas / replicas_per_pod),
             "resources": json.dumps(limits | ({"nvidia.com/gpu": 1} if autoscaling.gpus else {})),
-            "wheel": write_wheel(draft / "dist").name,
+            "install": install_command(f"/tmp/dist/{write_wheel(draft / 'dist').name}", extras),
             "message_limit": message_limit(Settings.resolve(), [manifest]),
-            "extras": ",".join(["ray", *extras_for(manifest)]),
-            "image_suffix": "-gpu" if autoscaling.gpus else "",
-            "install_gpu_runtime": (
-                " \\\n && pip uninstall -y onnxruntime && pip install onnxruntime-gpu"
-                * bool(autoscaling.gpus)
-            ),
             "copy": "" if uri else f"COPY {bundle_location}/ {bundle_location}/",
         }
         pod_serve_config = _render("serve.yaml", values | {"host": "0.0.0.0"})

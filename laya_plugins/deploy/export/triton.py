@@ -8,9 +8,11 @@ from google.protobuf import text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from laya_plugins.deploy.export.files import copy_bundle, model_setting, new_folder
+from laya_plugins.deploy.export.wheel import extras_for, install_command, write_wheel
 from laya_plugins.errors import UsageError
 from shared_core.api.settings import Settings
-from shared_core.toolkit.bundles import Folder
+from shared_core.toolkit.bundles import Folder, read_manifest
+from shared_core.toolkit.models import gpus
 from shared_core.toolkit.pipelines import (
     SharedResources,
     TensorSpec,
@@ -47,7 +49,7 @@ output [
 
 # No queue delay: it would slow every single request, and batches form under load without it.
 dynamic_batching {{}}
-instance_group [{{ kind: {kind}, count: {settings.replicas} }}]
+instance_group [{{ kind: {kind}, count: {settings.replicas}{gpus} }}]{gpu_comment}
 model_warmup [{{
   name: "zeros"
   batch_size: 1
@@ -59,15 +61,35 @@ model_warmup [{{
 # parameters {{ key: "laya.batch_rows", value {{ string_value: "64" }} }}
 """
 
+_DOCKERFILE = """\
+# Written by `laya-plugins export triton`: a Triton that can run this version of the model.
+# The wheel is a copy of the installation that wrote it. Mount the repository when you run it.
+FROM nvcr.io/nvidia/tritonserver:26.12-py3
+COPY dist/ /tmp/dist/
+RUN {install}
+"""
+
 
 def export(bundle: Path, repository: Path, settings: Settings, gpu: bool = False) -> Path:
-    """Add the bundle as its model's next version, and return that version's folder."""
-    pipeline = build_pipeline(bundle, SharedResources.offline(settings.offline()))
+    """Add the bundle as its model's next version, with a Dockerfile. Returns the new folder."""
+    version = add_version(bundle, repository, settings, "KIND_GPU" if gpu else "KIND_CPU")
+    extras = extras_for(read_manifest(Folder(bundle)), gpu)
+    install = install_command(f"/tmp/dist/{write_wheel(version / 'dist').name}", extras)
+    (version / "Dockerfile").write_text(_DOCKERFILE.format(install=install))
+    return version
+
+
+def add_version(bundle: Path, repository: Path, settings: Settings, kind: str) -> Path:
+    """Add the bundle as its model's next version. A new model gets instances of this `kind`."""
+    on_cpu = gpus.without_gpu(settings.offline())
+    pipeline = build_pipeline(bundle, SharedResources.offline(on_cpu))
     config = _CONFIG.format(
         name=json.dumps(pipeline.manifest.name, ensure_ascii=False),
         inputs=_format_tensors(inputs_of(pipeline), ", optional: true"),
         outputs=_format_tensors(outputs_of(pipeline), ""),
-        kind="KIND_GPU" if gpu else "KIND_CPU",
+        kind=kind,
+        gpus=", gpus: [0]" * (kind == "KIND_GPU"),
+        gpu_comment="  # `count` is for each GPU in the list" * (kind == "KIND_GPU"),
         settings=settings,
     )
     if factories := model_setting(pipeline.manifest, settings):

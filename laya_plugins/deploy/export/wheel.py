@@ -2,12 +2,14 @@
 
 import importlib.util
 import re
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
 from wheel.wheelfile import WheelFile
 
 from shared_core.toolkit.bundles import Manifest
+from shared_core.toolkit.models import gpu_libraries
 
 PACKAGES = ("bento_service", "laya_plugins", "ray_deployment", "shared_core", "triton_backend")
 
@@ -29,12 +31,22 @@ def write_wheel(folder: Path) -> Path:
     return path
 
 
-def extras_for(manifest: Manifest) -> list[str]:
+def extras_for(manifest: Manifest, gpu: bool) -> list[str]:
     """List the extras that a deployment of this bundle needs, besides its platform's."""
-    pandas_extra = ["pack"] * bool(
-        manifest.model.dtypes
-    )  # `pack` is the extra that installs pandas
-    return ["redis", "checkpoint" if manifest.model.question else "text", *pandas_extra]
+    extras = ["redis", "checkpoint" if manifest.model.question else "text"]
+    if manifest.model.dtypes:
+        extras.append("pack")  # for pandas
+    # A checkpoint's PyTorch brings its own CUDA libraries, and a Python model needs its owner's.
+    if gpu and manifest.model.path and not manifest.model.question:
+        extras.append("gpu")
+    return extras
+
+
+def install_command(wheel: str, extras: Sequence[str]) -> str:
+    """Return the shell command with which a Dockerfile installs a wheel and these extras."""
+    install = "pip install --no-cache-dir"
+    command = f'{install} "{wheel}[{",".join(extras)}]"'
+    return f"{command} \\\n && {install} {gpu_libraries.REINSTALL}" if "gpu" in extras else command
 
 
 def requirements(*extras: str) -> list[str]:

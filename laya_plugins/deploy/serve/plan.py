@@ -95,3 +95,5 @@ class Command:
     proxy: Proxy | None = None
     leftover_files: Callable[[], Iterable[Path]] = list
     """Lists the files that the platform normally deletes, but leaves behind if it is killed."""
+    restart_file: Path | None = None
+    """A file that the platform creates to ask for a restart."""

@@ -82,6 +82,8 @@ class Server:
             problem = f"the server ended with status {status}"
         elif not all(map(is_alive, self._critical_processes)):
             problem = f"{self._command.critical_process} died"
+        elif (restart_file := self._command.restart_file) and restart_file.exists():
+            problem = "a replica has lost its GPU"
         else:
             return
         if not self._command.critical_process:
@@ -98,7 +100,7 @@ class Server:
             self._command.proxy.is_paused = True
         if self._tree:
             self._tree.stop()
-        for path in self._command.leftover_files():
+        for path in filter(None, [*self._command.leftover_files(), self._command.restart_file]):
             path.unlink(missing_ok=True)
         self._show_output()
         self._is_ready = False

@@ -5,13 +5,13 @@ import shutil
 from functools import partial
 from pathlib import Path
 
-from laya_plugins.deploy.export.triton import export
+from laya_plugins.deploy.export.triton import add_version
 from laya_plugins.deploy.serve import triton_wheel
 from laya_plugins.deploy.serve.plan import Command, Plan, free_port
 from laya_plugins.deploy.serve.triton_proxy import PASS_HEADER, TritonProxy
 from laya_plugins.errors import LaunchError
 from shared_core.api.settings import Settings
-from triton_backend.model import BUNDLE, KEY_HEADERS, checks_api_keys
+from triton_backend.model import BUNDLE, KEY_HEADERS, RESTART_FILE, checks_api_keys
 
 WARNING = (
     "Triton has no size limit on gRPC, and reads a whole request before it checks the API key. "
@@ -28,9 +28,8 @@ def command(plan: Plan, folder: Path) -> Command:
         raise LaunchError("route_by does not work on Triton; unset it, or serve on ray or bento")
     on_path = shutil.which("tritonserver")
     program, environment = ([on_path], {}) if on_path else triton_wheel.server_command()
-    gpu = "cuda" in (settings.rungs or ())
     for bundle in plan.bundles:
-        copy = export(bundle, folder / "models", settings, gpu) / BUNDLE
+        copy = add_version(bundle, folder / "models", settings, "KIND_MODEL") / BUNDLE
         if settings.watch:
             shutil.rmtree(copy)
             copy.symlink_to(bundle)
@@ -52,12 +51,13 @@ def command(plan: Plan, folder: Path) -> Command:
     return Command(
         # Our configs are complete, and auto-completion would start each model's process twice.
         [*program, *flags, "--disable-auto-complete-config"],
-        environment,
+        environment | {RESTART_FILE: str(folder / "restart")},
         partial(plan.responds_ok, "/v2/health/ready"),
         warning=None if plan.is_on_loopback else WARNING,
         proxy=TritonProxy(settings, triton_ports, secret),
         critical_process="triton_python_backend_stub",
         leftover_files=partial(Path("/dev/shm").glob, f"{folder.name}-*"),
+        restart_file=folder / "restart",
     )
 
 

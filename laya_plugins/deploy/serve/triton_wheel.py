@@ -6,6 +6,7 @@ It cannot share our environment, because its Python stub corrupts tensors with N
 import contextlib
 import fcntl
 import hashlib
+import importlib.util
 import os
 import platform
 import shutil
@@ -19,6 +20,7 @@ from pathlib import Path
 
 from laya_plugins.deploy.export.wheel import requirements, write_wheel
 from laya_plugins.errors import LaunchError
+from shared_core.toolkit.models import gpu_libraries, gpus
 
 WHEEL = "nvidia-pytriton==0.7.0"
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -27,7 +29,8 @@ PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 def server_command() -> tuple[list[str], dict[str, str]]:
     """Return Triton's command line and environment variables, installing it on first use."""
     libpython_folder = _check_machine()
-    packages = [*requirements("text", "redis"), "numpy<2"]
+    has_gpu = bool(gpus.count() and importlib.util.find_spec("numba_cuda"))
+    packages = [*requirements("text", "redis", *["gpu"] * has_gpu), "numpy<2"]
     # A Python model's library is imported from our environment, and may need our versions of these.
     for name in ("tokenizers", "huggingface-hub"):
         with contextlib.suppress(metadata.PackageNotFoundError):
@@ -39,7 +42,7 @@ def server_command() -> tuple[list[str], dict[str, str]]:
     with (install_folder / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (install_folder / "complete").exists():
-            _set_up(install_folder, packages)
+            _set_up(install_folder, packages, has_gpu)
         _install_laya_plugins(install_folder)
 
     root = install_folder / "wheel/pytriton/tritonserver"
@@ -73,13 +76,15 @@ def _check_machine() -> str:
     )
 
 
-def _set_up(install_folder: Path, packages: list[str]) -> None:
+def _set_up(install_folder: Path, packages: list[str], has_gpu: bool) -> None:
     print(f"Setting up Triton in {install_folder}; this is done once ...", file=sys.stderr)
     shutil.rmtree(install_folder / "wheel", ignore_errors=True)
     (install_folder / "installed").unlink(missing_ok=True)
     pip = ["--without-pip"] if shutil.which("uv") else []
     _run(sys.executable, "-m", "venv", "--clear", *pip, str(install_folder / "env"))
     _install(install_folder, *packages)
+    if has_gpu:
+        _install(install_folder, *gpu_libraries.REINSTALL.split())
     _install(install_folder, "--no-deps", "--target", str(install_folder / "wheel"), WHEEL)
     root = install_folder / "wheel/pytriton/tritonserver"
     shutil.copy(

@@ -1,9 +1,8 @@
 # Written by `laya-plugins export ray`. The wheel is a copy of the installation that ran it.
-FROM rayproject/ray:$ray-py311$image_suffix
+# This image suits GPUs too: pip brings CUDA's libraries, and Ray's -gpu image has older ones.
+FROM rayproject/ray:$ray-py311
 COPY dist/ /tmp/dist/
-RUN pip install --no-cache-dir "/tmp/dist/$wheel[$extras]"$install_gpu_runtime
-# Compile the Numba kernels at build time, so that each new pod does not have to.
-RUN python -c "import shared_core.runtime.runtime, shared_core.models.compiled.rung"
+RUN $install
 ENV RAY_USAGE_STATS_ENABLED=0
 WORKDIR /home/ray
 $copy
