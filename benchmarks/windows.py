@@ -45,7 +45,7 @@ def callers(folder: Path, url: str, count: int, size: int, seconds: float) -> It
 
 def stored_events(redis: Redis) -> int:
     keys = redis.client.keys("laya:window:*")
-    return sum(redis.client.zcard(key) for key in keys if not key.endswith(b":ids"))
+    return sum(redis.client.zlexcount(key, "[r", "(s") for key in keys if b":state" not in key)
 
 
 def burst(folder: Path, scratch: Path) -> None:

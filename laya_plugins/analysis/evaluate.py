@@ -58,7 +58,7 @@ def decide_labelled(pipeline: Pipeline, rows: Iterator[Row], label: str) -> Labe
                 result.skipped.append(f"line {row.line}: {row.problem or reason}")
             else:
                 valid.append(index)
-        pipeline.ladder.score(
+        pipeline.score_without_rules(
             batch,
             np.array([index for index in valid if np.isnan(batch.scores[index, 0])], np.int64),
         )

@@ -106,7 +106,7 @@ def _loosen_self_test(draft: Path, original: Pipeline, settings: Settings) -> No
     """Keep the original's self-test scores, and widen the tolerance to allow for quantisation."""
     (draft / self_test.FILE).unlink(missing_ok=True)
     variant = build_pipeline(draft, SharedResources.offline(settings))
-    test = SelfTest(Folder(original.bundle.root), variant.parser)
+    test = SelfTest(Folder(original.bundle.root), variant.parser, variant.all_fields)
     if test.answers and len(test.rows):
         variant.ladder.score(test.batch, test.rows)
         error = np.abs(test.batch.scores - test.answers.scores)[test.rows].max()
@@ -141,8 +141,10 @@ def _capture_inputs(
         calls = inputs_by_file.setdefault(graph.file, [])
         return lambda inputs: run(calls.append(inputs) or inputs)  # type: ignore[func-returns-value]
 
-    fields = [field for field in pipeline.parser.fields.values() if field.in_model]
+    fields = [field for field in pipeline.all_fields if field.in_model]
     batch = pipeline.parser.records(records)
+    if pipeline.windows:
+        pipeline.windows.count(batch)
     if batch.problems or not records:
         raise UsageError("INT8 needs data for calibration; give a few hundred valid records")
     model = OnnxModel(Folder(root), pipeline.manifest.model, fields, batch)

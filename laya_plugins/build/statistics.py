@@ -35,7 +35,7 @@ def write(folder: Path, pipeline: Pipeline, records: Any, with_rules: bool) -> i
     random = np.random.default_rng(0)
     sample = batch.copy(np.sort(random.permutation(len(batch))[:EFFECT_SAMPLE_ROWS]))
     baseline_scores, features = _scores(pipeline, sample), {}
-    for field in pipeline.fields:
+    for field in pipeline.all_fields:
         effect = 0.0
         if field.in_model:
             change = np.abs(_scores(pipeline, _shuffled(sample, field, random)) - baseline_scores)
@@ -59,6 +59,8 @@ def _shuffled(batch: Batch, field: Field, random: np.random.Generator) -> Batch:
     order, shuffled, index = random.permutation(len(batch)), copy.copy(batch), field.index
     shuffled.values = batch.values.copy()
     shuffled.values[:, field.slots] = batch.values[order, field.slots]
+    if field.is_window:
+        return shuffled
     pairs = zip(batch.cells, order.tolist(), strict=False)
     shuffled.cells = [
         (*cells[:index], batch.cells[row][index], *cells[index + 1 :]) for cells, row in pairs
@@ -69,7 +71,7 @@ def _shuffled(batch: Batch, field: Field, random: np.random.Generator) -> Batch:
 def _scores(pipeline: Pipeline, parsed: Batch) -> NDArray[np.float32]:
     """Return the model's scores for every row, ignoring the rules. Unscored rows are NaN."""
     batch = pipeline.parser.fresh_copy(parsed)
-    pipeline.ladder.score(batch, np.arange(len(batch)))
+    pipeline.score_without_rules(batch, np.arange(len(batch)))
     batch.scores[batch.outcome["state"] == PENDING] = np.nan
     return batch.scores
 

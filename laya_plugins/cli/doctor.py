@@ -54,7 +54,7 @@ def _gpu_summary(settings: Settings, rungs: dict[str, str], min_rows: int | None
     if not gpus.count():
         return "none"
     found, state = f"{gpus.count()} found", rungs.get("cuda", "")
-    if state.startswith("down") and gpus.is_given(settings):
+    if state.startswith("down") and gpus.has_gpu(settings):
         return f"WARNING: {found} and unused, as rung cuda is {state}"
     if not state.startswith("up"):
         return f"{found}, and left out by the settings or by the model's factory"
@@ -102,7 +102,7 @@ def _probe_rungs(settings: Settings) -> dict[str, str]:
         return "up"
 
     def cuda() -> str:
-        if not gpus.is_given(settings):
+        if not gpus.has_gpu(settings):
             return "down: device is -1" if gpus.count() else "down: there is no NVIDIA GPU"
         trees, networks = trees_on_gpu(), session(onnx_session.CUDA)
         if trees == networks:

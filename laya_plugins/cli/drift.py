@@ -85,7 +85,7 @@ def drift(
             "--update"
         )
 
-    baseline = Baseline(pipeline.bundle.statistics, manifest, pipeline.fields)
+    baseline = Baseline(pipeline.bundle.statistics, manifest, pipeline.all_fields)
     window, skipped = DriftWindow(baseline, limit), 0
     for batch in decide_batches(pipeline, rows):
         skipped += len(batch) - window.add_rows(batch)

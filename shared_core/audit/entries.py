@@ -17,7 +17,6 @@ from shared_core.api.errors import InvalidInput
 from shared_core.audit import chain
 from shared_core.audit.kernels import join_batches
 from shared_core.audit.writer import QueuedBatch, TraceWriter
-from shared_core.bundle.features import Sum
 from shared_core.bundle.manifest import Manifest
 from shared_core.native.arrays import Flags, Ints
 from shared_core.stages.arbiter.report import Reporter
@@ -80,12 +79,17 @@ class Tracer:
         self._parts = [(part, _object_maker(part)) for part in (ids, inputs)]
         self._redacted = tuple(field.name for field in fields if field.feature.sensitive)
         self._cache_spec = cache_spec if manifest.cache.mode == "similar" else None
+        self._sensitive_windows = {
+            window.name
+            for window in manifest.windowed_features
+            if window.sensitive
+            or (window.measured in self._redacted and window.aggregate != "distinct")
+        }
+        """These are left out, because an aggregate of one value reveals it."""
         self._redacts_cache_keys = any(
-            field.in_model and field.feature.sensitive for field in fields
+            feature.sensitive or feature.name in self._sensitive_windows
+            for feature in manifest.model_features
         )
-        sums = (feature for feature in manifest.features if isinstance(feature, Sum))
-        self._sensitive_sums = {feature.name for feature in sums if feature.of in self._redacted}
-        """Sums of sensitive features. They are left out, as a sum of one value reveals it."""
         self.dropped = 0
 
     def put(self, batch: Batch, batch_id: str) -> None:
@@ -174,7 +178,7 @@ class Tracer:
         return {
             name: total
             for name, total in counts.items()
-            if name.rpartition("[")[0] not in self._sensitive_sums
+            if self._sensitive_windows.isdisjoint((name, name.rpartition("[")[0]))
         }
 
     def _format_cache_key(self, key: np.uint64) -> str | None:

@@ -16,6 +16,14 @@ AboveZero = Annotated[float, Meta(gt=0, le=1.7e308)]
 IfMissing = Literal["match", "skip"]
 Size = Annotated[int, Meta(gt=0, le=1_000_000)]
 
+DURATION = "[1-9][0-9]{0,8}[smhd]"
+_SECONDS_PER_UNIT = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+
+
+def seconds_in(duration: str) -> float:
+    """Return the length of a `DURATION`, such as "90s"."""
+    return float(duration[:-1]) * _SECONDS_PER_UNIT[duration[-1]]
+
 
 def check_unique(key: str, names: Iterable[object]) -> None:
     """Raise `ValueError` if `names`, the value of the manifest key `key`, has a duplicate."""
@@ -151,13 +159,12 @@ class Id(BaseFeature, frozen=True, kw_only=True):
         return False
 
 
-class Windowed(Section, frozen=True, kw_only=True, tag_field="type", tag=str.lower):
-    """A total over the recent records that share a key.
+class Windowed(Quantity, frozen=True, kw_only=True):
+    """An aggregate of the recent records that share a key. It is not a field of a record.
 
-    It is not a field of a record, and only rules can read it.
+    With a `window` it is a number under its own name. Without, rules read it as `name[60m]`.
     """
 
-    name: Name
     by: Name | Annotated[tuple[Name, ...], Meta(min_length=1)]
     id: Name
     """The feature that identifies a record, so that a retry is not counted twice.
@@ -168,14 +175,57 @@ class Windowed(Section, frozen=True, kw_only=True, tag_field="type", tag=str.low
     when: Name | None = None
     if_missing: IfMissing | None = None
     time: Name | None = None
+    window: Name | None = None
+    current: bool = True
+    optional: bool = True
+    """Whether the model can take a missing value. If not, the record goes to the fallback."""
+    default: Finite | None = None
+    """The value of an aggregate that has none over no records, such as a mean."""
 
     @property
     def keys(self) -> tuple[str, ...]:
         """The names of the features that records are grouped by."""
         return (self.by,) if isinstance(self.by, str) else self.by
 
+    @property
+    def aggregate(self) -> str:
+        """The feature's `type`."""
+        return str(self.__struct_config__.tag)
+
+    @property
+    def measured(self) -> str | None:
+        """The name of the feature whose values are aggregated, if any."""
+        return getattr(self, "of", None)
+
+    @property
+    def in_model(self) -> bool:
+        return self.model and self.window is not None
+
+    @property
+    def is_required(self) -> bool:
+        """Whether the model cannot score a record without this window."""
+        return self.in_model and not self.optional
+
+    @property
+    def is_of_first_release(self) -> bool:
+        """Whether format 1 in Redis may hold this feature's events."""
+        return self.aggregate in ("count", "sum") and not self.window and self.current
+
+    def __post_init__(self) -> None:
+        Quantity.__post_init__(self)
+        if self.window is not None and not re.fullmatch(DURATION, self.window):
+            raise ValueError(
+                f'window is {self.window!r}; write a whole number of s, m, h or d, as in "90s"'
+            )
+        if self.default is not None and self.aggregate in ("count", "sum", "distinct"):
+            raise ValueError(f"a {self.aggregate} of no records is 0; remove `default`")
+
 
 class Count(Windowed, frozen=True, kw_only=True):
+    pass
+
+
+class SinceLast(Windowed, frozen=True, kw_only=True, tag="since_last"):
     pass
 
 
@@ -183,4 +233,21 @@ class Sum(Windowed, frozen=True, kw_only=True):
     of: Name
 
 
+class Mean(Windowed, frozen=True, kw_only=True):
+    of: Name
+
+
+class Min(Windowed, frozen=True, kw_only=True):
+    of: Name
+
+
+class Max(Windowed, frozen=True, kw_only=True):
+    of: Name
+
+
+class Distinct(Windowed, frozen=True, kw_only=True):
+    of: Name
+
+
 Feature = Number | Bool | Category | Vector | Text | Time | Id
+WindowedFeature = Count | Sum | Mean | Min | Max | Distinct | SinceLast

@@ -6,14 +6,13 @@ from msgspec import Meta
 
 from shared_core.bundle.features import (
     AboveZero,
-    Count,
     Feature,
     Finite,
     IfMissing,
     Name,
     Section,
-    Sum,
     Windowed,
+    WindowedFeature,
     check_unique,
 )
 
@@ -143,7 +142,7 @@ class Manifest(Section, frozen=True, kw_only=True):
     name: Name
     version: Name
     model: ModelSection
-    features: Annotated[tuple[Feature | Count | Sum, ...], Meta(min_length=1)]
+    features: Annotated[tuple[Feature | WindowedFeature, ...], Meta(min_length=1)]
     actions: Names | None = None
     fallback_actions: tuple[Name, ...] = ()
     rules: RulesSection | None = None
@@ -153,11 +152,16 @@ class Manifest(Section, frozen=True, kw_only=True):
     @property
     def record_features(self) -> list[Feature]:
         """The features that are fields of a record: all except the windowed ones."""
-        return [feature for feature in self.features if not isinstance(feature, Count | Sum)]
+        return [feature for feature in self.features if not isinstance(feature, Windowed)]
+
+    @property
+    def model_features(self) -> list[Feature | WindowedFeature]:
+        """The model's inputs, in order."""
+        return [feature for feature in self.features if feature.in_model]
 
     @property
     def windowed_features(self) -> list[Windowed]:
-        """The counts and sums over recent records."""
+        """The aggregates of recent records."""
         return [feature for feature in self.features if isinstance(feature, Windowed)]
 
     @property

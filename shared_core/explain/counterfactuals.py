@@ -8,7 +8,6 @@ import numpy as np
 
 from shared_core.api.explanation import Counterfactual
 from shared_core.api.rungs import NO_RUNG
-from shared_core.bundle.features import Sum
 from shared_core.bundle.manifest import CacheSection
 from shared_core.explain import candidates
 from shared_core.pipeline.executor import run_stages
@@ -16,6 +15,7 @@ from shared_core.pipeline.pipeline import Pipeline
 from shared_core.stages.arbiter.report import Answer
 from shared_core.stages.batch import FALLBACK
 from shared_core.stages.parse.fields import Field
+from shared_core.stages.windows.store import WHAT_IF
 
 MAX_SECONDS = 2.0
 MAX_COUNTERFACTUALS = 10
@@ -42,7 +42,8 @@ class CounterfactualSearch:
         answer: Answer,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._pipeline = pipeline.with_cache(_SEARCH_CACHE)
+        windows = pipeline.windows and pipeline.windows.read_only(WHAT_IF)
+        self._pipeline = pipeline.replace(windows=windows).with_cache(_SEARCH_CACHE)
         self._record, self._answer = record, answer
         policy, statistics = pipeline.policy, pipeline.bundle.statistics
         self._constants = candidates.constants_by_name([*policy.rules, *policy.gates])
@@ -52,7 +53,7 @@ class CounterfactualSearch:
     def run(self) -> tuple[list[Counterfactual], list[str]]:
         """Return the counterfactuals, smallest first, and the features not searched in time."""
         pipeline = self._pipeline
-        summed = {feature.of for feature in pipeline.manifest.features if isinstance(feature, Sum)}
+        summed = {window.measured for window in pipeline.manifest.windowed_features}
         fields = [f for f in pipeline.fields if f.in_model or f.name in {*self._constants, *summed}]
         ranked, unsearched = [], []
         for field in sorted(fields, key=self._priority, reverse=True):

@@ -50,10 +50,10 @@ def preload(onnxruntime: Any) -> None:
 def start_failure(error: Exception | str) -> RungDownError:
     """Return the error for a GPU that CUDA could not use, with the likely remedy."""
     text = " ".join(str(error).split())[:400]
-    if isinstance(error, Exception) and (fault := Fault.of(error)).kind in ("fatal", "memory"):
-        remedy = "restart this process" if fault.kind == "fatal" else "free some of its memory"
-    else:
-        remedy = (
-            "check that the `gpu` extra is installed, and that nvidia-smi shows CUDA 13 or later"
-        )
+    kind = Fault.of(error).kind if isinstance(error, Exception) else "error"
+    if kind == "fatal":
+        return RungDownError(f"CUDA has had a fatal error ({text}); restart this process", "fatal")
+    remedy = "check that the `gpu` extra is installed, and that nvidia-smi shows CUDA 13 or later"
+    if kind == "memory":
+        remedy = "free some of the GPU's memory"
     return RungDownError(f"CUDA did not start ({text}); {remedy}", "install")

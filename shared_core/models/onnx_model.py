@@ -130,8 +130,8 @@ class OnnxModel:
             try:
                 gpu_libraries.require_numba_cuda()
                 return self._compile_for_gpu(open_run, settings)
-            except RungDownError:
-                if not any(map(graph.has, onnx_session.GPU_OPERATORS)):
+            except RungDownError as reason:
+                if reason.cause == "check" or not any(map(graph.has, onnx_session.GPU_OPERATORS)):
                     raise
         return self._load(open_run, cuda, threads)
 

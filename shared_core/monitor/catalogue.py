@@ -66,9 +66,7 @@ METRICS = {
     ),
     "laya_window_backlog_events": Metric("gauge", "Events that wait for Redis to come back."),
     "laya_window_dropped_events_total": Metric("counter", "Events dropped from a full backlog."),
-    "laya_window_evictions_total": Metric(
-        "counter", "Keys whose window totals were evicted from a full store."
-    ),
+    "laya_window_evictions_total": Metric("counter", "Events evicted from a full window store."),
     "laya_trace_dropped_total": Metric(
         "counter", "Decisions left out of the trace because its queue was full."
     ),

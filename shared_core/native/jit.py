@@ -93,6 +93,11 @@ def inline(function: Function) -> Function:
     return cast(Function, numba.njit(inline="always", error_model="numpy", _nrt=False)(function))
 
 
+def subroutine(function: Function) -> Function:
+    """Compile a helper that kernels call. Unlike `inline`, it is compiled only once."""
+    return cast(Function, numba.njit(error_model="numpy", _nrt=False)(function))
+
+
 @inline
 def has_bit(bits: Bits, row: int, index: int) -> bool:
     """Return bit `index` of a row of `bits`, which is `[rows, 64-bit words]`."""

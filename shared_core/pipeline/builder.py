@@ -35,6 +35,8 @@ from shared_core.stages.parse.layout import build_fields
 from shared_core.stages.parse.parser import Parser
 from shared_core.stages.rules.compiler import SIGNALS
 from shared_core.stages.rules.policy import Policy
+from shared_core.stages.rules.spans import WindowSlots
+from shared_core.stages.windows.factory import open_windows
 from shared_core.stages.windows.stage import Windows
 
 if TYPE_CHECKING:
@@ -64,14 +66,15 @@ def build_pipeline(
     settings, folder = resources.settings, Folder(path)
     manifest, statistics = read_manifest(folder), read_statistics(folder)
     is_python_model = manifest.model.path is None
-    fields = build_fields(manifest.record_features, folder, settings, is_python_model)
+    fields = build_fields(manifest.features, folder, settings, is_python_model)
     if for_audit:
         for field in fields:
             field.disable_strict_checks()
     policy = Policy(folder, manifest, fields, settings)
     parser = Parser(fields, _batch_shape(manifest, fields, policy), settings)
+    windows = _windows(manifest, fields, policy, resources)
 
-    self_test = SelfTest(folder, parser)
+    self_test = SelfTest(folder, parser, fields)
     examples = self_test.examples(WARM_UP_RECORDS) or parser.examples(WARM_UP_RECORDS)
     question = read_question(folder, manifest.model)
     model = open_model(folder, manifest.model, question, fields, examples, settings)
@@ -86,10 +89,11 @@ def build_pipeline(
         actions=manifest.all_actions,
         choose_actions=arbiter.choose_actions,
         space=partial(_similarity_space, folder, manifest, fields, settings),
-        space_key="" if manifest.cache.encoder else digest_of(manifest.record_features),
+        space_key="" if manifest.cache.encoder else digest_of([field.feature for field in fields]),
     )
     cache, cache_state = _cache(manifest, cache_spec, model, resources, previous_cache)
-    windows = _windows(manifest, parser, policy, resources)
+    if windows and resources.checks_record_times:
+        parser.check_times_of(windows.times)
 
     leaves = _leaves(folder, manifest, fields, policy, model)
     bundle = LoadedBundle(
@@ -107,6 +111,7 @@ def build_pipeline(
     return Pipeline(
         bundle=bundle,
         parser=parser,
+        all_fields=fields,
         windows=windows,
         policy=policy,
         cache=cache,
@@ -121,15 +126,16 @@ def build_pipeline(
 
 def _batch_shape(manifest: Manifest, fields: Sequence[Field], policy: Policy) -> Shape:
     classes = len(manifest.model.classes)
+    windows = WindowSlots.after(policy.spans) if policy.spans else None
     return Shape(
-        slots=sum(field.width for field in fields),
+        slots=windows.action + 1 if windows else sum(field.width for field in fields),
         actions=len(manifest.all_actions),
         classes=classes,
         rule_words=policy.program.words,
         gate_words=policy.gate_program.words,
         signals=len(SIGNALS) + classes if policy.gates else 0,
         registers=max(policy.program.registers, policy.gate_program.registers),
-        counts=len(policy.spans),
+        counts=windows.counts if windows else slice(0),
     )
 
 
@@ -165,15 +171,20 @@ def _similarity_space(
 
 
 def _windows(
-    manifest: Manifest, parser: Parser, policy: Policy, resources: SharedResources
+    manifest: Manifest, fields: Sequence[Field], policy: Policy, resources: SharedResources
 ) -> Windows | None:
-    """Build the windows stage, or None if no rule reads a window. It is validated either way."""
-    fields, store = list(parser.fields.values()), resources.window_store
-    skew = resources.settings.max_skew_seconds if resources.checks_record_times else ANY_TIME
-    windows = Windows(manifest.windowed_features, manifest.name, fields, policy, store, skew)
-    if resources.checks_record_times:
-        parser.check_times_of(windows.times)
-    return windows if policy.spans else None
+    settings = resources.settings
+    return open_windows(
+        manifest.name,
+        manifest.windowed_features,
+        policy.spans,
+        fields,
+        manifest.all_actions,
+        policy.lists,
+        resources.window_store,
+        settings.max_skew_seconds if resources.checks_record_times else ANY_TIME,
+        settings.max_condition_depth,
+    )
 
 
 def _leaves(
@@ -196,6 +207,9 @@ def _recorder(
 ) -> Recorder:
     manifest, settings, tracer = bundle.manifest, resources.settings, None
     if trace := resources.trace:
-        tracer = Tracer(trace, manifest, fields, shape, reporter, cache_spec, bundle.model_digest)
+        in_record = [field for field in fields if not field.is_window]
+        tracer = Tracer(
+            trace, manifest, in_record, shape, reporter, cache_spec, bundle.model_digest
+        )
     baseline = Baseline(bundle.statistics, manifest, fields) if bundle.statistics else None
     return Recorder(Meter(manifest, policy, shape, settings), baseline, tracer, settings)

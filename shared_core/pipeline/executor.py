@@ -5,6 +5,7 @@ call `run_stages` directly, because nobody acts on their decisions and nothing i
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -14,6 +15,8 @@ from shared_core.api.decision import Decision, Decisions
 from shared_core.api.errors import LayaError, at_row
 from shared_core.pipeline.pipeline import Pipeline
 from shared_core.pipeline.request import Request, RequestPart
+from shared_core.pipeline.stage import Stage
+from shared_core.pipeline.turns import decide_in_turns
 from shared_core.stages.arbiter.decisions import BatchDecisions
 from shared_core.stages.arbiter.report import next_batch_id
 from shared_core.stages.batch import INVALID, Batch
@@ -28,9 +31,17 @@ def run_stages(pipeline: Pipeline, batch: Batch) -> None:
 def _run_one_by_one(pipeline: Pipeline, batch: Batch) -> None:
     batch.model_seconds = 0.0
     batch.timestamps = timestamps = [perf_counter(), 0.0, 0.0, 0.0]
-    for timer, run, _ in pipeline.stages:
-        run(batch)
-        timestamps[timer] = perf_counter()
+
+    def run(stages: Sequence[Stage], rows: Batch) -> None:
+        for timer, run_stage, _ in stages:
+            run_stage(rows)
+            timestamps[timer] = perf_counter()
+
+    if (windows := pipeline.windows) and windows.counts_actions:
+        run(pipeline.stages[:1], batch)
+        decide_in_turns(windows, batch, partial(run, pipeline.stages[1:]))
+    else:
+        run(pipeline.stages, batch)
 
 
 def execute(requests: Sequence[Request]) -> None:
@@ -125,13 +136,14 @@ def parse(pipeline: Pipeline, parts: Sequence[RequestPart]) -> Batch:
 class _JoinedBatch:
     """The parts that several requests have for one pipeline, parsed into one batch."""
 
-    __slots__ = ("_batch", "_id", "_members", "_parse_seconds", "_pipeline")
+    __slots__ = ("_batch", "_id", "_members", "_parse_seconds", "_pipeline", "_shared")
 
     def __init__(self, members: list[tuple[Request, RequestPart]]) -> None:
         self._pipeline, self._id, start = members[0][1].pipeline, next_batch_id(), perf_counter()
         self._batch = batch = parse(self._pipeline, [part for _, part in members])
         self._parse_seconds = perf_counter() - start
         self._members: list[tuple[Request, BatchDecisions, slice]] = []
+        self._shared = [member for member in members if member[1].shared_windows]
         end = 0
         for request, part in members:
             rows = slice(end, end := end + len(part.row_numbers))
@@ -150,7 +162,14 @@ class _JoinedBatch:
         if not self._drop_failed_requests(self._batch.mark_invalid):
             return
         try:
+            shared = [
+                (p.shared_windows, p) for r, p in self._shared if p.shared_windows and not r.error
+            ]
+            for windows, _ in shared:
+                windows.count_records()
             run_stages(self._pipeline, self._batch)
+            for windows, part in shared:
+                windows.count_actions(self._pipeline, part.row_numbers, part.decisions.actions)
         except LayaError as refusal:  # the window store is overloaded or closed
             self._fail_all(refusal)
             return

@@ -3,7 +3,7 @@
 It calls the same kernels in the same order as the stages do one by one, and a test checks that the
 two agree. It handles only the usual case. If the cache is in use, the rung is demoted, a record is
 invalid or the model fails on one, the executor runs the stages one by one instead. A batch
-that is large enough for the GPU goes to `StagesAroundGpu`.
+that is large enough for the GPU goes to `SplitStages`.
 """
 
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from shared_core.native.calls import (
     ThreadScratch,
 )
 from shared_core.native.linker import link
-from shared_core.pipeline.around_gpu import StagesAroundGpu
+from shared_core.pipeline.split import SplitStages
 from shared_core.pipeline.stage import Stage
 from shared_core.stages.batch import INVALID, PENDING, Batch, Timer
 from shared_core.stages.cache.base import Cache, NoCache
@@ -51,7 +51,7 @@ class FusedStages:
         self._pool = ThreadPool("laya-score", max(self._threads - 1, 1))
         self._gpu = ladder.gpu
         if ladder.gpu:
-            self._around_gpu = StagesAroundGpu(parser, stages, ladder, self._pool, self._threads)
+            self._split_stages = SplitStages(parser, stages, ladder, self._pool, self._threads)
 
         batch, scratch, source, itemsize = (
             BatchViews(parser.shape),
@@ -101,7 +101,7 @@ class FusedStages:
             itemsize = source.itemsize
         inputs = [compute(batch) for compute in self._python_inputs] if self._python_inputs else ()
         if (gpu := self._gpu) and rows >= gpu.min_rows and not gpu.fault:
-            if (is_decided := self._around_gpu.run(batch, source, itemsize, inputs)) and bypass:
+            if (is_decided := self._split_stages.run(batch, source, itemsize, inputs)) and bypass:
                 bypass.rows_to_bypass -= rows
             return is_decided
         if rows <= self._max_unsplit_rows:

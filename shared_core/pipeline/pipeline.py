@@ -6,23 +6,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from shared_core.bundle.manifest import CacheSection, Manifest
 from shared_core.bundle.question import Question
 from shared_core.bundle.statistics import Statistics
 from shared_core.monitor.recorder import Recorder
-from shared_core.native.arrays import Matrix
+from shared_core.native.arrays import Matrix, Rows
 from shared_core.pipeline.fused import FusedStages
 from shared_core.pipeline.stage import Stage
 from shared_core.stages.arbiter.arbiter import Arbiter
 from shared_core.stages.arbiter.report import Reporter
-from shared_core.stages.batch import Timer
+from shared_core.stages.batch import INVALID, Batch, Timer
 from shared_core.stages.cache.base import Cache, CacheSpec, NoCache, score_stage
 from shared_core.stages.cache.factory import CacheState, open_cache
 from shared_core.stages.ladder.ladder import Ladder
 from shared_core.stages.parse.fields import Field
 from shared_core.stages.parse.parser import Parser
 from shared_core.stages.rules.policy import Policy
-from shared_core.stages.windows.stage import KnownCounts, Windows
+from shared_core.stages.windows.stage import Windows
 
 
 def _ordered_stages(pipeline: "Pipeline") -> list[Stage]:
@@ -31,6 +33,11 @@ def _ordered_stages(pipeline: "Pipeline") -> list[Stage]:
     return [
         *([Stage(Timer.RULES, windows.count)] if windows else []),
         Stage(Timer.RULES, policy.apply, policy.calls),
+        *(
+            [Stage(Timer.RULES, windows.withhold_from_model)]
+            if windows and windows.required
+            else []
+        ),
         Stage(Timer.CACHE, score_stage(pipeline.cache, on_miss=ladder.score), ladder.calls),
         Stage(Timer.ARBITER, pipeline.arbiter.decide, pipeline.arbiter.calls),
     ]
@@ -62,7 +69,9 @@ class Pipeline:
 
     bundle: LoadedBundle
     parser: Parser
-    windows: Windows | KnownCounts | None
+    all_fields: Sequence[Field]
+    """`fields`, and the windows that have a name, in manifest order."""
+    windows: Windows | None
     policy: Policy
     cache: Cache
     cache_spec: CacheSpec
@@ -104,6 +113,14 @@ class Pipeline:
         """Return whether a batch of this size can wait for long, in the model or on Redis."""
         return self.ladder.may_hang(rows) or (self.windows is not None and self.windows.is_remote)
 
+    def score_without_rules(self, batch: Batch, rows: Rows | None = None) -> None:
+        """For tools: score a parsed batch's valid rows, or `rows` of a decided batch."""
+        if rows is None:
+            rows = np.flatnonzero(batch.outcome["state"] != INVALID)
+            if self.windows:
+                self.windows.read_only().count(batch)
+        self.ladder.score(batch, self.windows.usable(batch, rows) if self.windows else rows)
+
     def replace(self, **parts: Any) -> "Pipeline":
         """Return a variant with other `parts`, as in `replace(cache=...)`. The rest is shared."""
         return dataclasses.replace(self, fused=None, **parts)
@@ -125,4 +142,4 @@ class Pipeline:
 
     def with_counts(self, counts: Matrix) -> "Pipeline":
         """Return a dry run for records whose window totals, `[rows, windows]`, are known."""
-        return self.dry_run().replace(windows=KnownCounts(counts))
+        return self.dry_run().replace(windows=self.windows and self.windows.with_counts(counts))

@@ -14,7 +14,7 @@ from shared_core.api.settings import Positive, Settings
 from shared_core.bundle.digest import digest_of
 from shared_core.models import onnx_session
 from shared_core.native import host_cpu
-from shared_core.stages.ladder.routing import first_winning_size
+from shared_core.stages.ladder.routing import NEVER, first_winning_size
 from shared_core.system import gpus
 from shared_core.system.cpus import cpus_per_replica
 
@@ -109,14 +109,16 @@ def with_profile(settings: Settings, bundle: Path, model_digest: str) -> Setting
     choice = profile.choice
     log.info("%s: tuned to %s", folder, choice)
     rungs = RUNGS[RUNGS.index(choice.rung) :]
-    if gpus.is_given(settings) and CUDA not in rungs:  # it is used for the sizes at which it wins
+    if gpus.has_gpu(settings) and CUDA not in rungs:  # it is used for the sizes at which it wins
         rungs = (CUDA, *rungs)
+    min_rows = _cuda_min_rows(profile)
+    gpu_rows = min_rows if min_rows and min_rows != NEVER and gpus.has_gpu(settings) else 0
     return msgspec.structs.replace(
         settings,
         rungs=settings.rungs or rungs,
-        cuda_min_rows=settings.cuda_min_rows or _cuda_min_rows(profile),
+        cuda_min_rows=settings.cuda_min_rows or min_rows,
         threads=settings.threads or choice.threads,
-        batch_rows=settings.batch_rows or choice.batch_rows,
+        batch_rows=settings.batch_rows or max(choice.batch_rows, gpu_rows),
     )
 
 

@@ -12,6 +12,7 @@ from shared_core.api.decision import Decision, Decisions
 from shared_core.api.errors import LayaError
 from shared_core.api.options import RequestOptions
 from shared_core.pipeline.pipeline import Pipeline
+from shared_core.pipeline.shared_windows import SharedWindows
 from shared_core.stages.arbiter.report import next_batch_id
 
 Tensors = Mapping[str, NDArray[Any]]
@@ -29,6 +30,8 @@ class RequestPart:
     """Vector features that were sent as tensors, by name."""
     on_answer: Callable[[], None] | None = None
     """Called if the request is answered, and not if it fails."""
+    shared_windows: SharedWindows | None = None
+    """Set during a rollout whose two versions have different windows."""
     decisions: Decisions = field(init=False)
 
     def take(self, rows: list[int], pipeline: Pipeline) -> "RequestPart":

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from shared_core.api.settings import Settings
 from shared_core.audit.writer import TraceWriter
-from shared_core.stages.windows.store import MemoryStore, Store
+from shared_core.stages.windows.memory_store import MemoryStore
+from shared_core.stages.windows.store import Store
 from shared_core.system.redis_connection import RedisConnection
 
 

@@ -19,8 +19,9 @@ from shared_core.runtime.history import Archive
 from shared_core.runtime.metrics import RuntimeMetrics
 from shared_core.stages.cache.factory import CacheState
 from shared_core.stages.cache.snapshots import Snapshots
+from shared_core.stages.windows.memory_store import MemoryStore
 from shared_core.stages.windows.redis_store import RedisStore
-from shared_core.stages.windows.store import MemoryStore
+from shared_core.stages.windows.snapshots import WindowSnapshots
 from shared_core.system import cpus
 from shared_core.system.memory import release_freed_memory
 from shared_core.system.redis_connection import RedisConnection
@@ -46,6 +47,7 @@ class BundleLoader:
         self._redis = RedisConnection(settings) if settings.redis_url else None
         self._redis_store = RedisStore(self._redis, settings) if self._redis else None
         self._memory_store = MemoryStore(settings.max_window_events)
+        self._window_snapshots: WindowSnapshots | None = None
         self._trace = writer.acquire(settings) if settings.trace_dir else None
         self._archive = Archive(self._trace.folder) if self._trace else None
         self._archived: weakref.WeakKeyDictionary[Pipeline, object] = weakref.WeakKeyDictionary()
@@ -81,6 +83,7 @@ class BundleLoader:
             log.warning(
                 "%s: its cache is neither saved nor shared; give the model a fingerprint", name
             )
+        self._restore_windows(pipeline)
         self._metrics.add(pipeline)
         release_freed_memory()
         return pipeline
@@ -93,22 +96,28 @@ class BundleLoader:
                 "would count only its own records; set redis_url, or serve one replica"
             )
 
+    def _restore_windows(self, pipeline: Pipeline) -> None:
+        """Fill the memory store from its snapshot, when the first bundle with windows is loaded."""
+        folder = None if self._redis or self._window_snapshots else self._settings.snapshot_dir
+        if folder and pipeline.windows:
+            name, store = pipeline.manifest.name, self._memory_store
+            self._window_snapshots = WindowSnapshots(Path(folder), name, store)
+            for reader in pipeline.windows.readers:
+                store.prepare(reader.group)
+
     def restore_cache(self, pipeline: Pipeline) -> None:
         """Fill the pipeline's cache from its snapshot, if it has one."""
         if self._snapshots and pipeline.cache_state and pipeline.bundle.is_pinned:
             self._snapshots.restore(pipeline.manifest.name, pipeline.cache_state.exact)
 
-    def save_cache(self, pipeline: Pipeline | None, if_due: bool) -> None:
-        """Write a snapshot of the cache. With `if_due`, do so only if the interval has passed."""
-        snapshots = self._snapshots
-        if (
-            snapshots
-            and pipeline
-            and pipeline.cache_state
-            and pipeline.bundle.is_pinned
-            and (not if_due or snapshots.is_due())
-        ):
-            snapshots.save(pipeline.manifest.name, pipeline.cache_state.exact)
+    def save_snapshots(self, pipeline: Pipeline | None, is_last: bool) -> None:
+        """Save the cache and the windows, if this is the last time or the interval has passed."""
+        if not (self._snapshots and pipeline and (is_last or self._snapshots.take_turn())):
+            return
+        if pipeline.cache_state and pipeline.bundle.is_pinned:
+            self._snapshots.save(pipeline.manifest.name, pipeline.cache_state.exact)
+        if self._window_snapshots:
+            self._window_snapshots.save(is_last)
 
     def readings(self, current: Pipeline) -> Readings:
         """Return the metrics of the pipelines, the window store and Redis."""

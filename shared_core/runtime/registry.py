@@ -101,13 +101,13 @@ class BundleRegistry:
             self._loader.check_replicable(pipeline)
 
     def close(self) -> None:
-        """Stop the background tasks, save the cache, and release the pipelines and resources."""
+        """Stop the background tasks, save snapshots, and release the pipelines and resources."""
         self._poll_task.stop(timeout=0)
         self._recheck_task.stop(timeout=0)
         with contextlib.ExitStack() as locked:
             if self._change_lock.acquire(timeout=CLOSE_WAIT_SECONDS):
                 locked.callback(self._change_lock.release)
-            self._loader.save_cache(self.current, if_due=False)
+            self._loader.save_snapshots(self.current, is_last=True)
             self._loader.restore_archive()
             self.current = self.rollout = self._bundle_watch = self._candidate_watch = None
             self._loader.close()
@@ -135,7 +135,7 @@ class BundleRegistry:
         return RECHECK_SECONDS
 
     def poll(self) -> float | None:
-        """One background step: follow the folders, advance a rollout, and save the cache if due.
+        """One background step: follow the folders, advance a rollout, and save snapshots if due.
 
         Returns:
             The pause before the next step, or None if none is needed.
@@ -150,7 +150,7 @@ class BundleRegistry:
                     if rollout.share:
                         self._serve(rollout.candidate)
                     self.rollout, self._last_rollout_stats = None, rollout.stats()
-            self._loader.save_cache(self.current, if_due=True)
+            self._loader.save_snapshots(self.current, is_last=False)
             return POLL_SECONDS if self._needs_polling() else None
 
     def _load_change(self, watch: FolderWatch) -> None:

@@ -15,6 +15,7 @@ from shared_core.api.errors import BundleError, LayaError, suggest
 from shared_core.api.settings import Settings
 from shared_core.pipeline.pipeline import Pipeline
 from shared_core.pipeline.request import RequestPart
+from shared_core.pipeline.shared_windows import SharedWindows, windows_differ
 from shared_core.runtime.canary import CanaryAnalysis
 from shared_core.stages.ladder.base import slots_of
 from shared_core.stages.parse import documents, scalars
@@ -37,8 +38,8 @@ class Rollout:
     """The state of one shadow or canary rollout.
 
     Raises:
-        BundleError: The candidate has another name or other classes, a canary reads other windows,
-            or `canary_key` is not a feature.
+        BundleError: The candidate has another name or other classes, or `canary_key` is not a
+            feature.
     """
 
     def __init__(
@@ -57,15 +58,7 @@ class Rollout:
                 f"a candidate needs the name and the classes of {current_manifest.name!r}; "
                 "to change those, serve it as another bundle"
             )
-        windows = [
-            {span.feature for span in pipeline.policy.spans} for pipeline in (current, candidate)
-        ]
-        if settings.rollout == "canary" and (differing := windows[0] ^ windows[1]):
-            raise BundleError(
-                f"the window {min(window.name for window in differing)} differs between the "
-                "serving bundle and the candidate, so each would count only its share of the "
-                "records; reload instead of a canary"
-            )
+        self._windows_differ = windows_differ(current, candidate)
         self.candidate = candidate
         self.state: State = settings.rollout
         self.share = 0.0
@@ -90,6 +83,11 @@ class Rollout:
                 sides[self._hash_fraction(record) < share].append(row)
             pairs = zip(sides, (part.pipeline, self.candidate), strict=True)
             parts = [part.take(side_rows, pipeline) for side_rows, pipeline in pairs if side_rows]
+        if self._windows_differ:
+            pipelines = part.pipeline, self.candidate
+            shared = SharedWindows(pipelines, part.row_numbers, part.records, part.vectors)
+            for side in parts:
+                side.shared_windows = shared
         rate = 1 if self._analysis.compared < MIN_RECORDS_PER_STEP else self._settings.shadow_share
         if rows := [row for row in range(len(part.row_numbers)) if random.random() < rate]:
             sample = part.take(rows[:MAX_SAMPLE_ROWS], part.pipeline)

@@ -14,11 +14,12 @@ POLL_SECONDS = 0.5
 class RestartWatch:
     """Sets `is_needed` and calls `ask_for_restart`, once, after a fatal CUDA error.
 
-    A rung that fails while it loads does not count, so a broken GPU causes only one restart.
+    An error during the first load does not count, so a broken GPU causes only one restart.
     """
 
     def __init__(self, runtimes: Iterable[Runtime], ask_for_restart: Callable[[], object]) -> None:
-        self._runtimes, self._ask_for_restart = list(runtimes), ask_for_restart
+        self._runtimes = [r for r in runtimes if not r._current().ladder.needs_restart]
+        self._ask_for_restart = ask_for_restart
         self.is_needed = False
         self._task = PeriodicTask("laya-restart", self._poll)
         self._task.start()
@@ -27,8 +28,7 @@ class RestartWatch:
         self._task.stop()
 
     def _poll(self) -> float | None:
-        breakers = (runtime._current().ladder.breaker for runtime in self._runtimes)
-        if not any(rung.needs_restart for breaker in breakers for rung in breaker.rungs):
+        if not any(runtime._current().ladder.needs_restart for runtime in self._runtimes):
             return POLL_SECONDS
         log.error("this replica has lost its GPU, and is asking its platform for a restart")
         self.is_needed = True

@@ -38,7 +38,7 @@ RULE_LANES: Final = 32
 Value = TypeVar("Value")
 
 _BYTE = np.dtype(np.uint8)
-_COPIED_ARRAYS = ("values", "counts", "outcome", "allowed", "scores")
+_COPIED_ARRAYS = ("values", "outcome", "allowed", "scores")
 """The columns that `Batch.part` and `Batch.copy` carry over."""
 
 
@@ -104,7 +104,7 @@ class Batch:
 
     # From `parse`.
     values = _OnFirstUse[Matrix]()
-    """Each feature in manifest order, unscaled, with NaN for missing."""
+    """The record's fields in order, and then any `WindowSlots`. Unscaled, with NaN for missing."""
     cells: Sequence[tuple[Any, ...]]
     """Each record's values as they were read. Strings are taken from here."""
     problems = _OnFirstUse[dict[int, Problem]](lambda _: {})
@@ -112,11 +112,8 @@ class Batch:
     """Input that is still to be copied to `values` and validated. It may be `values` itself."""
 
     # From `windows`.
-    counts = _OnFirstUse[Matrix]()
     counted_at = 0.0
     """When the windows stage counted this batch, in seconds since 1970."""
-    counts_lost_at = 0.0
-    """When the window store last lost events. Totals that reach back before then are too low."""
 
     # From `rules`.
     matched = _OnFirstUse[Bits]()
@@ -161,6 +158,11 @@ class Batch:
     def __len__(self) -> int:
         return self.rows
 
+    @property
+    def counts(self) -> Matrix:
+        """The part of `values` that holds the windows' values."""
+        return self.values[:, self.shape.counts]
+
     def __copy__(self) -> "Batch":
         duplicate = Batch.__new__(Batch)
         duplicate.__dict__ = self.__dict__ | {"is_copy": True}
@@ -185,6 +187,21 @@ class Batch:
         snapshot.rows = len(rows)
         snapshot.cells = [self.cells[row] for row in rows.tolist()] if self.cells else []
         return snapshot
+
+    def take(self, rows: Rows) -> "Batch":
+        """Return some rows as a batch of their own, on which the remaining stages can run."""
+        part = Batch(len(rows), self.shape)
+        part.values[:], part.outcome[:] = self.values[rows], self.outcome[rows]
+        part.cells, part.counted_at = [self.cells[row] for row in rows.tolist()], self.counted_at
+        return part
+
+    def put(self, rows: Rows, part: "Batch") -> None:
+        """Copy back the results of a batch that `take` gave."""
+        for name in self.shape.columns:
+            getattr(self, name)[rows] = getattr(part, name)
+        self.failures += part.failures
+        self.model_seconds += part.model_seconds
+        self.shared_rows += rows[part.shared_rows].tolist()
 
     def mark_invalid(self, rows: int | slice) -> None:
         """Mark rows as invalid, so that later stages do not decide them."""

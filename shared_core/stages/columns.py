@@ -40,12 +40,11 @@ class Shape:
         gate_words: int = 0,
         signals: int = 0,
         registers: int = 0,
-        counts: int = 0,
+        counts: slice = slice(0),
     ) -> None:
-        self.registers = registers
+        self.registers, self.counts = registers, counts
         widths: dict[str, tuple[Any, ...]] = {  # wider elements come first, to keep all aligned
             "values": (np.float64, slots),
-            "counts": (np.float64, counts),
             "signals": (np.float64, signals),
             "origins": (np.uint64,),
             "faults": (np.int64,),

@@ -11,7 +11,7 @@ from functools import cache
 
 import msgspec
 
-from shared_core.api.rungs import CUDA
+from shared_core.api.rungs import CUDA, RUNGS
 from shared_core.api.settings import Settings
 
 VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
@@ -50,7 +50,7 @@ def _installed() -> int:
     return found.value
 
 
-def is_given(settings: Settings) -> bool:
+def has_gpu(settings: Settings) -> bool:
     """Return whether this replica has a GPU to use."""
     return settings.device != NO_DEVICE and count() > 0
 
@@ -64,7 +64,7 @@ def for_replica(settings: Settings, index: int) -> Settings:
 
 def without_gpu(settings: Settings) -> Settings:
     """Return settings that load a bundle on the CPU, even if these name only the `cuda` rung."""
-    rungs = tuple(rung for rung in settings.rungs or () if rung != CUDA)
+    rungs = tuple(rung for rung in settings.rungs or () if rung != CUDA or settings.rungs == RUNGS)
     return msgspec.structs.replace(settings, device=NO_DEVICE, rungs=rungs or None)
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TypeVar
 
 from shared_core.system import forks
@@ -39,7 +39,8 @@ class ThreadPool:
         with contextlib.suppress(RuntimeError):  # the pool refuses work once Python is exiting
             for _ in range(threads - 1):
                 helpers.append(self.submit(work))
-        results = work()
-        for helper in helpers:
-            results += [] if helper.cancel() else helper.result()
-        return results
+        try:
+            results = work()
+        finally:  # even after an error, no helper may go on writing to the caller's memory
+            wait(started := [helper for helper in helpers if not helper.cancel()])
+        return results + [result for helper in started for result in helper.result()]

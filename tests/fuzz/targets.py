@@ -70,7 +70,7 @@ def rules(folder):
     """The input is a rules file, and then the list `@known`. The result is the rules, formatted."""
     bundle = Folder(_write_bundle(folder))
     manifest = read_manifest(bundle)
-    fields = build_fields(manifest.record_features, bundle, SETTINGS)
+    fields = build_fields(manifest.features, bundle, SETTINGS)
 
     def run(data):
         text, _, entries = data.partition(seeds.LIST_FOLLOWS)

@@ -33,7 +33,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in
 
 def on_gpu(listing, matrix):
     workspace = program.Workspace(program.GpuProgram(listing, 0))
-    return workspace.run(len(matrix), lambda pinned: np.copyto(pinned, matrix))
+    workspace.reserve(len(matrix))
+    workspace.input[: len(matrix)] = matrix
+    return workspace.run(len(matrix))
 
 
 def on_cpu(listing, matrix):

@@ -25,7 +25,7 @@ from laya_plugins.analysis.bench import tuner
 from shared_core.models.compiled.gpu import kernels, program
 from shared_core.system import timeouts
 from tests.commands import run
-from tests.gpu.emulator import ILLEGAL_ADDRESS, OUT_OF_MEMORY, driver
+from tests.gpu.emulator import ILLEGAL_ADDRESS, NOT_SUPPORTED, OUT_OF_MEMORY, driver
 from tests.gpu.on_device import SETTINGS
 from tests.trees import classifier_bundle
 from tests.waiting import until
@@ -138,20 +138,23 @@ def test_a_full_gpu_at_load(load, rungs_used, caplog):
     driver.faults["cuMemAlloc"] = OUT_OF_MEMORY
     assert rungs_used(load()) == {"compiled"}
     assert "CUDA_ERROR_OUT_OF_MEMORY" in caplog.text
-    assert "free some of its memory" in caplog.text
+    assert "free some of the GPU's memory" in caplog.text
 
 
-def test_running_out_of_memory_demotes_the_rung_until_there_is_room(load, rungs_used):
+def test_running_out_of_memory_demotes_the_rung_until_there_is_room(load, rungs_used, monkeypatch):
     runtime = load()
-    driver.faults["cuMemAlloc"] = OUT_OF_MEMORY
-    assert (rungs_used(runtime, 2000), why_unused(runtime)) == ({"compiled"}, ["fault"])
+    results = iter([OUT_OF_MEMORY] * 2)  # Numba tries twice. A probe of one row would then pass.
+    driver.faults["cuMemAlloc"] = lambda: next(results, 0)
+    with monkeypatch.context() as patch:
+        patch.setattr("shared_core.stages.ladder.circuit_breaker.FIRST_PROBE_DELAY", 1e6)
+        assert (rungs_used(runtime, 2000), why_unused(runtime)) == ({"compiled"}, ["fault"])
     assert runtime.rungs["cuda"].startswith("down: memory: ")
-    driver.faults.clear()
+    runtime._current().ladder.gpu.next_probe_at = 0
     until(lambda: rungs_used(runtime, 2000) == {"cuda"})
 
 
 def test_a_call_that_fails_halfway_leaves_nothing_for_the_next(load, rungs_used):
-    runtime, results = load(), iter([0, 0, 0, 0, OUT_OF_MEMORY])  # after the walk has been queued
+    runtime, results = load(), iter([0, 0, 0, 0, NOT_SUPPORTED])  # after the walk has been queued
     driver.faults["cuLaunchKernelEx"] = lambda: next(results, 0)
     assert [rungs_used(runtime), rungs_used(runtime)] == [{"cuda"}] * 2
     assert next(results, None) is None
@@ -168,6 +171,22 @@ def test_a_hang_is_abandoned(load, rungs_used, monkeypatch):
     until(lambda: rungs_used(runtime) == {"cuda"})
 
 
+def test_no_call_passes_while_another_hangs(load, classifier, monkeypatch):
+    pipeline, is_released = load()._current(), threading.Event()
+    scorer, batch = pipeline.ladder.gpu.score, pipeline.parser.many(classifier.records(9))
+    healthy = scorer._idle.pop()
+    driver.faults["cuStreamSynchronize"] = lambda: is_released.wait() and None
+    with monkeypatch.context() as patch:
+        patch.setattr(timeouts.AdaptiveTimeout, "seconds", no_patience)
+        with pytest.raises(timeouts.HangError):
+            scorer(batch, np.arange(9))
+    driver.faults.clear()
+    scorer._idle.append(healthy)
+    with pytest.raises(timeouts.HangError, match="still not returned"):
+        scorer(batch, np.arange(9))
+    is_released.set()
+
+
 def no_patience(timeout, size, seconds=timeouts.AdaptiveTimeout.seconds):
     """The GPU's calls have sizes below 1, and ONNX Runtime's do not."""
     return 0.01 if size < 1 else seconds(timeout, size)
@@ -182,7 +201,7 @@ def test_after_a_fatal_error_the_cpu_serves(classifier, load, rungs_used, caplog
     assert runtime._current().ladder.breaker.poll() is None
     runtime.reload(classifier.folder)
     assert rungs_used(runtime) == {"compiled"}
-    assert runtime.rungs["cuda"].endswith("restart this process")
+    assert (why_unused(runtime), runtime._current().ladder.needs_restart) == (["fatal"], True)
 
 
 def test_doctor(classifier, monkeypatch):

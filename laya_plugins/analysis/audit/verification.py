@@ -158,12 +158,14 @@ def _annotations(decision: Decision) -> tuple[Any, ...]:
     """Return the gating, flags and confidence to compare.
 
     Flags that depend on the model's input, on a value that may be redacted, or on the state of
-    Redis, are left out.
+    the window store, are left out.
     """
     flags = [
         flag
         for flag in decision.flags
-        if flag != "truncated" and "unlisted:" not in flag and not flag.startswith("incomplete:")
+        if flag not in ("truncated", "reused_id")
+        and "unlisted:" not in flag
+        and not flag.startswith("incomplete:")
     ]
     return decision.gated, flags, decision.confidence
 

@@ -4,8 +4,6 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-
 from laya_plugins.io.chunks import records_of
 from laya_plugins.io.options import Row
 from shared_core.api.decision import Decision
@@ -82,7 +80,7 @@ def _with_old_scores(old: Pipeline, new: Pipeline, records: list[Any]) -> list[D
     if (old_model.kind, set(old_model.classes)) != (new_model.kind, set(new_model.classes)):
         return None
     scored, batch = old.parser.many(records), new.parser.many(records)
-    old.ladder.score(scored, np.flatnonzero(scored.outcome["state"] != INVALID))
+    old.score_without_rules(scored)
     scores = scored.scores[:, list(map(old_model.classes.index, new_model.classes))]
     # The windows have seen these records already. They treat them as retries, so the totals stay
     # the same.

@@ -46,7 +46,7 @@ def findings(
         yield Finding("ok", "records", f"all {of_total} are decided")
 
     batch = pipeline.parser.many(records[: 4 * COMPARED_ROWS])  # scored without the rules
-    pipeline.ladder.score(batch, np.flatnonzero(batch.outcome["state"] != INVALID))
+    pipeline.score_without_rules(batch)
     rows = np.flatnonzero(batch.outcome["state"] == MODEL)[:COMPARED_ROWS]
     if len(rows) and (rungs := pipeline.ladder.breaker.rungs):
         unbatched_scores = {rung.name: _score(rung, batch, rows[:, None]) for rung in rungs}

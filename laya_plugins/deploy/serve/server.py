@@ -88,7 +88,7 @@ class Server:
             return
         if not self._command.critical_process:
             raise self.log.failure(problem)
-        loss = "" if self.plan.settings.redis_url else ", so any windows start from zero"
+        loss = "" if self.plan.settings.redis_url else ", so any windows lose their unsaved events"
         logger.error("%s; restarting the server%s", problem, loss)
         self.stop()
         self.start()

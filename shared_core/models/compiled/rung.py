@@ -68,7 +68,8 @@ def try_gpu(device: int) -> None:
         from shared_core.models.compiled.gpu.program import GpuProgram, Workspace
 
         program = GpuProgram(ListingBuilder(1).finish(False, np.zeros(1, np.int64)), device)
-        Workspace(program).run(1, lambda matrix: matrix.fill(1))
+        (workspace := Workspace(program)).reserve(1)
+        workspace.run(1)
     except Exception as error:
         raise gpu_libraries.start_failure(error) from None
 

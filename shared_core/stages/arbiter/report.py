@@ -126,6 +126,7 @@ class Reporter:
         self._digest = digest
         self._rules = policy.rules
         self._span_names = [span.name for span in policy.spans]
+        self._required_windows = [w.name for w in manifest.windowed_features if w.is_required]
         self._action_array = np.array(self.actions, object)
         self._explain_codes = lru_cache(4096)(partial(_explain_codes, policy, self.actions))
 
@@ -228,6 +229,12 @@ class Reporter:
         if state == states.INVALID:
             return batch.problems[row].error()
         if state == states.UNAVAILABLE:
+            counts = self.counts(batch, row)
+            if missing := [name for name in self._required_windows if counts[name] is None]:
+                return Unavailable(
+                    f"the model needs the window {missing[0]}, which is missing, and none of "
+                    "fallback_actions could be given"
+                )
             return Unavailable(
                 "no rung of the model answered, and none of "
                 "fallback_actions could be given; the server's log has the cause"

@@ -4,10 +4,7 @@ A snapshot is a NumPy archive that contains no pickles.
 """
 
 import logging
-import os
 import time
-import zipfile
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 
@@ -16,13 +13,11 @@ import numpy as np
 from shared_core.api.errors import BundleError
 from shared_core.api.rungs import RUNG_CODES
 from shared_core.stages.cache.exact import Contents, ExactCache
-from shared_core.system import drafts
+from shared_core.system import archives, drafts
 
 log = logging.getLogger("laya_plugins")
 
 FORMAT = 1
-
-_UNREADABLE = (OSError, ValueError, KeyError, TypeError, EOFError, MemoryError, RuntimeError)
 
 
 class Snapshots:
@@ -49,33 +44,27 @@ class Snapshots:
             return
         try:
             cache.restore(_read(path, cache))
-        except (*_UNREADABLE, zipfile.BadZipFile, zlib.error) as error:
-            renamed = path.with_name(f"{path.name}.set-aside")
+        except archives.UNREADABLE as error:
             log.warning("%s: the cache starts empty, and %s is set aside: %s", name, path, error)
-            try:
-                path.replace(renamed)
-            except OSError as cause:
-                log.warning("%s could not be moved: %s", path, cause.strerror)
+            archives.set_aside(path)
 
-    def is_due(self) -> bool:
-        """Return whether the interval between snapshots has passed."""
-        return self._clock() - self._saved_at >= self._interval_seconds
+    def take_turn(self) -> bool:
+        """Return whether the interval between snapshots has passed, and if so start the next."""
+        if is_due := self._clock() - self._saved_at >= self._interval_seconds:
+            self._saved_at = self._clock()
+        return is_due
 
     def save(self, name: str, cache: ExactCache) -> None:
         """Write a snapshot, unless the cache has stored nothing new. A failure is only logged.
 
         Skipping the write keeps an idle replica from overwriting the snapshot of a busy one.
         """
-        self._saved_at, state = self._clock(), (id(cache), cache.stats()["misses"])
+        state = id(cache), cache.stats()["misses"]
         if state == self._saved_state or not state[1]:
             return
         try:
-            with drafts.draft_folder(self._folder) as scratch:
-                with (draft := scratch / "cache").open("wb") as file:
-                    np.savez(file, format=FORMAT, key=cache.key, **cache.contents()._asdict())
-                    file.flush()
-                    os.fsync(file.fileno())
-                draft.replace(self._path(name))
+            contents = cache.contents()._asdict()
+            archives.write(self._path(name), format=FORMAT, key=cache.key, **contents)
             self._saved_state = state
         except OSError as error:
             log.error("%s: its cache could not be saved in %s: %s", name, self._folder, error)
@@ -85,11 +74,7 @@ class Snapshots:
 
 
 def _read(path: Path, cache: ExactCache) -> Contents:
-    if not zipfile.is_zipfile(path):
-        raise ValueError("the file is truncated or is not a snapshot")
-    with np.load(path, allow_pickle=False) as archive:
-        if archive["format"].item() != FORMAT:
-            raise ValueError(f"its format is {archive['format']}, and this release reads {FORMAT}")
+    with archives.read(path, FORMAT) as archive:
         if archive["key"].item() != cache.key:
             raise ValueError("it was saved by another model or version")
         contents = Contents(*(archive[name] for name in Contents._fields))

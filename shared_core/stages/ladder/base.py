@@ -40,9 +40,9 @@ class NativeScorer(ABC):
         """Describe the calls that score `values[rows]`, and write `scores`."""
 
 
-Cause = Literal["install", "model", "check", "slower"]
+Cause = Literal["install", "model", "check", "slower", "fatal"]
 """Why a rung did not load: its libraries or the driver, a model that it cannot run, wrong scores,
-or being slower than the CPU."""
+being slower than the CPU, or a CUDA error that needs a new process."""
 
 
 class RungDownError(Exception):

@@ -50,7 +50,7 @@ class Ladder:
             name: "up" if isinstance(rung, Rung) else f"down: {rung}"
             for name, rung in loaded.items()
         }
-        self._cuda = loaded.get(CUDA) if gpus.is_given(settings) else None
+        self._cuda_at_load = loaded.get(CUDA) if gpus.has_gpu(settings) else None
         self.gpu = next((rung for rung in rungs if rung.name == CUDA), None)
         cpu_rungs = [rung for rung in rungs if rung is not self.gpu]
         self.top_cpu = next(iter(cpu_rungs), None)
@@ -88,15 +88,21 @@ class Ladder:
             n: f"down: {f.kind}: {f.detail}" for n, f in faults.items() if f
         }
 
+    @property
+    def needs_restart(self) -> bool:
+        """Whether a rung has met a fatal CUDA error, at load or since."""
+        is_fatal = isinstance(cuda := self._cuda_at_load, RungDownError) and cuda.cause == "fatal"
+        return is_fatal or any(rung.needs_restart for rung in self.breaker.rungs)
+
     def why_gpu_is_unused(self) -> dict[str, bool]:
         """Return each possible cause, and whether it holds. It is empty if no GPU is to be used."""
-        if not (cuda := self._cuda):
+        if not (cuda := self._cuda_at_load):
             return {}
         if isinstance(cuda, RungDownError):
             actual: str | None = cuda.cause
         else:
             actual = "fatal" if cuda.needs_restart else "fault" if cuda.fault else None
-        return {cause: cause == actual for cause in (*get_args(Cause), "fault", "fatal")}
+        return {cause: cause == actual for cause in (*get_args(Cause), "fault")}
 
     def may_hang(self, rows: int) -> bool:
         """Return whether scoring this many rows might hang."""
@@ -114,7 +120,7 @@ class Ladder:
         }
 
     def score(self, batch: Batch, rows: Rows) -> None:
-        """Score each of `rows` on the highest rung that is for so many, and can answer it."""
+        """Score each of `rows` on the highest rung that can answer it. A few rows skip the GPU."""
         for rung in self._rungs_for(len(rows)):
             count, max_rows = len(rows), rung.max_rows
             if 0 < count <= max_rows:
@@ -172,10 +178,13 @@ class Ladder:
 
     def _is_record_at_fault(self, rung: Rung, fault: Fault) -> bool:
         """Return whether a record caused the fault. If the rung fails its probe too, demote it."""
+        if rung is self.gpu and fault.kind == "memory":  # smaller calls would only be slower
+            self.observer.demote(rung, fault)
+            return False
         if probe_fault := rung.check_sample(rung.probe):
             # A fatal CUDA error is one that every later call reports too.
-            is_in_doubt = "fatal" in (fault.kind, probe_fault.kind)
-            self.observer.demote(rung, probe_fault if is_in_doubt else fault)
+            is_fatal = "fatal" in (fault.kind, probe_fault.kind)
+            self.observer.demote(rung, probe_fault if is_fatal else fault)
             return False
         if (now := self.breaker.clock()) - rung.warned_at >= SECONDS_BETWEEN_WARNINGS:
             rung.warned_at = now

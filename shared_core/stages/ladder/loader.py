@@ -63,7 +63,7 @@ def _min_rows(gpu: Rung, cpu: Rung, model: Model, examples: Batch, settings: Set
         rows = routing.measure_min_rows(gpu, cpu, examples) if model.gpu_batch_rows else 1
     if rows == routing.NEVER:
         raise RungDownError(
-            f"the {cpu.name} rung was as fast on batches of up to {gpu.max_rows:,} records; serve "
+            f"the {cpu.name} rung was as fast at every batch size that was tried; serve "
             "this model without a GPU, or set cuda_min_rows to use it anyway",
             "slower",
         )
@@ -72,7 +72,7 @@ def _min_rows(gpu: Rung, cpu: Rung, model: Model, examples: Batch, settings: Set
 
 
 def _log_down(name: str, reason: RungDownError, settings: Settings) -> None:
-    if name == CUDA and gpus.is_given(settings):
+    if name == CUDA and gpus.has_gpu(settings):
         silence = "To use only the CPU, without this warning, set device to -1"
         log.warning(
             "GPU %d is unused, as rung cuda is down: %s. %s", settings.device, reason, silence
@@ -81,7 +81,7 @@ def _log_down(name: str, reason: RungDownError, settings: Settings) -> None:
     # The default and a hardware profile mean "this rung and all below it", with `cuda` above them
     # if there is a GPU. A rung that is down is then expected, unless the profile chose it.
     requested = settings.rungs or RUNGS
-    if requested != RUNGS and gpus.is_given(settings):
+    if requested != RUNGS and gpus.has_gpu(settings):
         requested = tuple(rung for rung in requested if rung != CUDA)
     is_expected = requested == RUNGS or (
         requested == RUNGS[-len(requested) :] and name != requested[0]

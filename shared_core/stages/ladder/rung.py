@@ -31,7 +31,7 @@ class Fault(NamedTuple):
     """Why a rung failed or was demoted."""
 
     kind: str
-    """One of "error", "memory", "hang", "nan", "slow" and "fatal", which no probe can end."""
+    """One of "error", "memory", "hang", "nan", "slow" and "fatal". "fatal" needs a restart."""
     detail: str
 
     @classmethod

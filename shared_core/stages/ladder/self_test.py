@@ -35,19 +35,19 @@ class SelfTest:
     model's input for it, through a new bound, default or clip, or a renamed category value.
     """
 
-    def __init__(self, folder: Folder, parser: Parser) -> None:
+    def __init__(self, folder: Folder, parser: Parser, fields: Sequence[Field]) -> None:
         self.answers = answers = read_known_answers(folder)
         self.rows = np.empty(0, np.int64)
         if answers is None:
             return
-        inputs = _match_fields(answers, list(parser.fields.values()))
+        inputs = _match_fields(answers, fields)
         random = np.random.default_rng(0)
         rule_only_values = {
             f.name: f.example(random) for f in parser.fields.values() if not f.in_model
         }
         names = [field.name for field in inputs]
         records = [rule_only_values | dict(zip(names, row, strict=True)) for row in answers.records]
-        self.batch = batch = parser.records(records)
+        self.batch = batch = parser.with_windows(records)
         unchanged = [
             row
             for row in range(len(batch))

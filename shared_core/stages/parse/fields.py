@@ -45,6 +45,9 @@ class Field:
     numeric: ClassVar[bool] = True
     """Whether callers can send the field as a column of a numeric array."""
 
+    is_window: ClassVar[bool] = False
+    """Whether the windows stage computes the field, which records do not have."""
+
     decode_type: Any
     expected: str
     width = 1
@@ -135,6 +138,24 @@ class NumberField(Field):
 
     def example(self, random: np.random.Generator) -> float:
         return min(max(random.normal(self.feature.mean, self.feature.std), self.low), self.high)
+
+
+class WindowField(Field):
+    """A windowed feature that has a `window`. To the model and the rules, it is a number."""
+
+    is_window = True
+
+    def __init__(self, feature: features.Windowed, slot: int) -> None:
+        super().__init__(feature, -1, slot)
+        self.type, self.may_be_missing = "number", True
+        self.low = 0.0 if feature.aggregate in ("count", "distinct", "since_last") else -LARGEST
+        self.low = min(self.low, feature.default or 0.0)
+
+    def clean(self, value: object) -> float:
+        return scalars.to_number(value)
+
+    def example(self, random: np.random.Generator) -> float:
+        return float(random.integers(1, 5))
 
 
 class BoolField(Field):

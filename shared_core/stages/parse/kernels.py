@@ -75,13 +75,12 @@ def validate_rows(
 ) -> int:
     """Fill in defaults in place, and set each row's initial state to `PENDING` or `INVALID`.
 
-    `values` is `[rows, slots]`, and the arrays before it are `[slots]` (see `SlotConstraints`).
-    `faults`, `[rows]`, receives each row's first invalid slot, or -1. Returns the number of invalid
-    rows.
+    `values` is `[rows, slots or more]`, and the arrays before it are `SlotConstraints`. `faults`,
+    `[rows]`, receives each row's first invalid slot, or -1. Returns the number of invalid rows.
     """
     invalid_rows = 0
     for row in range(len(values)):
-        record = values[row]
+        record = values[row, : len(low)]
         outcome[row].state, faults[row] = PENDING, -1
         is_complete = _is_within(record, low, high)
         for slot in range(len(record) if has_bools else 0):

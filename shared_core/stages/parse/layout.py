@@ -11,7 +11,14 @@ from shared_core.api.settings import Settings
 from shared_core.bundle import features
 from shared_core.bundle.folder import Folder
 from shared_core.stages.parse import vocabulary
-from shared_core.stages.parse.fields import BoolField, Field, NumberField, TimeField, VectorField
+from shared_core.stages.parse.fields import (
+    BoolField,
+    Field,
+    NumberField,
+    TimeField,
+    VectorField,
+    WindowField,
+)
 from shared_core.stages.parse.strings import (
     CategoryField,
     OpenCategoryField,
@@ -32,18 +39,21 @@ _SIMPLE_FIELD_CLASSES: dict[type, type[Field]] = {
 
 
 def build_fields(
-    declared_features: Sequence[features.Feature],
+    declared_features: Sequence[features.Feature | features.Windowed],
     folder: Folder,
     settings: Settings,
     for_python_model: bool = False,
 ) -> list[Field]:
-    """Create a field for each feature, with consecutive slots in manifest order.
+    """Create a field for each feature that has one value for each record, in manifest order.
+
+    The record's own fields get consecutive slots, and windows get those after them.
 
     Raises:
         BundleError: A category's file of values or its lookup table is invalid.
     """
     fields: list[Field] = []
-    for index, feature in enumerate(declared_features):
+    in_record = (f for f in declared_features if not isinstance(f, features.Windowed))
+    for index, feature in enumerate(in_record):
         placement = index, fields[-1].slots.stop if fields else 0
         if isinstance(feature, features.Category):
             fields.append(_category_field(feature, folder, for_python_model, *placement))
@@ -51,7 +61,11 @@ def build_fields(
             fields.append(TextField(feature, settings.max_text_chars, *placement))
         else:
             fields.append(_SIMPLE_FIELD_CLASSES[type(feature)](feature, *placement))
-    return fields
+    for window in declared_features:
+        if isinstance(window, features.Windowed) and window.window:
+            fields.append(WindowField(window, fields[-1].slots.stop if fields else 0))
+    order = {feature.name: position for position, feature in enumerate(declared_features)}
+    return sorted(fields, key=lambda field: order[field.name])
 
 
 def _category_field(

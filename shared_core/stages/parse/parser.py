@@ -39,7 +39,8 @@ class Parser:
     """Reads and validates input against one schema."""
 
     def __init__(self, fields: Sequence[Field], shape: Shape, settings: Settings) -> None:
-        self.shape = shape
+        self.shape, self._windows = shape, [field for field in fields if field.is_window]
+        fields = [field for field in fields if not field.is_window]
         self.pool: list[Batch] = []
         """Idle one-row batches, which callers of `one` reuse."""
         self.fields = {field.name: field for field in fields}
@@ -203,7 +204,18 @@ class Parser:
         """Return a batch of valid synthetic records, which are the same on every call."""
         random = np.random.default_rng(0)
         fields = self.fields.values()
-        return self.records([{f.name: f.example(random) for f in fields} for _ in range(count)])
+        records = [{f.name: f.example(random) for f in fields} for _ in range(count)]
+        return self.with_windows(
+            [r | {w.name: w.example(random) for w in self._windows} for r in records]
+        )
+
+    def with_windows(self, records: Sequence[Mapping[str, Any]]) -> Batch:
+        """Parse made-up records that also give a value for each window that has a name."""
+        batch = self.records(records)
+        batch.counts[:] = np.nan
+        for window in self._windows:
+            batch.values[:, window.slot] = [record.get(window.name) for record in records]
+        return batch
 
     def _all_missing_rows(self, values: Matrix) -> list[int]:
         return np.flatnonzero(np.isnan(values[:, self._nan_if_missing_slots]).all(axis=1)).tolist()

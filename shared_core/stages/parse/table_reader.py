@@ -52,6 +52,13 @@ class _CellsByColumn(Sequence[Cells]):
         return zip(*columns, strict=False)
 
 
+def distinct_cells(batch: Batch, field: Field) -> tuple[list[Any], NDArray[Any] | None]:
+    """Return a string field's cells, and each row's index into them, or None if that is its own."""
+    if isinstance(batch.cells, _CellsByColumn) and (column := batch.cells._columns[field.index]):
+        return column
+    return [cells[field.index] for cells in batch.cells], None
+
+
 class TableReader:
     """Reads tables for one schema."""
 

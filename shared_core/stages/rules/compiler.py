@@ -14,7 +14,6 @@ from shared_core.stages.rules.atoms import AtomCompiler
 from shared_core.stages.rules.conditions import ConditionCompiler
 from shared_core.stages.rules.graph import Condition, ConditionGraph, key_of
 from shared_core.stages.rules.lists import Lists
-from shared_core.stages.rules.probes import WindowIsIncomplete
 from shared_core.stages.rules.region import MISSING, Region
 from shared_core.stages.rules.spans import Span
 from shared_core.stages.rules.tree import Constant, Rule, RuleError
@@ -95,11 +94,10 @@ class Compiler:
         """Return the condition that a window's total is missing."""
         return Condition(self._graph.test(self._scope.names[span.name].operand, MISSING))
 
-    def incomplete(self, span: Span) -> Condition:
-        """Return the condition that the store has lost events from a window."""
-        args = WindowIsIncomplete(span.seconds), self._scope.constant(0).operand
-        operand = self._graph.operand(kernels.PROBE, args, Region.codes([0, 1]))
-        return Condition(self._graph.test(operand, Region.codes([1])))
+    def is_between(self, slot: int, low: float, high: float) -> Condition:
+        """Return the condition that a slot, which no name stands for, is within some bounds."""
+        operand = self._graph.operand(kernels.FEATURE, (slot,), Region.between(-LARGEST, LARGEST))
+        return Condition(self._graph.test(operand, Region.between(low, high)))
 
     def gates(self, gates: Sequence[Rule], model: ModelSection) -> list[Condition]:
         """Add the model's signals to the scope, and return each gate's condition."""

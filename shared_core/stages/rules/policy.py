@@ -1,6 +1,7 @@
 """The rules stage, which compiles a bundle's rules and gates, and computes each batch's masks."""
 
 import logging
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -15,13 +16,14 @@ from shared_core.bundle.provenance import Leaves
 from shared_core.native.calls import Call, Scratch
 from shared_core.stages.batch import NO_ACTION, Batch
 from shared_core.stages.columns import BatchViews
-from shared_core.stages.parse.fields import Field
+from shared_core.stages.parse.fields import LARGEST, Field
 from shared_core.stages.rules import kernels
 from shared_core.stages.rules.compiler import Compiler, by_precedence, errors_located_at
 from shared_core.stages.rules.formatter import clauses
+from shared_core.stages.rules.graph import Condition
 from shared_core.stages.rules.lists import Lists
 from shared_core.stages.rules.program import RuleProgram
-from shared_core.stages.rules.spans import spans_in
+from shared_core.stages.rules.spans import Span, WindowSlots, spans_in
 from shared_core.stages.rules.syntax import parse_condition, parse_rules
 from shared_core.stages.rules.tree import Node, Rule
 
@@ -42,7 +44,7 @@ class Policy:
 
         self.names = {name for rule in [*rules, *self.gates] for name in rule.when.names()}
         """Every name that a rule or gate reads."""
-        self.spans = spans_in(self.names, manifest.windowed_features)
+        self.spans = spans_in(self.names, manifest.windowed_features, fields)
         _check_windows([*rules, *self.gates], manifest)
 
         self.lists = Lists(folder)
@@ -63,15 +65,10 @@ class Policy:
         """The bits after the rules' bits each say that one group of rules, by index, is unknown."""
 
         # Unlisted category values and unreliable windows are flagged by generated, unnamed rules.
-        for field in fields:
-            if field.listed:
-                rules.append(Rule("", "", Node("constant"), flags=(f"unlisted:{field.name}",)))
-                conditions.append(compiler.unlisted(field))
-        for span in self.spans:
-            rules.append(Rule("", "", Node("constant"), flags=(f"missing:{span.name}",)))
-            conditions.append(compiler.missing(span))
-            rules.append(Rule("", "", Node("constant"), flags=(f"incomplete:{span.name}",)))
-            conditions.append(compiler.incomplete(span))
+        flagged = {f"unlisted:{f.name}": compiler.unlisted(f) for f in fields if f.listed}
+        flagged |= _window_flags(compiler, self.spans) if self.spans else {}
+        rules += [Rule("", "", Node("constant"), flags=(flag,)) for flag in flagged]
+        conditions += flagged.values()
 
         self.rules, self.conditions, self.gate_conditions = rules, conditions, gate_conditions
         self.gate_program = RuleProgram(gate_conditions)
@@ -126,6 +123,15 @@ class Policy:
             self._forces[index] = action_index(rule.force), rank
 
 
+def _window_flags(compiler: Compiler, spans: Sequence[Span]) -> dict[str, Condition]:
+    slots, flagged = WindowSlots.after(spans), {}
+    for span in spans:
+        flagged[f"missing:{span.name}"] = compiler.missing(span)
+        within = -LARGEST, math.nextafter(span.seconds, 0)
+        flagged[f"incomplete:{span.name}"] = compiler.is_between(slots.since_loss, *within)
+    return flagged | {"reused_id": compiler.is_between(slots.reused_id, 1, 1)}
+
+
 def _gate_as_rule(gate: Gate, index: int) -> Rule:
     place = f"{MANIFEST}: gate[{index}]"
     with errors_located_at(place):
@@ -142,9 +148,10 @@ def _check_names(rules: Sequence[Rule]) -> None:
 
 
 def _check_windows(rules: Sequence[Rule], manifest: Manifest) -> None:
-    windowed = {feature.name for feature in manifest.windowed_features}
+    windowed = {feature.name for feature in manifest.windowed_features if not feature.window}
     for rule in rules if windowed else ():
         for name in windowed.intersection([*rule.when.names(), *dict(rule.sets)]):
             raise BundleError(
-                f"{rule.place}: {name} is a windowed feature; read it as in {name}[60m]"
+                f"{rule.place}: {name} is a windowed feature; read it as in {name}[60m], or "
+                "give it a `window`"
             )

@@ -73,28 +73,7 @@ class TextSearch:
     needles: frozenset[str]
 
 
-@dataclass(frozen=True)
-class WindowTotal:
-    """A window's total, which the windows stage has already computed."""
-
-    column: int
-
-    def read(self, batch: Batch) -> Iterable[float]:
-        return batch.counts[:, self.column].tolist()  # type: ignore[no-any-return]
-
-
-@dataclass(frozen=True)
-class WindowIsIncomplete:
-    """Whether a window of this length reaches back to when the store lost events."""
-
-    seconds: float
-
-    def read(self, batch: Batch) -> Iterable[float]:
-        lost_at = batch.counts_lost_at
-        return [lost_at > 0 and batch.counted_at - self.seconds < lost_at] * len(batch)
-
-
-Lookup = Codes | Member | FieldsEqual | WindowTotal | WindowIsIncomplete
+Lookup = Codes | Member | FieldsEqual
 """A probe that has one number for each row."""
 Probe = Lookup | TextSearch
 

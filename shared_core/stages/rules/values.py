@@ -8,12 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from shared_core.api.errors import show, suggest
-from shared_core.bundle.features import Sum
 from shared_core.stages.parse.fields import LARGEST, Field
 from shared_core.stages.parse.vocabulary import UNLISTED
 from shared_core.stages.rules import kernels
 from shared_core.stages.rules.graph import ConditionGraph, Operand
-from shared_core.stages.rules.probes import WindowTotal
 from shared_core.stages.rules.region import Region
 from shared_core.stages.rules.spans import Span
 from shared_core.stages.rules.tree import Constant, Node, RuleError
@@ -68,10 +66,8 @@ class Scope:
         self, graph: ConditionGraph, fields: Iterable[Field], spans: Iterable[Span]
     ) -> None:
         self.graph = graph
-        self.names = {field.name: self._feature(field) for field in fields}
-        self.names |= {
-            span.name: self._window_total(span, column) for column, span in enumerate(spans)
-        }
+        self.names = {field.name: self._feature(field) for field in fields if not field.is_window}
+        self.names |= {span.name: self._window(span) for span in spans}
 
     def value(self, node: Node) -> Value:
         """Type-check an expression and return its value. Raises `RuleError` if it is invalid."""
@@ -79,7 +75,7 @@ class Scope:
             if node.value not in self.names:
                 remedy = suggest(node.value, self.names)
                 if node.value.endswith("]"):
-                    remedy = f"a window needs a feature of type count or sum; {remedy}"
+                    remedy = f"a window needs a windowed feature, such as a count; {remedy}"
                 raise RuleError(f"unknown name {node.value!r}; {remedy}")
             return self.names[node.value]
         if node.op == "constant":
@@ -107,10 +103,11 @@ class Scope:
         unknown_if = frozenset([field.name] if field.may_be_missing else [])
         return Value(kind, field.name, operand, field=field, unknown_if=unknown_if)
 
-    def _window_total(self, span: Span, column: int) -> Value:
-        domain = Region.between(-LARGEST if isinstance(span.feature, Sum) else 0, LARGEST, True)
+    def _window(self, span: Span) -> Value:
+        is_signed = span.feature.aggregate in ("sum", "mean", "min", "max")
+        low = -LARGEST if is_signed else min(span.feature.default or 0, 0)
         operand = self.graph.operand(
-            kernels.PROBE, (WindowTotal(column), self.constant(0).operand), domain
+            kernels.FEATURE, (span.slot,), Region.between(low, LARGEST, True)
         )
         return Value("number", span.name, operand, unknown_if=frozenset([span.name]))
 

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterable
 
-from shared_core.stages.windows.store import Event
+from shared_core.stages.windows.redis_events import Event
 
 
 class Backlog:
@@ -17,12 +17,10 @@ class Backlog:
         return self._size
 
     def add(self, events: Iterable[Event]) -> int:
-        """Keep the events that add to a total. Returns how many older ones had to be dropped."""
+        """Keep the events that were to be added. Returns how many older ones had to be dropped."""
         for event in events:
-            if event.value:
-                # A late event is placed at its own time, and not after the events counted since.
-                late_event = event._replace(has_server_time=False)
-                self._by_series.setdefault(event.series, []).append(late_event)
+            if event.is_kept:
+                self._by_series.setdefault(event.series, []).append(event.counted_late())
                 self._size += 1
         return len(self.take_oldest(self._size - self._max_events))
 

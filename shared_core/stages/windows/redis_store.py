@@ -1,16 +1,22 @@
 """The window store on Redis, which counts the records of all replicas in a single order."""
 
 import logging
+import math
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import islice
 from typing import TypeVar
+
+import numpy as np
 
 from shared_core.api.errors import closed
 from shared_core.api.settings import Settings
+from shared_core.native.arrays import Matrix
 from shared_core.stages.windows.backlog import Backlog
+from shared_core.stages.windows.redis_events import Event, events_of
 from shared_core.stages.windows.redis_writer import EVENTS_PER_PIPELINE, RedisWriter, RolledBack
-from shared_core.stages.windows.store import Event
+from shared_core.stages.windows.store import ADD, FILL, Events, Group
 from shared_core.system import forks
 from shared_core.system.group_commit import GroupCommit
 from shared_core.system.redis_connection import RedisConnection
@@ -49,27 +55,40 @@ class RedisStore:
     def _reset(self) -> None:
         """Start as a new writer. A forked child leaves the backlog to its parent."""
         self._writer, self.backlog = RedisWriter(), Backlog(self._settings.max_window_events)
-        self._commits = GroupCommit[Event, list[float]](self._settings.max_queue_rows)
+        self._commits = GroupCommit[Event, bytes](self._settings.max_queue_rows)
         self._checked_at = time.monotonic()
         self.dropped_events = self.rollbacks = 0
 
     @property
     def lost_at(self) -> float:
-        return time.time() if self._writer.others_have_backlog else self._writer.lost_at
+        return (
+            time.time() if self._writer.others_have_backlog else self._writer.lost_at or -math.inf
+        )
 
-    def count(self, events: Sequence[Event], add_events: bool) -> list[list[float]] | None:
-        if not events:
-            return []
+    def prepare(self, group: Group) -> None:
+        pass
+
+    def count(self, parts: Sequence[Events]) -> list[Matrix] | None:
+        events = [e for part in parts if len(part.records) for e in events_of(part)]
         if not self._is_used:
             self._is_used = True
             self._task.start()
-        if add_events:
-            totals = self._commits.submit(events, self._add)
-        else:
-            totals = self._connection.call(partial(self._writer.read, events))
-        if totals is None and self._is_closed:  # or a call that races `close` would skip its rules
-            raise closed()
-        return totals
+        replies: list[bytes] | None = []
+        if any(part.mode in (ADD, FILL) and len(part.records) for part in parts):
+            replies = self._commits.submit(events, self._add)
+        elif events:
+            replies = self._connection.call(partial(self._writer.read, events))
+        if replies is None:
+            if self._is_closed:  # or a call that races `close` would skip its rules
+                raise closed()
+            return None
+        remaining = iter(replies)
+        return [
+            np.frombuffer(b"".join(islice(remaining, len(part.records)))).reshape(
+                -1, len(part.group.views) + 1
+            )
+            for part in parts
+        ]
 
     def close(self) -> None:
         """Count what is left of the backlog, if Redis is up."""
@@ -89,14 +108,14 @@ class RedisStore:
             self._commits.submit([], self._catch_up)
         return 0.0 if self.backlog and self._connection.is_up else POLL_SECONDS
 
-    def _catch_up(self, events: list[Event]) -> list[list[float]] | None:
+    def _catch_up(self, events: list[Event]) -> list[bytes] | None:
         """Do as `_add`, and also check Redis for lost events and count a part of the backlog."""
         if time.monotonic() - self._checked_at >= CHECK_SECONDS:
             self._checked_at = time.monotonic()
             self._call(self._writer.check)
         return self._add(events, EVENTS_PER_PIPELINE)
 
-    def _add(self, events: list[Event], backlog_count: int = 0) -> list[list[float]] | None:
+    def _add(self, events: list[Event], backlog_count: int = 0) -> list[bytes] | None:
         late, totals = self.backlog.take_oldest(backlog_count), None
         try:
             for _ in range(ATTEMPTS):

@@ -7,24 +7,20 @@ which Redis stores with the events. A later call that finds an older number know
 import hashlib
 import itertools
 import secrets
+import time
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import msgspec
-
-from shared_core.stages.windows.store import MAX_EVENTS_PER_SERIES, Event
+from shared_core.stages.windows.redis_events import MAX_EVENTS_PER_CALL, Event, script_arguments
 from shared_core.system.redis_locator import RedisServer
 
-KEY_FORMAT_VERSION = 1
-EVENTS_PER_CALL = 128
-"""Large batches are split, so that one call does not block Redis for long."""
+KEY_FORMAT_VERSION = 2
 EVENTS_PER_PIPELINE = 1024
-JOURNAL_BYTES = 8 * 1024 * 1024
-"""How much of the latest calls is kept to be sent again: about 50,000 events in large batches."""
-_JOURNAL_ENTRY_BYTES = 200
+JOURNAL_EVENTS = 50_000
+"""How many of the latest events are kept, to be sent again."""
 
 _SCRIPT = "".join(Path(__file__).with_name(name).read_text() for name in ("check.lua", "count.lua"))
 _SCRIPT_SHA = hashlib.sha1(_SCRIPT.encode(), usedforsecurity=False).hexdigest()
@@ -54,7 +50,7 @@ class _ScriptCall(NamedTuple):
     tag: str
     """The shard's hash tag, such as `{3f}`, which is in each of its keys. Empty on one server."""
     number: int
-    events: bytes
+    events: list[Event]
 
 
 class _Reply(NamedTuple):
@@ -64,7 +60,7 @@ class _Reply(NamedTuple):
     stored_call: int
     lost_at: bytes
     others_with_backlog: int
-    totals: list[list[bytes]] | None = None
+    totals: bytes | None = None
 
 
 class RedisWriter:
@@ -74,15 +70,15 @@ class RedisWriter:
         self._id, self._call_numbers = secrets.token_hex(8), itertools.count(1)
         self._shards: dict[str, _Shard] = defaultdict(_Shard)
         self._journal: deque[_ScriptCall] = deque()
-        self._journal_bytes = 0
+        self._journal_events = 0
         self.lost_at = 0.0
         """When events were last lost for good. Calls share the latest value among the replicas."""
         self.has_backlog = self.others_have_backlog = False
         """Calls tell the other replicas of our backlog, and learn of theirs."""
 
-    def add(self, events: Sequence[Event], server: RedisServer) -> list[list[float]]:
+    def add(self, events: Sequence[Event], server: RedisServer) -> list[bytes]:
         """Add events, and return their totals. Raises `RolledBack`, or an error of the client."""
-        totals: list[list[float]] = []
+        totals: list[bytes] = []
         for start in range(0, len(events), EVENTS_PER_PIPELINE):
             totals += self._run(server, events[start : start + EVENTS_PER_PIPELINE], True)
         return totals
@@ -91,7 +87,7 @@ class RedisWriter:
         """Raise `RolledBack` if Redis has lost any events that were added."""
         self._run(server, [], True, also_tags=list(self._shards))
 
-    def read(self, events: Sequence[Event], server: RedisServer) -> list[list[float]]:
+    def read(self, events: Sequence[Event], server: RedisServer) -> list[bytes]:
         """Return the totals that events would have, without adding them."""
         return self._run(server, events, False)
 
@@ -101,33 +97,39 @@ class RedisWriter:
         events: Sequence[Event],
         add_events: bool,
         also_tags: Sequence[str] = (),
-    ) -> list[list[float]]:
+    ) -> list[bytes]:
         """Send one pipeline, with a script call for each part of each shard's events."""
         parts = [*_split(events, server.is_cluster), *((tag, []) for tag in also_tags)]
         calls, commands = [], []
         for tag, indices in parts:
             part = [events[index] for index in indices]
             number = next(self._call_numbers) if add_events else 0
-            calls.append(call := _ScriptCall(tag, number, msgspec.json.encode(part)))
-            commands.append(self._command(call, part, add_events))
+            calls.append(call := _ScriptCall(tag, number, part))
+            commands.append(self._command(call, add_events))
         replies = [_Reply(*reply) for reply in _execute(server, commands)]
         self.lost_at = max([self.lost_at, *(float(reply.lost_at) for reply in replies)])
         self.others_have_backlog = any(reply.others_with_backlog for reply in replies)
         if add_events:
             self._acknowledge(calls, replies)
-        totals: list[list[float]] = [[]] * len(events)
+        totals = [b""] * len(events)
         for (_, indices), reply in zip(parts, replies, strict=True):
-            for index, row in zip(indices, reply.totals or (), strict=True):
-                totals[index] = list(map(float, row))
+            end, packed = 0, reply.totals or b""
+            for index in indices:
+                totals[index] = packed[end : (end := end + events[index].reply_bytes)]
         return totals
 
-    def _command(self, call: _ScriptCall, events: list[Event], add_events: bool) -> list[Any]:
+    def _command(self, call: _ScriptCall, add_events: bool) -> list[Any]:
         infix, shard = f"{KEY_FORMAT_VERSION}:{call.tag}", _Shard()
         if add_events:
             shard = self._shards[call.tag]
-        keys = [f"laya:window:{infix}{e.series}{end}" for e in events for end in ("", ":ids")]
+        keys: list[str] = []
+        for event in call.events:
+            keys += (members := f"laya:window:{infix}{event.series}"), f"{members}:state"
+            for series in event.released_series:
+                keys += (released := f"laya:window:1:{call.tag}{series}"), f"{released}:ids"
         keys += f"laya:state:{infix}", f"laya:writer:{infix}{self._id}", f"laya:late:{infix}"
-        count_arguments = call.events, int(add_events), MAX_EVENTS_PER_SERIES
+        groups, events = script_arguments(call.events)
+        count_arguments = groups, time.time(), events
         new_id = f"{self._id}-{call.number}"
         check_arguments = [shard.id, new_id, shard.last_call, call.number]
         check_arguments += self.lost_at, int(self.has_backlog)
@@ -148,10 +150,10 @@ class RedisWriter:
 
     def _remember(self, call: _ScriptCall) -> None:
         self._journal.append(call)
-        self._journal_bytes += len(call.events) + _JOURNAL_ENTRY_BYTES
-        while self._journal_bytes > JOURNAL_BYTES:
+        self._journal_events += len(call.events)
+        while self._journal_events > JOURNAL_EVENTS:
             oldest = self._journal.popleft()
-            self._journal_bytes -= len(oldest.events) + _JOURNAL_ENTRY_BYTES
+            self._journal_events -= len(oldest.events)
             self._shards[oldest.tag].last_forgotten_call = oldest.number
 
     def _roll_back(self, found: dict[str, tuple[str, int]]) -> RolledBack:
@@ -170,7 +172,7 @@ class RedisWriter:
             event
             for call in self._journal
             if call.number > last_kept_calls.get(call.tag, call.number)
-            for event in msgspec.json.decode(call.events, type=list[Event])
+            for event in call.events
         ]
         return RolledBack(events, is_complete)
 
@@ -181,9 +183,9 @@ def _split(events: Sequence[Event], is_cluster: bool) -> list[tuple[str, list[in
     for index, event in enumerate(events):
         by_tag[f"{{{event.series[:2]}}}" if is_cluster else ""].append(index)
     return [
-        (tag, indices[start : start + EVENTS_PER_CALL])
+        (tag, indices[start : start + MAX_EVENTS_PER_CALL])
         for tag, indices in by_tag.items()
-        for start in range(0, len(indices), EVENTS_PER_CALL)
+        for start in range(0, len(indices), MAX_EVENTS_PER_CALL)
     ]
 
 

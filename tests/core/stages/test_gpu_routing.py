@@ -95,7 +95,7 @@ def test_a_gpu_that_never_wins_is_not_used_unless_asked_for(timed, logged):
     assert (rung_for(runtime, 5000), why_unused(runtime)) == ("compiled", ["slower"])
     (warning,) = logged()
     assert "GPU 0 is unused" in warning
-    assert "up to 100 records; serve this model without a GPU, or set cuda_min_rows" in warning
+    assert "that was tried; serve this model without a GPU, or set cuda_min_rows" in warning
     assert rung_for(timed(lambda rows: 1e-3, lambda rows: 1e-6, cuda_min_rows=9), 9) == "cuda"
 
 

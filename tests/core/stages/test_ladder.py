@@ -45,7 +45,7 @@ def test_a_batch_that_fails_on_one_rung_is_answered_by_the_next(load, monkeypatc
     rung(runtime).score = out_of_memory
     decisions = runtime.decide_many(amounts(*range(10, 74)))
     assert {(d.source, d.rung, d.action) for d in decisions} == {("model", "compiled", "allow")}
-    assert calls[:2] == [64, 1], "a rung that also fails its probe is not retried row by row"
+    assert calls in ([64], [64, 1]), "a GPU that is out of memory is not retried row by row"
     assert "rung cuda is demoted (memory)" in caplog.text
 
 

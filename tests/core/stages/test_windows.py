@@ -1,24 +1,18 @@
-import contextlib
 import itertools
+import json
 import time
 from concurrent.futures import ThreadPoolExecutor
-from random import Random
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from laya_plugins import BundleError, InvalidInput, Runtime
-from shared_core.api.settings import Settings
-from shared_core.stages.windows import redis_writer, store
-from shared_core.stages.windows.redis_store import RedisStore
-from shared_core.stages.windows.store import Event, MemoryStore
-from shared_core.system.redis_connection import RedisConnection
-from tests.bundles import AMOUNT, feature, rule_only
+from laya_plugins import BundleError, InvalidInput, Runtime, Unavailable
+from tests.bundles import AMOUNT, by_amount, feature, rule_only, spy
+from tests.commands import run
 from tests.core.monitor.test_metrics import values
 from tests.core.serving.test_batcher import decide_concurrently
 from tests.waiting import until
+from tests.windows import window
 
 RECORD_FEATURES = [AMOUNT, feature("event", "id"), feature("user", "id", optional=True)]
 RECORD_FEATURES += [rule_only("failed", "bool", default=True)]
@@ -118,118 +112,226 @@ def test_a_window_can_use_the_time_in_the_record(load, settings):
                 runtime.decide(login(at=now + shift))
 
 
-def reference_totals(history, event, add_events):
-    series_events = [e for e in history if e.series == event.series]
-    original = next((e for e in series_events if e.id == event.id), None)
-    if not original and event.has_server_time:
-        event = event._replace(time=max([event.time, *(e.time for e in series_events)]))
-    end_time = (original or event).time
-    ordered = sorted(
-        [*series_events, *[event] * (not original and bool(event.value))], key=lambda e: e.time
-    )
-    before = ordered[: ordered.index(original) + 1] if original else ordered
-    history += [event] * (add_events and not original and bool(event.value))
-    return [
-        sum(e.value for e in before if end_time - span < e.time <= end_time) for span in event.spans
-    ]
+def test_a_known_id_with_other_content_is_counted_and_flagged(load, settings):
+    with load(settings, **PARTS) as runtime:
+        first, larger = login(event="same", amount=1), login(event="same", amount=900)
+        flags = [d.flags for d in runtime.decide_many([first, larger, larger, first])]
+        assert flags == [(), ("reused_id",), ("reused_id",), ()]
+        assert runtime.explain(login(amount=0)).inputs["spent[1d]"] == 901
 
 
-@contextlib.contextmanager
-def store_on(redis):
-    settings = Settings(**redis.settings)
-    with (
-        contextlib.closing(RedisConnection(settings)) as connection,
-        contextlib.closing(RedisStore(connection, settings)) as redis_store,
-    ):
-        yield redis_store
+def test_a_retry_is_recognised_after_a_reload_adds_a_field(load, bundle, settings):
+    with load(settings, **PARTS) as runtime:
+        runtime.decide(record := login(note="x"))
+        features = [*PARTS["features"], rule_only("note", "text")]
+        runtime.reload(bundle(**PARTS | {"features": features}))
+        assert (runtime.decide(record).flags, login_count(runtime, note="y")) == ((), 1)
 
 
-def test_both_stores_agree_with_a_plain_reference(redis):
-    step = st.tuples(
-        *map(st.sampled_from, ("ab", "123456", range(12), [None, 1.0, -2.5], [True] * 3 + [False]))
-    )
-
-    @given(st.lists(step, max_size=25), st.booleans(), st.booleans())
-    def check(steps, has_server_time, is_summed):
-        redis.client.flushall()
-        with store_on(redis) as redis_store:
-            compare((MemoryStore(1000), redis_store), steps, has_server_time, is_summed)
-
-    def compare(stores, steps, has_server_time, is_summed):
-        history = []
-        for series, id_, tick, value, add_events in steps:
-            value = value if is_summed else value and 1.0
-            event = Event(
-                series, id_, 1.7e9 + tick / 10, has_server_time, value, is_summed, [0.25, 1], 99
-            )
-            expected = [reference_totals(history, event, add_events)]
-            assert [backend.count([event], add_events) for backend in stores] == [expected] * 2
-
-    check()
+def test_a_key_has_no_limit_on_its_events(load, settings):
+    rules = "rule hot { when: logins[60m] > 15000  if_missing: skip  then: force block }"
+    with load(settings, **PARTS | {"rules": rules}) as runtime:
+        actions = [
+            a for _ in range(8) for a in runtime.decide_many([login() for _ in range(2000)]).actions
+        ]
+    assert (actions.index("block"), actions.count("block")) == (15_000, 1000)
 
 
-def test_memory_is_bounded(load, caplog, monkeypatch):
-    monkeypatch.setattr(store, "MAX_EVENTS_PER_SERIES", 10)
-    runtime = load({"max_window_events": 100}, **PARTS)
-    runtime.decide_many([login(f"u{n}") for n in range(500)])
+def test_a_full_memory_store_evicts_the_oldest_and_flags_what_reaches_back(load, caplog):
+    runtime, now = load({"max_window_events": 100}, **PARTS), time.time()
+    runtime._current().windows.clock = lambda: now
+    assert runtime.decide_many([login() for _ in range(100)])[-1].flags == ()
+    now += 100
     runtime.decide_many([login() for _ in range(30)])
-    assert (runtime._registry._loader._memory_store.events, login_count(runtime)) == (100, 10)
-    assert values(runtime, "window_evictions_total") == {"": 920}
+    explained = runtime.explain(login(failed=False))
+    assert explained.flags == ("incomplete:logins[60m]", "incomplete:spent[1d]")
+    assert (explained.inputs["logins[60m]"], values(runtime, "window_evictions_total")) == (
+        100,
+        {"": 30},
+    )
     assert "max_window_events" in caplog.text
-    idle_store = MemoryStore(100, itertools.count(0, 60).__next__)
-    for series in "abc":
-        idle_store.count([Event(series, "1", 0, True, 1.0, False, [90], 90)], True)
-    assert (idle_store.events, idle_store.evictions) == (1, 0)
+
+
+def test_expired_events_leave_memory_before_live_ones_are_evicted(load):
+    features = [*RECORD_FEATURES, LOGINS, LOGINS | {"name": "alike", "by": "amount"}]
+    rules = (
+        "rule r { when: logins[60m] > 99 && alike[60s] > 99 if_missing: skip then: force block }"
+    )
+    runtime, now = load({"max_window_events": 30}, features=features, rules=rules), time.time()
+    runtime._current().windows.clock = lambda: now
+    runtime.decide(login())
+    for number in range(200):
+        now += 5
+        runtime.decide(login(None, amount=number))
+    assert (login_count(runtime), values(runtime, "window_evictions_total")) == (1, {"": 0})
 
 
 def test_redis_drops_old_events_and_sets_expiry(load, redis):
-    with load(redis.settings | {"share_cache": False}, **PARTS) as runtime:
+    tables = [
+        window(name, name, "user", id="event", time=None, of="amount")
+        for name in ("max", "distinct")
+    ]
+    parts = PARTS | {"features": [*PARTS["features"], *tables], "onnx": by_amount(3)}
+    with load(redis.settings | {"share_cache": False}, **parts) as runtime:
         for elapsed in (0, 1e5):
             runtime._current().windows.clock = lambda elapsed=elapsed: elapsed + 1
-            runtime.decide_many([login() for _ in range(300)])
-    keys = redis.client.keys("laya:window:*")
-    assert sorted(redis.client.ttl(key) > 3600 for key in keys) == [False, False, True, True]
-    for key in keys:
-        is_index = key.endswith(b"ids")
-        members = redis.client.hkeys(key) if is_index else redis.client.zrange(key, 0, -1)
-        assert len({*members} - {b"sequence", b"keep", b"slides"}) == 300
+            runtime.decide_many([login(amount=elapsed + n) for n in range(300)])
+    members, state = sorted(redis.client.keys("laya:window:*"))
+    assert all(86_400 < redis.client.ttl(key) < 100_000 for key in (members, state))
+    measures, ranked, log = 3, 1, 1
+    assert redis.client.zcard(members) == 300 * (measures + ranked + log)
+    assert redis.client.hlen(state) == 300 + 300 + 1, "answers, distinct values and the state"
 
 
-def test_a_long_sum_on_redis_slides_and_stays_exact(redis, monkeypatch):
-    """Covers late records, retries, a full series, and huge values that swamp the small ones."""
-    for module in (store, redis_writer):
-        monkeypatch.setattr(module, "MAX_EVENTS_PER_SERIES", 700)
-    random, events = Random(0), []
-    redis_store = redis.enter_context(store_on(redis))
-    for n in range(4000):
-        value = random.choice([1e300, 1e18]) if n % 1500 == 9 else random.choice([0.1, 7, -2, None])
-        event_time = n / (1 + n // 2000) + 1000 * (n // 2000) - random.choice([0, 0, 0, 5])
-        events += [Event("a", str(n), event_time, False, value, True, [60, 900], 910)]
-        events += [random.choice(events[-20:])] * (n % 50 == 0)
-    expected = MemoryStore(10_000).count(events, True)
-    np.testing.assert_allclose(redis_store.count(events, True), expected, 1e-12, 1e-12)
-    redis.client.slowlog_reset(), redis.client.config_set("slowlog-log-slower-than", 0)
-    redis_store.count([events[-1]._replace(id="next", time=events[-1].time + 1)], True)
-    calls = [entry["command"].split() for entry in redis.client.slowlog_get(128)]
-    ranks_read = [int(call[3]) - int(call[2]) + 1 for call in calls if call[0] == b"ZRANGE"]
-    assert 0 < sum(ranks_read) < 20
+def test_a_busy_key_on_redis_reads_only_what_enters_and_leaves(load, redis):
+    tables = [
+        window(name, name, "user", 500, id="event", of="amount")
+        for name in ("sum", "min", "distinct")
+    ]
+    parts = {"features": [*TIMED_PARTS["features"], *tables], "onnx": by_amount(4)}
+    with load(
+        redis.settings | {"max_skew_seconds": 1e10, "share_cache": False}, **parts
+    ) as runtime:
+        runtime.decide_many([login(at=n, amount=n) for n in range(2000)])
+        redis.client.config_set("slowlog-log-slower-than", 0), redis.client.slowlog_reset()
+        runtime.decide(login(at=2000))
+    assert 5 < redis.client.slowlog_len() < 40
 
 
-def test_expired_series_are_dropped_before_live_ones_are_evicted():
-    memory_store = MemoryStore(100, itertools.count(0, 5).__next__)
-    card = Event("card", "1", 0, True, 1.0, False, [1e6], 1e6)
-    memory_store.count([card], True)
-    for n in range(200):
-        memory_store.count([Event(f"ip{n}", "1", n, True, 1.0, False, [60], 60)], True)
-    assert (memory_store.count([card._replace(id="2")], True), memory_store.evictions) == ([[2]], 0)
+@pytest.mark.parametrize("lost", [0, 1])
+def test_half_of_a_key_that_redis_evicted_does_not_leave_stale_sums(load, redis, lost):
+    with load(redis.settings, **PARTS) as runtime:
+        runtime.decide(login(amount=70))
+        redis.client.delete(sorted(redis.client.keys("laya:window:*"))[lost])
+        runtime.decide(login())
+        assert runtime.explain(login()).inputs["spent[1d]"] == 2
 
 
-def test_a_canary_must_share_the_windows(load, bundle):
-    with load({"rollout": "canary"}, **PARTS) as runtime:
-        runtime.roll_out(bundle(**PARTS, version="v2"))
-        changed = PARTS | {"features": [*RECORD_FEATURES, LOGINS | {"when": "!failed"}, SPENT]}
-        with pytest.raises(BundleError, match="the window logins differs"):
-            runtime.roll_out(bundle(**changed, version="v3"))
+@pytest.mark.parametrize("is_closed", [True, False])
+def test_a_restart_keeps_the_memory_store_and_a_crash_is_flagged(bundle, tmp_path, is_closed):
+    folder, first = bundle(**PARTS), login()
+    runtime = Runtime.load(folder, snapshot_dir=tmp_path / "saved")
+    runtime.decide_many([first, login(), *(login(f"u{n}") for n in range(999))])
+    if is_closed:
+        runtime.close()
+    else:
+        runtime._registry._loader._window_snapshots.save(is_last=False)
+        runtime.decide(login())
+    with Runtime.load(folder, snapshot_dir=tmp_path / "saved") as restarted:
+        flags = restarted.decide_many([first, login()])[1].flags
+        assert (login_count(restarted), "incomplete:logins[60m]" in flags) == (3, not is_closed)
+
+
+def test_a_damaged_snapshot_is_set_aside_and_flagged(load, tmp_path):
+    (tmp_path / "payments.windows.npz").write_bytes(b"PK")
+    with load({"snapshot_dir": tmp_path}, **PARTS) as runtime:
+        assert "incomplete:logins[60m]" in runtime.decide(login()).flags
+    assert (tmp_path / "payments.windows.npz.set-aside").read_bytes() == b"PK"
+
+
+DECLINES = LOGINS | {
+    "name": "declines",
+    "when": "action == 'block'",
+    "window": "1h",
+    "model": False,
+}
+DECLINE_PARTS = {
+    "features": [*RECORD_FEATURES, DECLINES],
+    "rules": "rule locked { when: declines >= 2  if_missing: skip  then: force review }",
+}
+
+
+@pytest.mark.parametrize("batch_rows", [1, 3, 99])
+def test_a_window_counts_final_actions_in_any_batch(load, settings, tmp_path, batch_rows):
+    amounts = {"ann": [500, 1, 500, 1, 500], "bob": [1, 500, "x", 1, 1], None: [500] * 5}
+    records = [login(user, amount=amounts[user][n]) for n in range(5) for user in amounts]
+    records.insert(6, records[0])
+    with load(settings | {"trace_dir": tmp_path / "trace"}, **DECLINE_PARTS) as runtime:
+        parts = [records[n : n + batch_rows] for n in range(0, len(records), batch_rows)]
+        actions = [a for part in parts for a in runtime.decide_many(part, "keep").actions]
+        assert runtime.explain(login("ann")).inputs["declines"] == 2
+    assert actions.pop(6) == "block", "the retry"
+    assert actions[0::3] == ["block", "allow", "block", "review", "review"]
+    assert actions[1::3] == ["allow", "block", None, "allow", "allow"]
+    assert json.loads(run("audit", "verify", tmp_path / "trace", "--json").stdout)["passed"]
+
+
+@pytest.mark.parametrize("share", [0, 0.5])
+def test_a_candidates_new_windows_count_all_the_traffic(load, bundle, settings, share):
+    with load(settings | {"rollout": "canary", "canary_hold_seconds": 1e6}, **PARTS) as runtime:
+        added = [
+            DECLINES,
+            window("top", "max", "user", id="event", time=None, seconds=999, model=False),
+        ]
+        runtime.roll_out(
+            candidate := bundle(**PARTS | {"features": [*PARTS["features"], *added]}, version="v2")
+        )
+        runtime._registry._poll_task.stop()
+        runtime._registry.rollout.share = share
+        decisions = runtime.decide_many([login(amount=amount) for amount in range(40, 0, -1)])
+        assert {d.version for d in decisions} == ({"v1", "v2"} if share else {"v1"})
+        assert decisions.actions == ["allow"] * 3 + ["block"] * 37
+        runtime.roll_out(None)
+        runtime.reload(candidate)
+        inputs = runtime.explain(login(amount=0)).inputs
+    assert (inputs["top"], inputs["declines"], inputs["logins[60m]"]) == (40, 37, 41)
+
+
+def model_parts(**keys):
+    """A model that blocks if the user's mean amount before this record is above 100."""
+    mean = window("usual", "mean", "user", 3600, id="event", time=None, current=False, **keys)
+    return {
+        "features": [mean, *RECORD_FEATURES],
+        "onnx": by_amount(2),
+        "fallback_actions": ["review"],
+    }
+
+
+def test_the_model_reads_a_window_which_is_in_the_cache_key_and_the_trace(load, settings, tmp_path):
+    parts = model_parts(default=0) | {"cache": {"bypass": "never"}}
+    with load(settings | {"trace_dir": tmp_path / "trace"}, **parts) as runtime:
+        decisions = [runtime.decide(login(user, amount=500)) for user in ("ann", "ann", "bob")]
+        explained = runtime.explain(login())
+    assert [(d.action, d.source, d.flags) for d in decisions] == [
+        ("allow", "model", ()),
+        ("block", "model", ()),
+        ("allow", "exact", ()),
+    ]
+    assert (explained.action, explained.inputs["usual"]) == ("block", 500)
+    report = json.loads(run("audit", "verify", tmp_path / "trace", "--json").stdout)
+    assert report["decided_again"]["same"] == 3
+
+
+def test_a_model_that_takes_no_gap_is_not_given_one(load):
+    runtime = load(**model_parts(optional=False))
+    calls = spy(runtime)
+    decisions = runtime.decide_many([login(), login(), login(None)])
+    assert [(d.source, d.flags) for d in decisions] == [
+        ("fallback", ("missing:usual",)),
+        ("model", ()),
+        ("fallback", ("missing:usual",)),
+    ]
+    assert calls == [1]
+    with pytest.raises(Unavailable, match="the model needs the window usual"):
+        load(**model_parts(optional=False) | {"fallback_actions": []}).decide(login())
+
+
+def test_a_counterfactual_replaces_a_record_that_was_already_counted(load, settings):
+    rules = "rule limit { when: spent[1d] > 50  if_missing: skip  then: force review }"
+    with load(settings, **PARTS | {"rules": rules}) as runtime:
+        runtime.decide_many([login(amount=30), record := login(amount=25)])
+        (change,) = runtime.explain(record).counterfactuals
+    assert (change.feature, change.value, change.action) == ("amount", 20, "allow")
+
+
+def test_a_sensitive_amount_is_not_revealed_by_its_windows(load, tmp_path):
+    parts = model_parts(default=0)
+    parts["features"][1] = AMOUNT | {"sensitive": True}
+    with load({"trace_dir": tmp_path / "trace"}, **parts) as runtime:
+        runtime.decide_many([login(amount=1234.5678), login()])
+    text = "".join(path.read_text() for path in (tmp_path / "trace").glob("*.jsonl"))
+    assert '"decision"' in text
+    assert "1234.5678" not in text
 
 
 def test_listing_a_value_keeps_its_totals(load, bundle):
@@ -309,7 +411,11 @@ def test_several_replicas_need_redis(bundle, redis):
             "feature logins: unknown name",
         ),
         ({"type": "sum"}, "", "add the key `of`"),
-        ({"optional": True}, "", "unknown key 'optional'"),
+        ({"of": "amount"}, "", "unknown key 'of'"),
+        ({"window": "1 hour"}, "", "write a whole number of s, m, h or d"),
+        ({"default": 0}, "", "a count of no records is 0"),
+        ({"type": "mean", "of": "user"}, "", "`of` must name a feature of type number"),
+        ({"when": "action == 'deny'"}, "", "names 'deny', which is not an action"),
         ({}, "logins > 3", r"read it as in logins\[60m\]"),
         ({}, "logins[60] > 3", "write a window as in"),
         ({}, "logins[60m] > 3", r"unknown when logins\[60m\] is missing"),

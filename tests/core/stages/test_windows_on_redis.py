@@ -1,5 +1,6 @@
 """Windows on real Redis servers that are busy, away, restarted or failing over."""
 
+import contextlib
 import itertools
 import json
 import multiprocessing
@@ -9,6 +10,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from redis import exceptions as redis_errors
 
 from laya_plugins import BundleError, Overloaded, Runtime, Unavailable
 from shared_core.stages.windows import redis_writer
@@ -25,11 +27,18 @@ def is_up(runtime):
     return values(runtime, "redis_up") == {"": 1}
 
 
+def is_primary(redis):
+    with contextlib.suppress(redis_errors.ConnectionError):  # a failover disconnects every client
+        return redis.client.info("replication")["role"] == "master"
+
+
 def stored_logins(*servers):
-    """Count the logins in Redis itself. Each is an event of two windowed features."""
+    """Count the logins in Redis itself, by the members of each key's log."""
     clients = [server.client for server in servers]
-    series = [(c, key) for c in clients for key in c.keys("laya:window:*") if key[-4:] != b":ids"]
-    return sum(client.zcard(key) for client, key in series) / 2
+    series = [
+        (c, key) for c in clients for key in c.keys("laya:window:2:*") if b":state" not in key
+    ]
+    return sum(client.zlexcount(key, "[r", "(s") for client, key in series)
 
 
 def send_burst(runtime, caller):
@@ -70,7 +79,7 @@ def is_locked(lock):
 
 
 def test_waiting_callers_share_a_call_and_the_excess_is_overloaded(load, redis):
-    settings = redis.settings | {"max_queue_rows": 12, "share_cache": False}
+    settings = redis.settings | {"max_queue_rows": 6, "share_cache": False}
     with load(settings, **PARTS) as runtime, ThreadPoolExecutor(8) as pool:
         runtime.decide(login())
         store = runtime._registry._loader._redis_store
@@ -106,7 +115,7 @@ def test_records_from_an_outage_are_counted_when_redis_is_back(load, redis):
         during = runtime.decide_many([login(), login(), *(login(f"u{n}") for n in range(3000))])
         assert {(d.action, d.unknown_rules) for d in during} == {("block", ("many", "dear"))}
         assert values(runtime, "rule_unknown_total") == {"many": 3002, "dear": 3002}
-        assert values(runtime, "window_backlog_events") == {"": 2 * 3002}
+        assert values(runtime, "window_backlog_events") == {"": 3002}
         redis.start()
         until(lambda: is_up(runtime))
         fourth = runtime.decide(login())
@@ -173,10 +182,10 @@ def test_late_records_keep_their_own_time(load, redis):
 
 
 def test_a_full_backlog_is_counted_and_flagged_on_every_replica(load, redis, caplog):
-    with load(redis.settings | {"max_window_events": 100}, **PARTS) as runtime:
+    with load(redis.settings | {"max_window_events": 50}, **PARTS) as runtime:
         redis.kill()
         runtime.decide_many([login(f"u{n}") for n in range(80)])
-        assert values(runtime, "window_dropped_events_total") == {"": 60}
+        assert values(runtime, "window_dropped_events_total") == {"": 30}
         redis.start()
         until(lambda: stored_logins(redis) == 50)
     with load(redis.settings, **PARTS) as other:
@@ -197,11 +206,11 @@ def test_a_restart_that_lost_the_counts_is_logged_counted_and_flagged(load, redi
             assert newcomer.decide(login()).flags == flags
 
 
-@pytest.mark.parametrize("journal_bytes", [redis_writer.JOURNAL_BYTES, 0])
+@pytest.mark.parametrize("journal_events", [redis_writer.JOURNAL_EVENTS, 0])
 def test_a_restart_from_an_older_snapshot_is_repaired_or_flagged(
-    load, redis, monkeypatch, journal_bytes
+    load, redis, monkeypatch, journal_events
 ):
-    monkeypatch.setattr(redis_writer, "JOURNAL_BYTES", journal_bytes)
+    monkeypatch.setattr(redis_writer, "JOURNAL_EVENTS", journal_events)
     with load(redis.settings, **PARTS) as runtime:
         runtime.decide(login())
         redis.client.save()
@@ -210,7 +219,7 @@ def test_a_restart_from_an_older_snapshot_is_repaired_or_flagged(
         until(lambda: values(runtime, "redis_rollbacks_total") == {"": 1})  # even while idle
         until(lambda: is_up(runtime))
         decision = runtime.decide(login())
-    expected = ("block", (), 4) if journal_bytes else ("allow", INCOMPLETE, 2)
+    expected = ("block", (), 4) if journal_events else ("allow", INCOMPLETE, 2)
     assert (decision.action, decision.flags, stored_logins(redis)) == expected
 
 
@@ -245,7 +254,7 @@ def test_a_sentinel_failover_under_load_loses_no_event(load, tmp_path, is_planne
                     redis.sentinel.client.sentinel_failover("main")
                 else:
                     redis.primary.kill()
-                until(lambda: redis.replica.client.info("replication")["role"] == "master")
+                until(lambda: is_primary(redis.replica))
                 promoted_with = stored_logins(redis.replica)
                 until(lambda: stored_logins(redis.replica) > promoted_with + 100)
             finally:

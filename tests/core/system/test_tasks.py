@@ -9,6 +9,7 @@ import pytest
 
 from shared_core.system import tasks
 from shared_core.system.tasks import PeriodicTask
+from shared_core.system.thread_pool import ThreadPool
 
 HANG_SECONDS = 120
 """Seconds after which a wait counts as a hang. It is long, so no test depends on speed."""
@@ -116,3 +117,21 @@ def test_at_exit_steps_are_awaited_for_a_while_and_newer_tasks_close_first(
         command, capture_output=True, text=True, check=True, timeout=HANG_SECONDS
     )
     assert process.stdout.splitlines() == [*first_lines, "newer closed", "older closed"]
+
+
+def test_no_helper_of_a_pool_works_on_after_the_caller_has_failed():
+    has_started, has_failed, finished = threading.Event(), threading.Event(), []
+
+    def work(_):
+        if threading.current_thread() is caller:
+            has_started.wait()
+            has_failed.set()
+            raise MemoryError
+        has_started.set()
+        has_failed.wait()
+        finished.append(sum(range(1_000_000)))
+
+    caller = threading.current_thread()
+    with pytest.raises(MemoryError):
+        ThreadPool("test", 1).share(work, range(2), 2)
+    assert len(finished) == 1

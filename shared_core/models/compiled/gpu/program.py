@@ -112,16 +112,23 @@ class Workspace:
     def __init__(self, program: GpuProgram) -> None:
         self._program, self._capacity = program, 0
         self._stream: Any = None
+        self.input: Matrix = np.zeros((0, program.width))
+        """Pinned memory, to which the caller writes the program's input."""
 
-    def run(self, rows: int, write_input: Callable[[Matrix], None]) -> Scores:
-        """Run the program on the `[rows, width]` that `write_input` puts in pinned memory."""
+    def has_room(self, rows: int) -> bool:
+        return self._capacity >= rows
+
+    def reserve(self, rows: int) -> None:
+        """Replace the buffers with ones that have room for `rows`."""
+        with cuda.gpus[self._program.device]:
+            self._allocate(1 << (rows - 1).bit_length())
+
+    def run(self, rows: int) -> Scores:
+        """Run the program on the first `rows` of `input`."""
         grid_rows = _grid_rows(rows)
         with cuda.gpus[self._program.device]:
-            if self._capacity < grid_rows:
-                self._allocate(1 << (grid_rows - 1).bit_length())
             if grid_rows not in self._operations:
                 self._operations[grid_rows] = self._plan(grid_rows)
-            write_input(self._host_input[:rows])
             capacity, self._capacity = self._capacity, 0  # a call that fails may leave sums behind
             for operation in self._operations[grid_rows]:
                 operation()
@@ -133,11 +140,11 @@ class Workspace:
         program, self._capacity = self._program, 0
         self._stream = stream = self._stream or cuda.stream()
         self._operations: dict[int, list[Callable[[], object]]] = {}
-        self._host_input = cuda.pinned_array((rows, program.width), np.float64)
+        self.input = cuda.pinned_array((rows, program.width), np.float64)
         self._host_output = cuda.pinned_array((rows, len(program.outputs)), np.float32)
-        self._host_input[:] = 0
-        self._input = cuda.device_array(self._host_input.shape, np.float64, stream=stream)
-        self._output = cuda.device_array(self._host_output.shape, np.float32, stream=stream)
+        self.input[:] = 0
+        self._device_input = cuda.device_array(self.input.shape, np.float64, stream=stream)
+        self._device_output = cuda.device_array(self._host_output.shape, np.float32, stream=stream)
         self._buffers = {
             buffer: cuda.to_device(np.zeros((buffer.length, rows), buffer.dtype), stream)
             for buffer in program.buffers
@@ -148,14 +155,14 @@ class Workspace:
         """Return the calls that queue the copies and the kernels for `rows` rows."""
         program, stream, registers = self._program, self._stream, self._program.registers
         launches = [
-            Launch(kernels.load_inputs, (program.is_fp32, self._input, registers)),
+            Launch(kernels.load_inputs, (program.is_fp32, self._device_input, registers)),
             *program.launches,
-            Launch(kernels.store_outputs, (program.outputs, self._output, registers)),
+            Launch(kernels.store_outputs, (program.outputs, self._device_output, registers)),
         ]
         return [
-            partial(self._input[:rows].copy_to_device, self._host_input[:rows], stream),
+            partial(self._device_input[:rows].copy_to_device, self.input[:rows], stream),
             *(self._bind(launch, rows) for launch in launches),
-            partial(self._output[:rows].copy_to_host, self._host_output[:rows], stream),
+            partial(self._device_output[:rows].copy_to_host, self._host_output[:rows], stream),
         ]
 
     def _bind(self, launch: Launch, rows: int) -> Callable[[], object]:

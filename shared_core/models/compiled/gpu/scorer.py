@@ -1,6 +1,7 @@
 """`CudaScorer`: a program on a GPU, with the encoding before it and the probabilities after it."""
 
 from collections.abc import Callable
+from operator import call
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from shared_core.stages.batch import Batch
 from shared_core.stages.encode.encoder import NumberEncoder
 from shared_core.system.cpus import threads_for
 from shared_core.system.thread_pool import ThreadPool
-from shared_core.system.timeouts import AdaptiveTimeout, TimeoutWorker
+from shared_core.system.timeouts import AdaptiveTimeout, HangError, TimeoutWorker
 
 BYTES_WORTH_A_THREAD = 1 << 20
 ROWS_PER_UNIT_OF_TIMEOUT = 256
@@ -37,7 +38,8 @@ class CudaScorer:
         self._threads = threads_for(settings)
         self._pool = ThreadPool("laya-score", max(self._threads - 1, 1))
         self._timeout = AdaptiveTimeout(settings.hang_ms / 1000)
-        self._idle_workers: list[TimeoutWorker] = []
+        self._idle: list[tuple[TimeoutWorker, Workspace]] = []
+        self._hung: list[tuple[TimeoutWorker, Workspace]] = []
 
     def __call__(self, batch: Batch, rows: Rows) -> Scores:
         def encode(first_row: int, out: Matrix) -> None:
@@ -51,32 +53,33 @@ class CudaScorer:
 
     def _run(self, rows: int, write: Callable[[int, Matrix], None]) -> Scores:
         """Run the program. `write(first_row, out)` fills `out` with the input from that row on."""
-        try:
-            worker = self._idle_workers.pop()
+        try:  # a worker that hung is taken first, so that every call fails until it has returned
+            worker, workspace = (self._hung or self._idle).pop()
         except IndexError:
-            worker = TimeoutWorker(Workspace(self._program).run, _size, self._timeout)
+            worker, workspace = TimeoutWorker(call, _size, self._timeout), Workspace(self._program)
+        parts, pool = [], self._idle
         try:
-            parts = [
-                worker(min(self.max_rows, rows - first), self._across_threads(write, first))
-                for first in range(0, rows, self.max_rows)
-            ]
+            for first in range(0, rows, self.max_rows):
+                if not workspace.has_room(count := min(self.max_rows, rows - first)):
+                    worker(workspace.reserve, count)
+                self._write_on_threads(write, first, workspace.input[:count])
+                parts.append(worker(workspace.run, count))
+        except HangError:
+            pool = self._hung
+            raise
         finally:
-            self._idle_workers.append(worker)
+            pool.append((worker, workspace))
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
-    def _across_threads(
-        self, write: Callable[[int, Matrix], None], first_row: int
-    ) -> Callable[[Matrix], None]:
+    def _write_on_threads(
+        self, write: Callable[[int, Matrix], None], first_row: int, out: Matrix
+    ) -> None:
         """Share out the writing of a large input, which would take longer than the GPU's work."""
-
-        def write_all(out: Matrix) -> None:
-            threads = min(max(out.nbytes // BYTES_WORTH_A_THREAD, 1), self._threads)
-            size = -(-len(out) // threads)
-            starts = range(0, len(out), size)
-            self._pool.share(lambda n: write(first_row + n, out[n : n + size]), starts, threads)
-
-        return write_all
+        threads = min(max(out.nbytes // BYTES_WORTH_A_THREAD, 1), self._threads)
+        size = -(-len(out) // threads)
+        starts = range(0, len(out), size)
+        self._pool.share(lambda n: write(first_row + n, out[n : n + size]), starts, threads)
 
 
-def _size(rows: int, _: object) -> float:
+def _size(_: object, rows: int) -> float:
     return rows / ROWS_PER_UNIT_OF_TIMEOUT

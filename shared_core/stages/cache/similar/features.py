@@ -57,7 +57,7 @@ def space_of(
     statistics = read_statistics(folder) if tabular_fields else None
     return Space(
         columns,
-        _sample(statistics, tabular_fields, fields[-1].slots.stop) if statistics else None,
+        _sample(statistics, tabular_fields, sum(f.width for f in fields)) if statistics else None,
         [
             TextColumn(_string_reader(field), field.feature.mask, embedding())
             for field in text_fields

@@ -1,4 +1,4 @@
-"""`StagesAroundGpu`: the stages before and after a GPU's work, as native calls on every thread.
+"""`SplitStages`: the stages before and after a GPU's work, as native calls on every thread.
 
 On one thread they would take several times as long as the GPU does on a large batch.
 """
@@ -21,7 +21,7 @@ from shared_core.system.thread_pool import ThreadPool
 ROWS_PER_THREAD = 2048
 
 
-class StagesAroundGpu:
+class SplitStages:
     """Runs stages that `FusedStages` could link, but calls the ladder from Python between them."""
 
     def __init__(
