@@ -72,6 +72,15 @@ def parquet():
     assert len(run("decide", "payments", "records.parquet").stdout.splitlines()) == len(RECORDS)
 
 
+def backfill():
+    import pandas as pd
+
+    window = 'name = "n"\ntype = "count"\nby = "country"\nid = "id"\ntime = "at"\nwindow = "9s"'
+    Path("windows.toml").write_text(f"[[features]]\n{window}")
+    history = pd.DataFrame(RECORDS).assign(id=range(200), at=range(200))
+    assert laya.backfill(history, "windows.toml")["n"].max() == 9
+
+
 def redis():
     with laya.Runtime.load("payments", redis_url=f"unix://{Path.cwd()}/absent") as runtime:
         assert runtime.stats()["metrics"]["laya_redis_up"] == [{"value": 0}]
@@ -123,7 +132,7 @@ def gpu_libraries():
 JOBS = {
     job.__name__: job for job in (base, demo, pack, text, report, parquet, redis, checkpoint, train)
 }
-JOBS |= {"gpu": gpu, "gpu_libraries": gpu_libraries}
+JOBS |= {"backfill": backfill, "gpu": gpu, "gpu_libraries": gpu_libraries}
 JOBS |= {platform: partial(served, platform) for platform in ("ray", "bento", "triton")}
 JOBS |= {f"demo,{platform}": partial(demo, platform) for platform in ("ray", "bento")}
 

@@ -18,7 +18,8 @@ MODULES = [
     "platforms",
 ]
 MODULES += ["reuse", "classifier", "lookups", "oversight", "capacity", "questions"]
-MODULES += ["training", "faults", "windows", "request_memory", "soak", "chaos"]
+MODULES += ["training", "faults", "windows", "window_cost", "backfill"]
+MODULES += ["request_memory", "soak", "chaos"]
 
 
 def main(data: Path, work: Path) -> None:

@@ -16,6 +16,7 @@ from shared_core.api.errors import (
 )
 
 if TYPE_CHECKING:
+    from laya_plugins.build.backfill.backfill import backfill
     from laya_plugins.build.pack.pack import pack
     from laya_plugins.build.train.train import train
     from laya_plugins.classifier.estimator import LayaClassifier
@@ -41,6 +42,7 @@ __all__ = [
     "Unauthorized",
     "Unavailable",
     "UnknownModel",
+    "backfill",
     "pack",
     "train",
 ]
@@ -55,6 +57,7 @@ _LAZY_IMPORTS = {
     "Explanation": "shared_core.api.explanation",
     "LayaClassifier": "laya_plugins.classifier.estimator",
     "Runtime": "shared_core.toolkit.pipelines",
+    "backfill": "laya_plugins.build.backfill.backfill",
     "pack": "laya_plugins.build.pack.pack",
     "train": "laya_plugins.build.train.train",
 }

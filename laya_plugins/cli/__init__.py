@@ -15,6 +15,7 @@ from typer.core import TyperGroup
 
 from laya_plugins.cli import (
     audit,
+    backfill,
     bench,
     check,
     decide,
@@ -77,6 +78,7 @@ def _options(
 app.command()(demo.demo)
 app.command()(pack.pack)
 app.command()(train.train)
+app.command()(backfill.backfill)
 app.command()(decide.decide)
 app.command()(explain.explain)
 app.command()(check.check)

@@ -1,5 +1,6 @@
 """`laya-plugins check`."""
 
+import itertools
 import logging
 from pathlib import Path
 from typing import Annotated, Any
@@ -58,6 +59,7 @@ def check(
     """
     from laya_plugins.analysis.check import Finding, changes, model, rules
     from laya_plugins.io import chunks, reader
+    from laya_plugins.io.options import Row
     from laya_plugins.offline import load
     from shared_core.api.errors import BundleError
     from shared_core.api.settings import Settings
@@ -84,13 +86,17 @@ def check(
         ]
         results += rules.findings(pipeline)
         records = records_for(bundle, data, options, CHECKED_RECORDS)
+        in_order = chunks.in_time_order(pipeline, map(Row, itertools.count(), records))
+        records = [row.record for row in in_order]
         results += model.findings(pipeline, records, bool(data), Settings.resolve().budget_ms)
         if against and data:
             old = load(against)
             fields = [*old.parser.fields.values(), *pipeline.parser.fields.values()]
             policies = [old.policy, pipeline.policy]
             rows = reader.read_rows(data, chunks.with_schema(fields, options, {}, policies))
-            report = changes.changes(old, pipeline, chunks.chunks(rows))
+            report = changes.changes(
+                old, pipeline, chunks.chunks(chunks.in_time_order(pipeline, rows))
+            )
             detail = f"{report['changed']:,} of {report['records']:,} decisions change"
             is_too_many = report["changed_share"] > max_disagreement
             results.append(Finding("error" if is_too_many else "ok", "changes", detail))

@@ -18,6 +18,7 @@ from laya_plugins.cli.options import (
     progress,
     read_options,
 )
+from laya_plugins.io.cells import as_text_cell
 
 if TYPE_CHECKING:
     from shared_core.api.decision import Decision
@@ -43,7 +44,7 @@ def decide(
     """
     import msgspec
 
-    from laya_plugins.io.chunks import decide_rows, rows_for
+    from laya_plugins.io.chunks import decide_file
     from shared_core.api.settings import ANY_TIME, Settings
     from shared_core.toolkit.pipelines import Runtime
 
@@ -60,10 +61,8 @@ def decide(
             if output == "csv"
             else write_json
         )
-        rows = rows_for(
-            runtime._current(), file, read_options(encoding, delimiter, decimal, date_order)
-        )
-        for row, decision in decide_rows(runtime, rows):
+        options = read_options(encoding, delimiter, decimal, date_order)
+        for row, decision in decide_file(runtime, file, options):
             write(row.line, decision)
             failed += bool(decision.error)
             if decision.error and failed <= ERRORS_SHOWN:
@@ -89,7 +88,4 @@ def _csv_writer(classes: Sequence[str], prefix: str) -> Callable[[int, "Decision
 
 
 def _cell(value: Any) -> Any:
-    """Format a CSV cell. Text that a spreadsheet would run as a formula gets an apostrophe."""
-    text = " ".join(value) if isinstance(value, tuple) else value
-    is_formula = isinstance(text, str) and text.lstrip().startswith(tuple("=+-@＝＋－＠"))
-    return f"'{text}" if is_formula else text
+    return as_text_cell(" ".join(value) if isinstance(value, tuple) else value)

@@ -66,6 +66,10 @@ Line = Annotated[
         help="The line of the file on which the record starts.  [default: the first record]"
     ),
 ]
+Windows = Annotated[
+    Path | None,
+    typer.Option(help="The TOML file of windowed features with which `backfill` made the data."),
+]
 Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Replace an existing bundle at --out.")
 ]
@@ -96,7 +100,7 @@ def parse_one_record(
         place, problem = "the record", None
         batch = pipeline.parser.records([os.fsencode(source)])
     else:
-        rows = rows_for(pipeline, Path(source), options)
+        rows = rows_for(pipeline, Path(source), options, by_time=False)
         if not (row := next((row for row in rows if line in (None, row.line)), None)):
             raise UsageError(f"{source}: no record{f' begins on line {line}' if line else ''}")
         place, problem = f"{source}: line {row.line}", row.problem

@@ -12,6 +12,7 @@ from laya_plugins.cli.options import (
     Encoding,
     Json,
     Overwrite,
+    Windows,
     progress,
     read_options,
 )
@@ -79,6 +80,7 @@ def pack(
         Path | None,
         typer.Option(help="For a Python model: a file or folder to copy into the bundle."),
     ] = None,
+    windows: Windows = None,
     overwrite: Overwrite = False,
     as_json: Json = False,
     encoding: Encoding = None,
@@ -92,7 +94,9 @@ def pack(
     progress(f"Packing {model} ...")
     names = [part.strip() for part in classes.split(",")] if classes else None
     options = read_options(encoding, delimiter, decimal)
-    request = PackOptions(model, data, out, label, names, kind, encoder, question, files, options)
+    request = PackOptions(
+        model, data, out, label, names, kind, encoder, question, files, options, windows
+    )
     evidence = write_bundle(request, name, version, from_bundle, overwrite)
     figures = evidence._asdict() if evidence else {}
     print(json.dumps({"bundle": str(out), **figures}) if as_json else out)
@@ -112,7 +116,7 @@ def _describe(bundle: Path) -> None:
     from shared_core.toolkit.bundles import Folder, read_manifest
 
     manifest = read_manifest(Folder(bundle))
-    model, features = manifest.model, manifest.record_features
+    model, features = manifest.model, manifest.features
     renamed = [
         f"{old_name} -> {new_name}"
         for old_name, new_name in zip(model.trained_as, model.classes, strict=False)

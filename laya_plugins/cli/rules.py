@@ -102,7 +102,11 @@ def run_examples(
 
     pipeline = load(bundle)
     rows = rows_for(
-        pipeline, file, read_options(encoding, delimiter, decimal, date_order), {label: "text"}
+        pipeline,
+        file,
+        read_options(encoding, delimiter, decimal, date_order),
+        {label: "text"},
+        by_time=False,
     )
     report = examples.run(pipeline, rows, label)
     if not report["examples"]:

@@ -14,6 +14,7 @@ from laya_plugins.cli.options import (
     Encoding,
     Json,
     Overwrite,
+    Windows,
     check_report_path,
     progress,
     read_options,
@@ -97,6 +98,7 @@ def train(
     report: Annotated[
         Path | None, typer.Option(help="Also write an HTML report to this file.")
     ] = None,
+    windows: Windows = None,
     overwrite: Overwrite = False,
     as_json: Json = False,
     encoding: Encoding = None,
@@ -133,6 +135,7 @@ def train(
         seed=seed,
         report=report,
         overwrite=overwrite,
+        windows=windows,
     )
     figures = {
         key: value for key, value in summary.items() if as_json or not isinstance(value, list)

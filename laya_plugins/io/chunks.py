@@ -1,6 +1,7 @@
 """Reading a file with a bundle's schema, and deciding its records a chunk at a time."""
 
 import dataclasses
+import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import msgspec
 from laya_plugins.errors import UsageError
 from laya_plugins.io.numbers import MISSING_TO_PANDAS
 from laya_plugins.io.options import ReadOptions, Row
+from laya_plugins.io.ordering import sort_on_disk
 from laya_plugins.io.reader import read_rows
 from shared_core.api.decision import Decision
 from shared_core.api.errors import at_place
@@ -18,17 +20,38 @@ from shared_core.toolkit.pipelines import Pipeline, Runtime, run_stages
 from shared_core.toolkit.records import Field, fold
 from shared_core.toolkit.rules import Policy, leaves
 
+log = logging.getLogger("laya_plugins")
+
 CHUNK_ROWS = 2048
 
 
 def rows_for(
-    pipeline: Pipeline, path: Path, options: ReadOptions, extra_columns: Mapping[str, str] = {}
+    pipeline: Pipeline,
+    path: Path,
+    options: ReadOptions,
+    extra_columns: Mapping[str, str] = {},
+    by_time: bool = True,
 ) -> Iterator[Row]:
     """Read a file's rows, with the bundle's features as the schema.
 
     `extra_columns` maps the names of any other required columns, such as a label, to their types.
+    `by_time` applies `in_time_order`.
     """
-    return read_rows(path, with_schema(pipeline.fields, options, extra_columns, [pipeline.policy]))
+    rows = read_rows(path, with_schema(pipeline.fields, options, extra_columns, [pipeline.policy]))
+    return in_time_order(pipeline, rows) if by_time else rows
+
+
+def in_time_order(pipeline: Pipeline, rows: Iterator[Row]) -> Iterator[Row]:
+    """Sort rows by the `time` of the bundle's windows, if it has any, as they once arrived."""
+    if not (pipeline.windows and pipeline.windows.times):
+        return rows
+    slot, parse = pipeline.windows.times[0].slot, pipeline.parser.records
+    numbered = (row._replace(position=position) for position, row in enumerate(rows))
+    return sort_on_disk(
+        pair
+        for chunk in chunks(numbered)
+        for pair in zip(parse(records_of(chunk)).values[:, slot].tolist(), chunk, strict=True)
+    )
 
 
 def with_schema(
@@ -68,13 +91,13 @@ def _missing_values(field: Field, policies: Sequence[Policy]) -> frozenset[str]:
     return frozenset(word for word in MISSING_TO_PANDAS if word and fold(word) not in real_values)
 
 
-def chunks(rows: Iterator[Row]) -> Iterator[list[Row]]:
+def chunks(rows: Iterator[Row], size: int = CHUNK_ROWS) -> Iterator[list[Row]]:
     """Group rows into chunks. After a read error, yield the rows read so far and then raise it."""
     chunk: list[Row] = []
     try:
         for row in rows:
             chunk.append(row)
-            if len(chunk) == CHUNK_ROWS:
+            if len(chunk) == size:
                 yield chunk
                 chunk = []
     except UsageError:
@@ -93,6 +116,23 @@ def decide_batches(pipeline: Pipeline, rows: Iterator[Row]) -> Iterator[Batch]:
     for chunk in chunks(rows):
         run_stages(pipeline, batch := pipeline.parser.records(records_of(chunk)))
         yield batch
+
+
+def decide_file(
+    runtime: Runtime, path: Path, options: ReadOptions
+) -> Iterator[tuple[Row, Decision]]:
+    """Do `decide_rows` in order of time, and yield the results in the order of the file.
+
+    Standard input may never end, so it is decided as it comes.
+    """
+    windows = (pipeline := runtime._current()).windows
+    has_times, is_stream = bool(windows and windows.times), str(path) == "-"
+    if has_times and is_stream:
+        log.warning("windows count the records of stdin as they come; send them oldest first")
+    decided = decide_rows(runtime, rows_for(pipeline, path, options, by_time=not is_stream))
+    if is_stream or not has_times:
+        return decided
+    return sort_on_disk((row.position, (row, decision)) for row, decision in decided)
 
 
 def decide_rows(runtime: Runtime, rows: Iterator[Row]) -> Iterator[tuple[Row, Decision]]:

@@ -31,7 +31,7 @@ def read(text: TextIO, head: str, options: ReadOptions) -> Iterator[Row]:
     """Yield each record. `head` is the start of the file, which tells JSON from JSON Lines."""
     rename = functools.lru_cache(4096)(column_renamer(options.types))
     times = [name for name, kind in options.types.items() if kind == "time"]
-    for line, value, problem in (
+    for line, value, problem, _ in (
         _read_json_lines(text) if _is_json_lines(head) else _read_json_values(text)
     ):
         for record in _unwrap(value, options, line):

@@ -27,6 +27,8 @@ class Row(NamedTuple):
     record: Any
     problem: str | None = None
     """Why the row could not be read. If this is set, `record` is `None`."""
+    position: int = 0
+    """If the rows were sorted, this one's position in the file."""
 
 
 def normalize_column_name(name: str) -> str:

@@ -25,6 +25,7 @@ from laya_plugins.build.pack.options import PackOptions
 from laya_plugins.build.pack.sample import DataSample
 from laya_plugins.build.pack.source import Predictions, SourceModel
 from laya_plugins.build.pack.verification import Verification
+from laya_plugins.build.windows.definitions import Definitions
 from laya_plugins.errors import UsageError
 from shared_core.api.errors import BundleError, LayaError
 from shared_core.toolkit.bundles import Kind, Manifest
@@ -71,6 +72,10 @@ def _write(
             sample = sample.with_rows(sample.frame.sample(MAX_TEXTS, random_state=0).sort_index())
     section = dict(source.write(draft, sample, inputs))
     predictions = _predict_sample(source, sample, inputs)
+    windows = {feature.name for feature in previous.windowed_features} if previous else set()
+    windows |= Definitions(options.windows).tables.keys() if options.windows else set()
+    for column in (column for column in inputs if column.name in windows):
+        column.optional = column.optional or _takes_gaps(source, sample, inputs, column)
 
     classes, kind = options.classes, options.kind
     if previous and not classes:
@@ -131,6 +136,21 @@ def _predict_sample(
         raise UsageError(
             f"the original model fails on the data's columns ({names}): {reason}"
         ) from error
+
+
+def _takes_gaps(
+    source: SourceModel,
+    sample: DataSample,
+    inputs: Sequence[InferredColumn],
+    column: InferredColumn,
+) -> bool:
+    """Return whether the original model scores records that lack a column's value."""
+    rows = sample.with_rows(sample.frame.head(8).assign(**{column.name: np.nan}))
+    try:
+        scores = verification.run_original(source, rows, inputs).scores
+    except Exception:  # the user's model may refuse in any way
+        return False
+    return scores is None or bool(np.isfinite(scores).all())
 
 
 def _describe_outputs(

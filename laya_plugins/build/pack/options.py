@@ -25,3 +25,4 @@ class PackOptions(NamedTuple):
     files: FilePath | None
     reading: ReadOptions = ReadOptions()
     """How to read `data`, if it is a file."""
+    windows: FilePath | None = None

@@ -29,6 +29,7 @@ def pack(
     question: Any = None,
     overwrite: bool = False,
     files: FilePath | None = None,
+    windows: FilePath | None = None,
 ) -> Path:
     """Write a bundle for a trained model, and check that the two give the same answers.
 
@@ -55,6 +56,8 @@ def pack(
         overwrite: Whether to replace a bundle at `out`.
         files: For a factory: a file or a folder. The file, or the folder's contents, are copied
             into the bundle.
+        windows: The TOML file of windowed features with which `backfill` made `data`. The bundle
+            then computes those columns itself. The default is the windows of `from_bundle`.
 
     Returns:
         The bundle's folder.
@@ -64,7 +67,7 @@ def pack(
             answers differ from the model's. Nothing is written in that case.
     """
     options = PackOptions(model, data, Path(out), label, classes, kind, encoder, question, files)
-    write_bundle(options, name, version, from_bundle, overwrite)
+    write_bundle(options._replace(windows=windows), name, version, from_bundle, overwrite)
     return options.out
 
 
@@ -91,6 +94,8 @@ def write_bundle(
     else:
         require("pack", "pandas", "sklearn", "skl2onnx", "tomlkit")
     from laya_plugins.build.pack import repack
+    from laya_plugins.build.windows.definitions import Definitions
+    from laya_plugins.build.windows.manifests import declare_windows
 
     old_folder = from_bundle and Folder(from_bundle)
     old_manifest = read_manifest(old_folder) if old_folder else None
@@ -98,6 +103,7 @@ def write_bundle(
     version = version or (repack.next_version(old_manifest.version) if old_manifest else "v1")
     if overwrite and not old_folder:
         repack.check_no_rule_is_lost(out, f"to keep them, add --from {out}")
+    windows = Definitions(options.windows) if options.windows else None
     with new_folder(out, replace_bundle=overwrite) as draft:
         summary, settings = None, dict[str, Any]()
         if is_checkpoint:
@@ -108,7 +114,13 @@ def write_bundle(
             from laya_plugins.build.pack import drafts
 
             summary, settings = drafts.write(draft, options, name, version, old_manifest)
+        if windows:
+            declare_windows(draft, windows)
         if old_folder:
-            repack.inherit(draft, old_folder.root)
+            repack.inherit(
+                draft, old_folder.root, [*windows.tables, *windows.columns] if windows else ()
+            )
             repack.check_loads(draft, old_folder.root, **settings)
+        elif windows:
+            repack.check_loads(draft, windows.path, **settings)
     return summary

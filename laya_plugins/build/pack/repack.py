@@ -63,17 +63,17 @@ def inherited_classes(
     return old.classes if are_numbers and not old.trained_as else None
 
 
-def inherit(draft: Path, old: Path) -> None:
+def inherit(draft: Path, old: Path, for_windows: Collection[str] = ()) -> None:
     """Merge the manifest and files of the bundle at `old` into the newly packed `draft`.
 
-    The draft keeps its name, its version, its model and the features that the model reads.
+    The draft keeps its name, its version, its model and the features that the model reads. It
+    also keeps `for_windows`: its windows, and those of their fields that the old bundle lacks.
     """
     folder = Folder(old)
     merged: Any = tomlkit.parse(folder.text(MANIFEST))  # tomlkit preserves comments
     old_manifest, new_manifest = merged.unwrap(), tomllib.loads(Folder(draft).text(MANIFEST))
-    old_inputs = {
-        feature.name for feature in read_manifest(folder).record_features if feature.in_model
-    }
+    old_inputs = {feature.name for feature in read_manifest(folder).model_features}
+    old_windows = {feature.name for feature in read_manifest(folder).windowed_features}
     replaced = [
         old_manifest["model"],
         *(feature for feature in old_manifest["features"] if feature["name"] in old_inputs),
@@ -84,24 +84,32 @@ def inherit(draft: Path, old: Path) -> None:
     merged["name"], merged["version"] = new_manifest["name"], new_manifest["version"]
     _replace_model(merged["model"], new_manifest["model"], folder)
     tables = {table["name"]: table for table in merged["features"]}
-    new_inputs = {
-        feature.name for feature in read_manifest(Folder(draft)).record_features if feature.in_model
-    }
+    new_inputs = {feature.name for feature in read_manifest(Folder(draft)).model_features}
     features = tomlkit.aot()
     for feature in (
         feature for feature in new_manifest["features"] if feature["name"] in new_inputs
     ):
         table = tables.pop(feature["name"], tomlkit.table())
-        if table.get("type") == feature["type"]:
+        if "window" in feature:
+            features.append(_update_table(table, feature, set(table) - {"match", "sensitive"}))
+        elif feature["name"] in old_windows and feature["type"] == "number":
+            keys = {"type": table["type"], "optional": feature.get("optional", False)}
+            features.append(_update_table(table, feature | keys, _MODEL_INPUT_KEYS))
+        elif table.get("type") == feature["type"]:
             user_keys = {"default": table["default"]} if "default" in table else {}
             features.append(_update_table(table, feature | user_keys, _MODEL_INPUT_KEYS))
         else:
             if lost := set(table) - {*feature, *_MODEL_INPUT_KEYS, *_TYPE_INDEPENDENT_KEYS}:
-                keys = ", ".join(sorted(lost))
+                listed = ", ".join(sorted(lost))
                 log.warning(
-                    "%r is now a %s, and so loses its %s", feature["name"], feature["type"], keys
+                    "%r is now a %s, and so loses its %s", feature["name"], feature["type"], listed
                 )
             features.append(_update_table(table, feature, set(table) - _TYPE_INDEPENDENT_KEYS))
+    for feature in new_manifest["features"]:
+        is_kept = feature["name"] in for_windows and feature["name"] not in new_inputs
+        if is_kept and ("window" in feature or feature["name"] not in tables):
+            table = tables.setdefault(feature["name"], tomlkit.table())
+            _update_table(table, feature, set(table))
     for name, table in tables.items():
         if name in old_inputs:  # rules may still need it
             needed = {"size"} if table["type"] == "vector" else {"values", "structured"}

@@ -16,9 +16,18 @@ from shared_core.api.settings import Settings
 from shared_core.toolkit.batches import Shape
 from shared_core.toolkit.bundles import Folder, read_manifest
 from shared_core.toolkit.records import NumberEncoder, Parser, build_fields
+from shared_core.toolkit.windows import Number, Windowed
 
 RAMPS_PER_NUMBER = 8
 VECTOR_RANGE_STDS = 4
+
+
+def as_given(feature: Any) -> Any:
+    """Return a window as the plain number that training data has for it, and others unchanged."""
+    if not isinstance(feature, Windowed):
+        return feature
+    keys = set(Number.__struct_fields__) & set(Windowed.__struct_fields__)
+    return Number(**{key: getattr(feature, key) for key in keys})
 
 
 class NetworkInputs:
@@ -27,7 +36,7 @@ class NetworkInputs:
     def __init__(self, bundle: Path) -> None:
         folder, settings = Folder(bundle), Settings.resolve()
         self.manifest = read_manifest(folder)
-        model_features = [feature for feature in self.manifest.record_features if feature.in_model]
+        model_features = list(map(as_given, self.manifest.model_features))
         self._fields = fields = build_fields(model_features, folder, settings)
         self._parser = Parser(fields, Shape(fields[-1].slots.stop), settings)
         self._encode = NumberEncoder(self._fields, np.float32, {})

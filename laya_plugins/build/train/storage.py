@@ -18,6 +18,7 @@ import torch
 
 from laya_plugins.build.pack.networks import export_torch
 from laya_plugins.build.train.config import NetworkConfig
+from laya_plugins.build.train.inputs import as_given
 from laya_plugins.build.train.network import Network, Ramps
 from laya_plugins.deploy.export.files import copy_bundle
 from laya_plugins.errors import UsageError
@@ -70,14 +71,12 @@ def model_only_copy(bundle: Path) -> Iterator[Path]:
     """Yield a temporary copy of the bundle with no rules, gates, bands or rule-only features.
 
     The training data has only the model's features, so the full bundle might reject it.
+    Windows become plain numbers, as they are in that data.
     """
     folder = Folder(bundle)
-    manifest, features = tomllib.loads(folder.text(MANIFEST)), read_manifest(folder).record_features
-    model_features = {feature.name for feature in features if feature.in_model}
+    manifest, features = tomllib.loads(folder.text(MANIFEST)), read_manifest(folder).model_features
     reduced = {key: manifest[key] for key in ("format", "name", "version", "model")}
-    reduced["features"] = [
-        feature for feature in manifest["features"] if feature["name"] in model_features
-    ]
+    reduced["features"] = [msgspec.to_builtins(as_given(feature)) for feature in features]
     reduced["model"].pop("bands", None)
     with tempfile.TemporaryDirectory() as scratch:
         copy_bundle(bundle, Path(scratch))

@@ -37,6 +37,7 @@ def train(
     seed: int | None = None,
     report: StrPath | None = None,
     overwrite: bool = False,
+    windows: StrPath | None = None,
 ) -> dict[str, Any]:
     """Train a model, write its bundle to `out`, and return its metrics on the validation rows.
 
@@ -50,7 +51,7 @@ def train(
         preferences: Records with the columns `better` and `worse`, each of which names a class.
             They take the same forms as `data`.
         from_bundle: A bundle written by `train`, to continue from. Its manifest and rules are
-            kept. It cannot be combined with `drop`, `head`, `width` or `num_experts`.
+            kept. It cannot be combined with `drop`, `windows`, `head`, `width` or `num_experts`.
         name: The bundle's name. By default it is that of `from_bundle`, or else of `out`.
         version: The bundle's version. By default it is "v1", or the one after `from_bundle`'s.
         drop: Columns to leave out.
@@ -70,6 +71,8 @@ def train(
         seed: The random seed. The default is 0.
         report: A file to write an HTML report to.
         overwrite: Whether to replace an existing bundle at `out`.
+        windows: The TOML file of windowed features with which `backfill` made `data`. The bundle
+            then computes those columns itself.
 
     Returns:
         The metrics that `laya-plugins train --json` prints, such as `accuracy` and
@@ -85,15 +88,17 @@ def train(
     from laya_plugins.build.pack import repack
     from laya_plugins.build.train import optimizer, results
     from laya_plugins.build.train.trainer import Trainer
+    from laya_plugins.build.windows.definitions import Definitions
+    from laya_plugins.build.windows.manifests import declare_windows
 
     if (data is None) != (label is None):
         raise UsageError(
             "give both the labelled records and the name of their label column, or neither"
         )
-    if from_bundle and (drop or head or width or num_experts):
+    if from_bundle and (drop or head or width or num_experts or windows):
         raise UsageError(
-            "when training continues from a bundle, its columns, head, width and number of "
-            "experts cannot change; leave those options out"
+            "when training continues from a bundle, its columns, windows, head, width and number "
+            "of experts cannot change; leave those options out"
         )
     shares = {"validation_share": validation_share, "review_share": review_share}
     config = with_overrides(TrainingConfig(), epochs=epochs, anchor=anchor, seed=seed, **shares)
@@ -102,6 +107,7 @@ def train(
         raise UsageError(f"cannot write {report}; name a new file in a folder that exists")
     if overwrite and not from_bundle:
         repack.check_no_rule_is_lost(Path(out), f"to continue training it, add --from {out}", 1)
+    definitions = Definitions(windows) if windows else None
     page = Page(f"Training {name or Path(out).resolve().name}") if report else None
     with (
         new_folder(Path(out), replace_bundle=overwrite) as draft,
@@ -113,12 +119,16 @@ def train(
         else:
             architecture = {"head": head, "width": width, "num_experts": num_experts, **routing}
             dropped = [drop] if isinstance(drop, str) else drop
+            dropped = [*dropped, *(definitions.not_for_training if definitions else ())]
             trainer.start_new(
                 name or Path(out).resolve().name, version or "v1", dropped, **architecture
             )
         trainer.learn_and_tune(class_weights)
         trainer.finish()
         summary = results.summary(trainer)
+        if definitions:
+            declare_windows(draft, definitions)
+            repack.check_loads(draft, definitions.path)
     if page and report:
         html_report.write(page, summary, Path(report))
     return summary

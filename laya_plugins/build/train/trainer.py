@@ -137,9 +137,12 @@ class Trainer:
         frame = frame.iloc[np.sort(self._random.permutation(len(frame))[:PARITY_ROWS])]
         with storage.model_only_copy(self._draft) as model_only:
             expected = self.scores(self._inputs.encode(frame, ""))
-            parity.prove(Predictions(expected), offline.load(model_only, rungs=["cpu"]), frame)
+            model = offline.load(model_only, rungs=["cpu"])
+            parity.prove(Predictions(expected), model, frame)
         if self._new_manifest or self._labelled is not None:
-            statistics.write(self._draft, pipeline, frame, with_rules=False)
+            # The data has the windows' values, which a sample of its records would not give again.
+            reads_windows = any(f.is_window and f.in_model for f in pipeline.all_fields)
+            statistics.write(self._draft, model if reads_windows else pipeline, frame, False)
 
     def scores(self, inputs: Tensor) -> Any:
         """Return the scores as a decision reports them. A classifier's are probabilities."""

@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from shared_core.native.arrays import Flags, Matrix, Rows
+from shared_core.native.arrays import Flags, Matrix, Rows, Words
 from shared_core.stages.batch import INVALID, PENDING, Batch
 from shared_core.stages.parse.fields import LARGEST, Field
 from shared_core.stages.rules.spans import WindowSlots
@@ -116,11 +116,16 @@ class Windows:
         return self._store.count([events for _, events in parts]) is not None
 
     def events(
-        self, batch: Batch, readers: Sequence[GroupReader], is_wanted: Flags, mode: int
+        self,
+        batch: Batch,
+        readers: Sequence[GroupReader],
+        is_wanted: Flags,
+        mode: int,
+        content: tuple[Words, Words] | None = None,
     ) -> list[tuple[Rows, Events]]:
         """Return for each reader the wanted rows that have its key, and their events."""
         hashes = Hashes(batch, self._key_functions)
-        content = self._content(batch, hashes)
+        content = content or self._content(batch, hashes)
         parts = [(reader, reader.rows_with_key(batch, is_wanted)) for reader in readers]
         return [(rows, reader.events(batch, rows, hashes, content, mode)) for reader, rows in parts]
 

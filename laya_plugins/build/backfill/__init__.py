@@ -1,0 +1,1 @@
+"""Computes the windows of past records, and fills a store with them."""

@@ -1,0 +1,78 @@
+"""Declaring windows in a new bundle, whose model was built on their values as plain numbers."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+
+from laya_plugins.build.windows.definitions import Definitions, Table
+from laya_plugins.errors import UsageError
+from shared_core.toolkit.bundles import MANIFEST, Folder, read_manifest
+from shared_core.toolkit.windows import ACTION
+
+log = logging.getLogger("laya_plugins")
+
+_EMPTY_WITHOUT_RECORDS = ("mean", "min", "max", "since_last")
+
+
+def declare_windows(draft: Path, definitions: Definitions) -> None:
+    """Turn the draft's columns that are windows into windows, and add the fields that they read."""
+    folder = Folder(draft)
+    document: Any = tomlkit.parse(folder.text(MANIFEST))
+    inputs = {feature.name for feature in read_manifest(folder).model_features}
+    tables: dict[str, Table] = {table["name"]: table.unwrap() for table in document["features"]}
+    types = dict.fromkeys(definitions.columns, "category") | {
+        n: t["type"] for n, t in tables.items()
+    }
+    is_action_an_outcome = definitions.counts_actions and ACTION not in inputs
+    if is_action_an_outcome:
+        tables.pop(ACTION, None)
+    for name in definitions.columns:
+        if name in inputs and definitions.is_required(name):
+            raise UsageError(
+                f"the model reads {name!r}, which is the id or the time of a window; "
+                "train it without that column"
+            )
+        if name not in inputs and not (name == ACTION and is_action_an_outcome):
+            tables[name] = definitions.field(name, types)
+    for name, window in definitions.tables.items():
+        is_input = name in inputs
+        tables[name] = _as_input(window, tables[name]) if is_input else window | {"model": False}
+    if inputs.isdisjoint(definitions.tables):
+        log.warning("the model reads none of the windows; train it on what `backfill` returns")
+    for table in document["features"]:  # in place, to keep the comments
+        if new := tables.pop(table["name"], None):
+            for key in table.keys() - new.keys():
+                del table[key]
+            table.update(new)
+    if is_action_an_outcome:
+        names = [table["name"] for table in document["features"]]
+        if ACTION in names:
+            del document["features"][names.index(ACTION)]
+    for new in tables.values():
+        document["features"].append(new)
+    (draft / MANIFEST).write_text(tomlkit.dumps(document), encoding="utf-8")
+    definitions.copy_lists(draft)
+
+
+def _as_input(window: Table, column: Table) -> Table:
+    name = window["name"]
+    if column["type"] not in ("number", window["type"]):
+        raise UsageError(
+            f"the model takes the window {name!r} as a {column['type']}; give a number"
+        )
+    takes_gaps = window.get("optional", True) and column.get("optional", False)
+    if not takes_gaps and window["type"] in _EMPTY_WITHOUT_RECORDS and "default" not in window:
+        log.warning(
+            "the model takes no missing value for %r, so a record whose window is empty goes to "
+            "the fallback; if you filled such gaps for training, give the window that `default`",
+            name,
+        )
+    encoding = {key: value for key, value in column.items() if key not in ("type", "optional")}
+    own_keys = {key: value for key, value in window.items() if key not in _MODEL_KEYS}
+    return own_keys | encoding | ({} if takes_gaps else {"optional": False})
+
+
+_MODEL_KEYS = ("model", "optional", "clip", "mean", "std", "buckets", "encoding", "period")
+"""The keys of a window that say how a model takes it. A new model brings its own."""

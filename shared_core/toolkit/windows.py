@@ -1,0 +1,30 @@
+"""For tools: computing windows without a model or a store."""
+
+from shared_core.bundle.features import Number, Windowed
+from shared_core.stages.rules.compiler import errors_located_at
+from shared_core.stages.rules.spans import WindowSlots, spans_in
+from shared_core.stages.rules.syntax import parse_condition
+from shared_core.stages.windows.factory import open_windows
+from shared_core.stages.windows.groups import ACTION, GroupReader
+from shared_core.stages.windows.history import SortedCounter
+from shared_core.stages.windows.memory_store import MemoryStore
+from shared_core.stages.windows.stage import Windows
+from shared_core.stages.windows.store import ADD, EVENT, SCHEMA_BITS
+
+__all__ = [
+    "ACTION",
+    "ADD",
+    "EVENT",
+    "SCHEMA_BITS",
+    "GroupReader",
+    "MemoryStore",
+    "Number",
+    "SortedCounter",
+    "WindowSlots",
+    "Windowed",
+    "Windows",
+    "errors_located_at",
+    "open_windows",
+    "parse_condition",
+    "spans_in",
+]
