@@ -14,15 +14,14 @@ from benchmarks.measure import run
 from laya_plugins.build.backfill.backfill import backfill_file
 from laya_plugins.io.options import ReadOptions
 
-ROWS_PER_CARD = 20
 AGGREGATES = ("count", "sum", "mean", "min", "max")
 
 
-def make_history(path: Path, rows: int) -> None:
+def make_history(path: Path, rows: int, cards: int) -> None:
     random = np.random.default_rng(0)
     frame = {
         "payment": np.arange(rows),
-        "card": random.integers(rows // ROWS_PER_CARD, size=rows),
+        "card": random.integers(cards, size=rows),
         "at": pd.to_datetime(1_700_000_000 + random.integers(30 * 86_400, size=rows), unit="s"),
         "amount": random.lognormal(3, 1, rows).round(2),
     }
@@ -59,10 +58,12 @@ def measured(function, *arguments) -> tuple[float, float]:
 def main(data: Path, work: Path) -> None:
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
-        for rows in (100_000, 10_000_000, 20_000_000):
-            make_history(history := work / "history.parquet", rows)
+        for rows, cards in [(10**7, 500_000), (10**7, 10_000), (2 * 10**7, 10**6)]:
+            make_history(history := work / "history.parquet", rows, cards)
             outs = {with_backfill: work / "ours.parquet", with_pandas: work / "theirs.parquet"}
-            print(f"\n{rows:,} rows in random order, {len(AGGREGATES)} windows of 7 days")
+            print(
+                f"\n{rows:,} unsorted rows of {cards:,} cards, {len(AGGREGATES)} windows of 7 days"
+            )
             for function, out in outs.items():
                 out.unlink(missing_ok=True)
                 seconds, megabytes = pool.submit(measured, function, history, out).result()

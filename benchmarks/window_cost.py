@@ -53,7 +53,8 @@ def contender(folder: str, settings: str, keys: str, stored: str) -> None:
     with Runtime.load(folder, threads=1, share_cache=False, **json.loads(settings)) as runtime:
         for _ in range(int(stored) // 250):
             runtime.decide_many(batch(250))
-        tables = getattr(runtime._registry._loader._memory_store, "tables", {}).values()
+        is_release = not hasattr(runtime, "_registry")
+        tables = () if is_release else runtime._registry._loader._memory_store.tables.values()
         size = sum(array.nbytes for table in tables for array in table.contents().values())
         print(size / max(sum(map(len, tables)), 1), flush=True)
         for _ in sys.stdin:
@@ -86,7 +87,7 @@ def main(data: Path, work: Path) -> None:
         for store, settings in {"In memory": {}, "On Redis": redis.settings}.items():
             processes, sizes = {}, {}
             for number, (name, (code, windows, keys, stored)) in enumerate(cases.items()):
-                condition = "a[1h] < 0 if_missing: skip" if windows is ONE else "amount < 0"
+                condition = "a[1h] > 1e9 if_missing: skip" if windows is ONE else "amount < 0"
                 folder = bundles.write(
                     work / f"bundle{number}",
                     name=f"bundle{number}",

@@ -39,6 +39,10 @@ from shared_core.api.extras import MissingExtraError
 
 
 class CompactHelpGroup(TyperGroup):
+    def format_help_text(self, ctx: Any, formatter: Any) -> None:
+        """Put the description right under the usage, with no empty line."""
+        formatter.write_text(self.help or "")
+
     def format_options(self, ctx: Any, formatter: Any) -> None:
         """List only the commands, without `--help` and `--version`, so the help fits one screen."""
         self.format_commands(ctx, formatter)

@@ -9,13 +9,12 @@ from shared_core.stages.windows.groups import ACTION, GroupReader
 from shared_core.stages.windows.history import SortedCounter
 from shared_core.stages.windows.memory_store import MemoryStore
 from shared_core.stages.windows.stage import Windows
-from shared_core.stages.windows.store import ADD, EVENT, SCHEMA_BITS
+from shared_core.stages.windows.store import ADD, EVENT
 
 __all__ = [
     "ACTION",
     "ADD",
     "EVENT",
-    "SCHEMA_BITS",
     "GroupReader",
     "MemoryStore",
     "Number",

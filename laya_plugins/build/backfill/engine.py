@@ -19,7 +19,7 @@ from laya_plugins.build.backfill.sources import Chunk, Source
 from laya_plugins.build.windows.definitions import Definitions
 from laya_plugins.errors import UsageError
 from shared_core.toolkit.batches import Batch, Matrix
-from shared_core.toolkit.windows import ACTION, ADD, EVENT, SCHEMA_BITS, GroupReader, SortedCounter
+from shared_core.toolkit.windows import ACTION, ADD, EVENT, GroupReader, SortedCounter
 
 MEMORY_LIMIT = "512MiB"
 """DuckDB's. What does not fit goes to disk."""
@@ -47,6 +47,8 @@ class Engine:
         content = definitions.declared if definitions.is_bundle else types
         outcome = {ACTION} if definitions.counts_actions else set()
         self._content = sorted({name.split(".")[0] for name in content} - outcome)
+        self._ids = definitions.only_ids
+        """Their values matter only as a part of the content."""
         self.names = list(definitions.tables)
 
     def chunks(self) -> Iterator[tuple[Chunk, Matrix]]:
@@ -80,10 +82,11 @@ class Engine:
         for chunk in self._source.chunks():
             batch, everything = self._parse(chunk), np.ones(len(chunk.places), bool)
             content = _hash_records(database, chunk.records, self._content)
-            parts = self._windows.events(batch, self._windows.readers, everything, ADD, content)
+            parts = self._windows.events(
+                batch, self._windows.readers, everything, ADD, (content, content)
+            )
             for number, (rows, events) in enumerate(parts):
-                columns = {name: events.records[name] for name in EVENT.names or ()}
-                del columns["arrived"]
+                columns = {name: events.records[name] for name in ("key", "time", "content")}
                 columns |= {f"amount{n}": column for n, column in enumerate(events.amounts.T)}
                 _append(database, f"events{number}", {"position": count + rows, **columns})
                 keyless = np.flatnonzero(np.bincount(rows, minlength=len(batch)) == 0)
@@ -107,7 +110,8 @@ class Engine:
         """Return a column with the same meaning, which the parser reads faster."""
         field = self._parser.fields.get(name)
         if field and field.type == "id" and pyarrow.types.is_integer(column.type):
-            return column.cast("string")
+            is_read = name not in self._ids or column.null_count
+            return column.cast("string") if is_read else pyarrow.repeat("valid", len(column))
         is_seconds = field and field.type == "time" and field.per_second == 1
         if is_seconds and pyarrow.types.is_timestamp(column.type):
             microseconds = column.cast(pyarrow.timestamp("us", column.type.tz), safe=False)
@@ -115,25 +119,28 @@ class Engine:
         return column
 
 
-def _hash_records(database: Any, records: Any, names: list[str]) -> tuple[Any, Any]:
-    """Return the fields `content` and `more_content` of the records' events."""
+def _hash_records(database: Any, records: Any, names: list[str]) -> Any:
+    """Return a 64-bit hash of each record's values in some columns."""
     if isinstance(records, pyarrow.Table):
         columns = [records[name] for name in names if name in records.column_names]
     else:
         columns = [[repr(list(map(record.get, names))) for record in records]]
     table = pyarrow.table(columns, [f"c{number}" for number in range(len(columns))])
     hashed = database.from_arrow(table).select(f"hash({', '.join(table.column_names)}) AS hashed")
-    hashes = hashed.fetchnumpy()["hashed"]
-    return hashes << np.uint64(SCHEMA_BITS), hashes
+    return hashed.fetchnumpy()["hashed"]
 
 
 def _count(database: Any, table: str, reader: GroupReader, file: Path) -> None:
     """Write a group's values to `file`, in the order of the history."""
     counter = SortedCounter(reader.group)
     for stored in _sorted(database, table, "key, time, position"):
-        records = np.empty(len(stored["key"]), EVENT)
-        for name in stored.keys() & set(EVENT.names or ()):
-            records[name] = stored[name]
+        records = np.zeros(len(stored["key"]), EVENT)
+        # The content includes the id, so it is enough to find retries.
+        records["key"], records["time"], records["id"] = (
+            stored["key"],
+            stored["time"],
+            stored["content"],
+        )
         amounts = np.column_stack([c for name, c in stored.items() if name.startswith("amount")])
         edges = [*range(0, len(records), COUNTED_AT_ONCE), len(records)]
         results = [counter.count(records[a:b], amounts[a:b]) for a, b in itertools.pairwise(edges)]

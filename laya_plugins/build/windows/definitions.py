@@ -69,10 +69,17 @@ class Definitions:
     @property
     def columns(self) -> list[str]:
         """The names of the fields that the windows read."""
-        read = (
-            (w.id, w.time, *w.keys, w.measured, *self._in_conditions[w.name]) for w in self.windows
-        )
-        return list(dict.fromkeys(name for names in read for name in names if name))
+        return list(dict.fromkeys([*(window.id for window in self.windows), *self._computed_from]))
+
+    @property
+    def only_ids(self) -> set[str]:
+        """Those of `columns` that only identify a record."""
+        return set(self.columns) - set(self._computed_from)
+
+    @property
+    def _computed_from(self) -> list[str]:
+        read = ((w.time, *w.keys, w.measured, *self._in_conditions[w.name]) for w in self.windows)
+        return [name for names in read for name in names if name]
 
     @property
     def counts_actions(self) -> bool:

@@ -75,7 +75,9 @@ class TableReader:
         }
         if len(positions) < len(table.names) or not present or self._parents & positions.keys():
             return False
-        numbers = table.numbers([n for field, n in present.items() if field.type == "number"])
+        numbers = table.numbers(
+            [n for f, n in present.items() if f.type in ("number", "time") and f.per_second == 1]
+        )
         columns: list[tuple[Any, NDArray[Any]]] = []
         cell_columns: list[CellColumn | None] = []
         for field in self._fields:

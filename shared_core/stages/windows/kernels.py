@@ -110,6 +110,7 @@ def _repeated_later(
 @subroutine
 def _aggregate(
     view: Any,
+    in_range: tuple[trees.Totals, float],
     nodes: Any,
     index: Index,
     tree_hash: Any,
@@ -120,13 +121,12 @@ def _aggregate(
     path: Ints,
 ) -> float:
     """Compute a view for the record that has this amount and position."""
-    root, start = find(index, tree_hash, oldest), time - view.seconds
-    totals, last_time = trees.total_range(nodes, root, start, time, event)
+    (totals, last_time), start = in_range, time - view.seconds
     has_current = view.has_current and not math.isnan(amount)
     if view.aggregate == SINCE_LAST:
         return time - last_time
     if view.aggregate == DISTINCT:
-        values = totals[1] / SUM_SCALE
+        root, values = find(index, tree_hash, oldest), totals[1] / SUM_SCALE
         values += _repeated_later(nodes, root, start, time, event, oldest, path)
         if has_current:
             latest = find(index, _value_hash(tree_hash, amount), oldest)
@@ -235,6 +235,7 @@ def count(
                 state[USED_ENTRIES] += put(index, hashed(event.key, LATEST), number, oldest)
 
         results[row, len(views)] = is_reused
+        totalled, in_range = (NONE, 0.0), (trees.no_totals(), 0.0)
         for position in range(0 if mode == FILL else len(views)):
             view = views[position]
             value = (
@@ -243,7 +244,12 @@ def count(
             if value == UNANSWERED:
                 measure, amount = measures[view.measure], amounts[row, view.measure]
                 tree, tree_hash = nodes[measure.column], hashed(event.key, measure.salt)
-                value = _aggregate(view, tree, index, tree_hash, amount, time, number, oldest, path)
+                if totalled != (view.measure, view.seconds):  # views often share their range
+                    root, totalled = find(index, tree_hash, oldest), (view.measure, view.seconds)
+                    in_range = trees.total_range(tree, root, time - view.seconds, time, number)
+                value = _aggregate(
+                    view, in_range, tree, index, tree_hash, amount, time, number, oldest, path
+                )
             results[row, position] = value
             if keeps:
                 answers[number & mask, view.column] = value

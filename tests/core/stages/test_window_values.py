@@ -1,6 +1,8 @@
 """Every aggregate in both stores, against a naive implementation."""
 
 import itertools
+import json
+import shutil
 from random import Random
 
 import numpy as np
@@ -112,3 +114,30 @@ def test_a_reload_shares_what_it_defines_alike(tmp_path, settings):
                 assert served_values(runtime, part) == expected
 
     check()
+
+
+STORED = [window(f"{a}_long", a, seconds=999_999_999) for a in AGGREGATES]
+STORED_RECORDS = [
+    {"payment": f"p{n}", "card": "x", "shop": "ab"[n % 2], "amount": n + 0.1, "at": 1.7e9 + n}
+    for n in range(6)
+]
+"""The samples hold the first five."""
+
+
+def test_stored_windows_are_continued(tmp_path, settings, request):
+    """Format 2 in Redis, and format 1 of the snapshot. This also pins how records are hashed."""
+    if "redis_url" in settings:
+        client = request.getfixturevalue("redis").client
+        sample = json.loads((bundles.SAMPLES / "redis-windows-format-2.json").read_text())
+        for key, stored in sample.items():
+            if key.endswith(":state"):
+                client.hset(key, mapping=dict(map(bytes.fromhex, pair) for pair in stored))
+            else:
+                client.zadd(key, dict.fromkeys(map(bytes.fromhex, stored), 0))
+    else:
+        shutil.copy(bundles.SAMPLES / "windows-format-1.npz", tmp_path / "stored.windows.npz")
+    folder = write(tmp_path / "bundle", STORED, "stored")
+    with Runtime.load(folder, **settings, snapshot_dir=tmp_path) as runtime:
+        assert (
+            served_values(runtime, STORED_RECORDS[3:]) == naive_values(STORED, STORED_RECORDS)[3:]
+        )

@@ -68,11 +68,11 @@ def test_every_aggregate_is_that_of_a_naive_implementation(tmp_path, monkeypatch
 
 @pytest.mark.parametrize("kind", [pd.DataFrame, pl.DataFrame, pa.Table.from_pylist])
 def test_a_table_keeps_its_kind_its_order_and_its_columns(tmp_path, kind):
-    records = payments(60)[::-1]
+    records = payments(60)[::-1] + payments(9)
     typed = [
         r
         | {"at": pd.Timestamp(r["at"], unit="s", tz="Asia/Tokyo").to_pydatetime()}
-        | {"card": 2**62 + int(r["card"][1:])}
+        | {"card": 2**62 + int(r["card"][1:]), "payment": int(r["payment"][1:])}
         for r in records
     ]
     filled = backfill(history := kind(typed), definitions(tmp_path, EVERY_AGGREGATE))
