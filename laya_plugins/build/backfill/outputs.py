@@ -28,11 +28,8 @@ def with_columns(frame: Any, names: list[str], values: Matrix) -> Any:
     if hasattr(frame, "iloc"):
         return frame.assign(**columns)
     if hasattr(frame, "with_columns"):
-        import polars
-
-        return frame.with_columns(
-            polars.Series(*pair, nan_to_null=True) for pair in columns.items()
-        )
+        series = type(frame.to_series())  # Polars is the caller's dependency
+        return frame.with_columns(series(*pair, nan_to_null=True) for pair in columns.items())
     for name, column in columns.items():
         frame = frame.append_column(name, pyarrow.array(column, from_pandas=True))
     return frame
