@@ -177,9 +177,9 @@ def measure(bundle: Path, xgboost_file: Path, size: int, rounds: int) -> dict:
 
 def run_tests() -> dict:
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-o", "addopts="]
-    command += ["--confcutdir=tests/gpu", "tests/gpu/on_device.py"]
+    command += ["--confcutdir=tests/gpu", "tests/gpu/on_device.py", "tests/gpu/on_hardware.py"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    print(output := done.stdout + done.stderr)
+    print(output := done.stdout + done.stderr[:2000])
     return {"passed": done.returncode == 0, "output": output[-20_000:]}
 
 

@@ -9,6 +9,7 @@ same kernels with the same arguments, but uses placeholders for whatever is know
 """
 
 import math
+import sys
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -110,7 +111,7 @@ class Scratch(Memory):
         super().__init__()
         self.size, self._max_rows = 0, max_rows
 
-    def array(self, dtype: DTypeLike, *shape: Size, max_rows: int = MAX_ROWS) -> View:
+    def array(self, dtype: DTypeLike, *shape: Size, max_rows: int = sys.maxsize) -> View:
         """Reserve an array. Any size that is an `Integer` must not exceed either `max_rows`."""
         max_rows = min(max_rows, self._max_rows)
         view = View(self + self.size, dtype, shape)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from shared_core.native.calls import MAX_ROWS, Call, Integer, Memory, Scratch, ThreadScratch
+from shared_core.native.calls import Call, Integer, Memory, Scratch, ThreadScratch
 from shared_core.native.linker import link
 from shared_core.pipeline.stage import Stage
 from shared_core.stages.batch import PENDING, Batch, Timer
@@ -18,7 +18,8 @@ from shared_core.stages.ladder.ladder import Ladder
 from shared_core.stages.parse.parser import Parser
 from shared_core.system.thread_pool import ThreadPool
 
-ROWS_PER_THREAD = 2048
+ROWS_PER_CALL = 8192
+"""With smaller calls, the threads would spend most of their time waiting for the GIL."""
 
 
 class SplitStages:
@@ -33,7 +34,7 @@ class SplitStages:
         threads: int,
     ) -> None:
         self._ladder, self._pool, self._threads = ladder, pool, threads
-        batch, scratch = BatchViews(parser.shape), Scratch(MAX_ROWS)
+        batch, scratch = BatchViews(parser.shape), Scratch(ROWS_PER_CALL)
         source, itemsize = Memory(), Integer()
 
         def calls(timer: Timer) -> list[Call]:
@@ -50,14 +51,14 @@ class SplitStages:
     def run(self, batch: Batch, source: Any, itemsize: int, inputs: Sequence[Any]) -> bool:
         """Decide a batch. Returns False, before the model is called, if a record is invalid."""
         rows, started = batch.rows, perf_counter()
-        threads = min(max(rows // ROWS_PER_THREAD, 1), self._threads)
+        threads = min(max(rows // ROWS_PER_CALL, 1), self._threads)
 
         def run_in_parts(function: Callable[..., Any]) -> int:
             def run_part(first_row: int) -> Any:
-                part = batch.memory, rows, first_row, min(MAX_ROWS, rows - first_row)
+                part = batch.memory, rows, first_row, min(ROWS_PER_CALL, rows - first_row)
                 return function(self._scratch.memory, source, itemsize, *part, *inputs)[0]
 
-            return sum(self._pool.share(run_part, range(0, rows, MAX_ROWS), threads))
+            return sum(self._pool.share(run_part, range(0, rows, ROWS_PER_CALL), threads))
 
         if run_in_parts(self._before):
             return False

@@ -48,12 +48,15 @@ def put(address, value, kind=c_void_p):
     kind.from_address(address).value = value
 
 
-class LaunchConfig(ctypes.Structure):
+class KernelNode(ctypes.Structure):
     _fields_ = (
+        ("function", c_void_p),
         ("grid", c_uint * 3),
         ("block", c_uint * 3),
         ("shared_bytes", c_uint),
-        ("stream", c_void_p),
+        ("parameters", c_void_p),
+        ("extra", c_void_p),
+        ("kernel", c_void_p),
     )
 
 
@@ -63,7 +66,7 @@ class Driver(threading.local):
     faults = {}
     """By function name: an error code to return, or a function to call first."""
     calls = Counter()
-    memory, pinned, queues, kernels = {}, {}, {}, []
+    memory, pinned, queues, graphs, kernels = {}, {}, {}, {}, []
     launches = Counter()
     """By stream. A stream's handle is its device's context, modulo 16."""
 
@@ -183,10 +186,6 @@ class Driver(threading.local):
         data = source if source in self.pinned else ctypes.string_at(source, size)
         self.queues[stream].append(partial(ctypes.memmove, target, data, size))
 
-    def MemcpyDtoHAsync(self, target, source, size, stream):
-        assert target in self.pinned
-        self.queues[stream].append(partial(ctypes.memmove, target, source, size))
-
     def LibraryLoadData(self, out, code):
         assert ctypes.string_at(code, 4) == b"\x7fELF", "not machine code"
         put(out, next(_numbers))
@@ -198,21 +197,40 @@ class Driver(threading.local):
     def KernelGetAttribute(self, out):
         put(out, 1024, c_int)
 
-    def LaunchKernelEx(self, config, kernel, parameters):
-        config = LaunchConfig.from_address(config)
-        assert config.stream % 16 == self.context
-        assert 0 < min(config.grid) <= config.grid[1] < 65536
-        assert config.shared_bytes <= SHARED_BYTES
-        run, sizes = _on_cpu(self.kernels[kernel - 1])
-        pointers = (c_void_p * len(sizes)).from_address(parameters)
+    def GraphCreate(self, out):
+        self.graphs[graph := 16 * next(_numbers)] = []
+        put(out, graph)
+
+    def GraphAddKernelNode(self, out, graph, dependencies, count, node):
+        node, nodes = KernelNode.from_address(node), self.graphs[graph]
+        previous = [c_void_p.from_address(dependencies).value] if count else []
+        assert previous == [len(nodes)][: len(nodes)], "each kernel must wait for the one before"
+        assert 0 < min(node.grid) <= node.grid[1] < 65536
+        assert node.shared_bytes <= SHARED_BYTES
+        run, sizes = _on_cpu(self.kernels[node.kernel - 1])
+        pointers = (c_void_p * len(sizes)).from_address(node.parameters)
         values = [
             int.from_bytes(ctypes.string_at(pointer, size), "little")
             for pointer, size in zip(pointers, sizes, strict=True)
         ]
-        assert all(self.memory[v][1] == self.context for v in values if v in self.memory)
-        shape = *config.grid[:2], config.block[0], config.shared_bytes
-        self.launches[config.stream] += 1
-        self.queues[config.stream].append(partial(run, values, *shape))
+        addresses = [value for value in values if value >> 32 and value not in self.pinned]
+        assert all(self.memory[address][1] == self.context for address in addresses)
+        nodes.append(partial(run, values, *node.grid[:2], node.block[0], node.shared_bytes))
+        put(out, len(nodes))
+
+    def GraphInstantiateWithFlags(self, out, graph):
+        self.graphs[executable := 16 * next(_numbers) + self.context] = self.graphs[graph]
+        put(out, executable)
+
+    def GraphDestroy(self, graph):
+        del self.graphs[graph]
+
+    GraphExecDestroy = GraphDestroy
+
+    def GraphLaunch(self, executable, stream):
+        assert executable % 16 == stream % 16
+        self.launches[stream] += 1
+        self.queues[stream] += self.graphs[executable]
 
 
 _REGISTERS = [f"{name}.{axis}" for name in ("tid", "ctaid", "ntid", "nctaid") for axis in "xyz"]

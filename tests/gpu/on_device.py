@@ -65,7 +65,7 @@ def test_bins_that_fill_shared_memory_or_do_not_fit(tmp_path, features, kernel):
     maker = RandomTrees(np.random.default_rng(0), np.float64, features, 50)
     graph, run = open_graph(tmp_path, maker.model([maker.grown(60) for _ in range(12)], 2, False))
     listing, matrix = translate(graph, features), maker.rows(2 if IS_SIMULATED else ROWS)
-    assert kernel in [launch.kernel for launch in program.GpuProgram(listing, 0).launches]
+    assert kernel in [call.kernel for call in program.GpuProgram(listing, 0).calls]
     assert np.allclose(on_gpu(listing, matrix), run({"x": matrix}), 0, 2e-6)
 
 

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -78,14 +79,14 @@ def test_each_kernel_compiles_to_ptx(name, capability):
     assert (name == "walk_in_shared_memory") == ("ld.shared" in ptx)
 
 
-def test_a_call_copies_only_its_input_and_its_scores(load, rungs_used):
+def test_a_call_is_one_launch_and_allocates_nothing(load, rungs_used):
     runtime = load()
     assert (rungs_used(runtime), why_unused(runtime)) == ({"cuda"}, [])
     driver.calls.clear()
     rungs_used(runtime)
-    work = {name: n for name, n in driver.calls.items() if "Mem" in name or "Sync" in name}
-    work = {name: count for name, count in work.items() if "Free" not in name}
-    assert work == {"cuMemcpyHtoDAsync": 1, "cuMemcpyDtoHAsync": 1, "cuStreamSynchronize": 1}
+    work = {name: n for name, n in driver.calls.items() if "Ctx" not in name}
+    work = {name: count for name, count in work.items() if not re.search("Free|Destroy", name)}
+    assert work == {"cuGraphLaunch": 1, "cuStreamSynchronize": 1}
 
 
 def test_callers_at_the_same_time_have_a_stream_each(load, rungs_used):
@@ -110,7 +111,7 @@ def test_a_closed_runtime_frees_its_memory(load, rungs_used):
         gc.collect()
         with cuda.gpus[0]:
             cuda.current_context().memory_manager.deallocations.clear()  # Numba defers them
-        return len(driver.memory) + len(driver.pinned)
+        return len(driver.memory) + len(driver.pinned) + len(driver.graphs)
 
     before = allocations()
     with load() as runtime:
@@ -154,10 +155,16 @@ def test_running_out_of_memory_demotes_the_rung_until_there_is_room(load, rungs_
 
 
 def test_a_call_that_fails_halfway_leaves_nothing_for_the_next(load, rungs_used):
-    runtime, results = load(), iter([0, 0, 0, 0, NOT_SUPPORTED])  # after the walk has been queued
-    driver.faults["cuLaunchKernelEx"] = lambda: next(results, 0)
+    def fail_after_the_walk():
+        del driver.faults["cuStreamSynchronize"]
+        for queue in driver.queues.values():
+            del queue[-3:]
+        return NOT_SUPPORTED
+
+    rungs_used(runtime := load())
+    driver.faults["cuStreamSynchronize"] = fail_after_the_walk
     assert [rungs_used(runtime), rungs_used(runtime)] == [{"cuda"}] * 2
-    assert next(results, None) is None
+    assert not driver.faults
 
 
 def test_a_hang_is_abandoned(load, rungs_used, monkeypatch):
@@ -259,6 +266,6 @@ def test_a_packed_model_answers_as_the_original(tmp_path, library):
             model = xgboost.XGBClassifier(n_estimators=9, enable_categorical=True)
     driver.calls.clear()
     folder = pack(model.fit(frame, labels), data=frame, out=tmp_path / "packed")
-    assert not driver.calls["cuLaunchKernelEx"], "a bundle must not depend on the packer's GPU"
+    assert not driver.calls["cuGraphLaunch"], "a bundle must not depend on the packer's GPU"
     decisions = Runtime.load(folder, rungs=["cuda"]).decide_many(frame)
     assert np.allclose(decisions.probabilities, model.predict_proba(frame), 0, 1e-5)

@@ -33,4 +33,4 @@ def test_on_the_emulated_driver():
 @pytest.mark.gpu
 @pytest.mark.skipif(not GPUS, reason="needs a CUDA device")
 def test_on_hardware():
-    run_tests(HERE / "on_device.py", CUDA_VISIBLE_DEVICES=GPUS)
+    run_tests(HERE / "on_device.py", HERE / "on_hardware.py", CUDA_VISIBLE_DEVICES=GPUS)

@@ -50,12 +50,10 @@ class NumberEncoder:
             for field, start in zip(fields, starts, strict=False)
             if field in blocks
         ]
-        tables = np.array(_merge_copies(steps), kernels.STEP), np.array(edges, np.float64)
+        self._tables = np.array(_merge_copies(steps), kernels.STEP), np.array(edges, np.float64)
         self._dtype = np.dtype(dtype)
         self._kernel_dtype = np.dtype(np.float32 if self._dtype == np.float32 else np.float64)
-        kernel: Any = kernels.encode32 if self._dtype == np.float32 else kernels.encode64
-        self._encode = partial(kernel, *tables)
-        is_copy = tables[0]["op"].tolist() == [kernels.COPY]
+        is_copy = self._tables[0]["op"].tolist() == [kernels.COPY]
         self._first_copied_slot = steps[0].slot if is_copy else None
         self.has_blocks = bool(blocks)
 
@@ -68,7 +66,8 @@ class NumberEncoder:
             return [], Placement(values, self._first_copied_slot, rows)
         out = scratch.array(np.float64, *rows.shape, self.width)
         every_row = View.of(_EVERY_ROW).first(*rows.shape)
-        return [Call(self._encode, values, rows, out)], Placement(out, 0, every_row)
+        encode = Call(partial(kernels.encode64, *self._tables), values, rows, out)
+        return [encode], Placement(out, 0, every_row)
 
     def __call__(self, batch: Batch, rows: Rows) -> NDArray[Any]:
         out = np.empty((len(rows), self.width), self._kernel_dtype)
@@ -79,8 +78,9 @@ class NumberEncoder:
             return out.astype(self._dtype)
 
     def write(self, batch: Batch, rows: Rows, out: NDArray[Any]) -> None:
-        """Encode into `out`, which is C-contiguous. It is FP32 for an FP32 tensor, or else FP64."""
-        self._encode(batch.values, rows, out)
+        """Encode into `out`, which is C-contiguous, and FP32 or FP64."""
+        encode = kernels.encode32 if out.itemsize == 4 else kernels.encode64
+        encode(*self._tables, batch.values, rows, out)
         for columns, read in self._blocks:
             out[:, columns] = read(batch, rows)
 

@@ -13,7 +13,17 @@ import numpy as np
 from shared_core.models.compiled import arithmetic_kernels as ops
 from shared_core.models.compiled.trees import bins as binning
 from shared_core.models.compiled.trees.walk import EARLY_EXIT_DEPTH, GROUP, MASK_BITS, child
-from shared_core.native.arrays import Bytes, Floats, IntMatrix, Ints, Matrix, Records, Scores, Words
+from shared_core.native.arrays import (
+    Bytes,
+    Floats,
+    IntMatrix,
+    Ints,
+    Matrix,
+    Matrix32,
+    Records,
+    Scores,
+    Words,
+)
 from shared_core.native.cuda import (
     BYTE,
     cuda,
@@ -55,20 +65,40 @@ def _row() -> Any:
     return np.uint64(cuda.grid(1))
 
 
+@device_function
+def _position(index: int, width: int) -> Any:
+    """Return the row and column of this thread's `index`th element in an array on the host.
+
+    A block's threads take neighbouring elements of its rows, so that they cross the bus together.
+    """
+    element, columns = np.uint32(index * cuda.blockDim.x + cuda.threadIdx.x), np.uint32(width)
+    return cuda.blockIdx.x * cuda.blockDim.x + np.int64(element // columns), element % columns
+
+
+@device_function
+def _load_inputs(matrix: Any, registers: Matrix) -> None:
+    for index in range(cuda.blockIdx.y, matrix.shape[1], cuda.gridDim.y):
+        row, column = _position(index, matrix.shape[1])
+        registers[column, row] = matrix[row, column]
+
+
 @kernel
-def load_inputs(is_fp32: bool, matrix: Matrix, registers: Matrix) -> None:
-    """Copy `matrix`, `[rows, width]`, into the first `registers`, `[registers, rows]`."""
-    row = _row()
-    for column in range(matrix.shape[1]):
-        value = matrix[row, column]
-        registers[column, row] = np.float32(value) if is_fp32 else value
+def load_inputs32(matrix: Matrix32, registers: Matrix) -> None:
+    """Copy the host's `matrix`, `[rows, width]`, into the first of `registers`, `[..., rows]`."""
+    _load_inputs(matrix, registers)
+
+
+@kernel
+def load_inputs64(matrix: Matrix, registers: Matrix) -> None:
+    """As `load_inputs32`, for a graph with an FP64 input."""
+    _load_inputs(matrix, registers)
 
 
 @kernel
 def store_outputs(outputs: Ints, scores: Scores, registers: Matrix) -> None:
-    """Copy the registers that `outputs` lists into `scores`, `[rows, outputs]`."""
-    row = _row()
-    for column in range(len(outputs)):
+    """Copy the registers that `outputs` lists into `scores`, `[rows, outputs]` on the host."""
+    for index in range(len(outputs)):
+        row, column = _position(index, len(outputs))
         scores[row, column] = registers[outputs[column], row]
 
 

@@ -1,10 +1,9 @@
 """`GpuProgram`: a listing whose tables stay on a GPU, and the buffers that each caller needs."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shared_core.models.compiled.gpu import kernels
 from shared_core.models.compiled.gpu.kernels import BLOCK_ROWS
@@ -12,9 +11,10 @@ from shared_core.models.compiled.listing import Dense, Instructions, Listing, Tr
 from shared_core.models.compiled.trees import walk
 from shared_core.models.compiled.trees.binned import BinnedTrees
 from shared_core.models.compiled.trees.bins import Binning
-from shared_core.native.arrays import Matrix, Scores
+from shared_core.native.arrays import Scores
 from shared_core.native.calls import round_up
 from shared_core.native.cuda import Kernel, cuda
+from shared_core.native.cuda_graph import KernelGraph, Launch
 
 MAX_ROWS = 65_536
 MAX_BUFFER_BYTES = 256 << 20
@@ -29,7 +29,7 @@ class Buffer:
         self.dtype, self.length = np.dtype(dtype), length
 
 
-class Launch(NamedTuple):
+class KernelCall(NamedTuple):
     """One kernel call. Its arguments are numbers, tables on the device and `Buffer`s."""
 
     kernel: Kernel
@@ -46,7 +46,7 @@ class GpuProgram:
         self.device, self.width, self.is_fp32 = device, listing.width, listing.is_fp32
         self.registers = Buffer(np.float64, listing.registers)
         self.buffers = [self.registers]
-        self.launches: list[Launch] = []
+        self.calls: list[KernelCall] = []
         with cuda.gpus[device]:
             self.outputs = cuda.to_device(listing.outputs)
             for step in listing.steps:
@@ -67,7 +67,7 @@ class GpuProgram:
             cuda.to_device(np.ascontiguousarray(value)) if isinstance(value, np.ndarray) else value
             for value in arguments
         )
-        self.launches.append(Launch(kernel, on_device, parts, shared_bytes))
+        self.calls.append(KernelCall(kernel, on_device, parts, shared_bytes))
 
     def _add_trees(self, step: Trees) -> None:
         binning = Binning(step.ensemble, step.inputs)
@@ -107,12 +107,12 @@ class GpuProgram:
 
 
 class Workspace:
-    """One caller's stream and buffers, which grow to the largest batch that it has run."""
+    """A stream and buffers for one call at a time, which grow to the largest batch so far."""
 
     def __init__(self, program: GpuProgram) -> None:
         self._program, self._capacity = program, 0
         self._stream: Any = None
-        self.input: Matrix = np.zeros((0, program.width))
+        self.input: NDArray[Any] = np.zeros((0, program.width))
         """Pinned memory, to which the caller writes the program's input."""
 
     def has_room(self, rows: int) -> bool:
@@ -126,52 +126,45 @@ class Workspace:
     def run(self, rows: int) -> Scores:
         """Run the program on the first `rows` of `input`."""
         grid_rows = _grid_rows(rows)
-        with cuda.gpus[self._program.device]:
-            if grid_rows not in self._operations:
-                self._operations[grid_rows] = self._plan(grid_rows)
-            capacity, self._capacity = self._capacity, 0  # a call that fails may leave sums behind
-            for operation in self._operations[grid_rows]:
-                operation()
-            self._stream.synchronize()
-            self._capacity = capacity
-        return np.array(self._host_output[:rows])
+        if grid_rows not in self._graphs:
+            with cuda.gpus[self._program.device]:
+                self._graphs[grid_rows] = self._plan(grid_rows)
+        capacity, self._capacity = self._capacity, 0  # a call that fails may leave sums behind
+        self._graphs[grid_rows].run()
+        self._capacity = capacity
+        return np.array(self._output[:rows])
 
     def _allocate(self, rows: int) -> None:
         program, self._capacity = self._program, 0
         self._stream = stream = self._stream or cuda.stream()
-        self._operations: dict[int, list[Callable[[], object]]] = {}
-        self.input = cuda.pinned_array((rows, program.width), np.float64)
-        self._host_output = cuda.pinned_array((rows, len(program.outputs)), np.float32)
+        self._graphs: dict[int, KernelGraph] = {}
+        dtype = np.float32 if program.is_fp32 else np.float64
+        self.input = cuda.pinned_array((rows, program.width), dtype)
+        self._output = cuda.pinned_array((rows, len(program.outputs)), np.float32)
         self.input[:] = 0
-        self._device_input = cuda.device_array(self.input.shape, np.float64, stream=stream)
-        self._device_output = cuda.device_array(self._host_output.shape, np.float32, stream=stream)
         self._buffers = {
             buffer: cuda.to_device(np.zeros((buffer.length, rows), buffer.dtype), stream)
             for buffer in program.buffers
         }
         self._capacity = rows
 
-    def _plan(self, rows: int) -> list[Callable[[], object]]:
-        """Return the calls that queue the copies and the kernels for `rows` rows."""
-        program, stream, registers = self._program, self._stream, self._program.registers
-        launches = [
-            Launch(kernels.load_inputs, (program.is_fp32, self._device_input, registers)),
-            *program.launches,
-            Launch(kernels.store_outputs, (program.outputs, self._device_output, registers)),
+    def _plan(self, rows: int) -> KernelGraph:
+        """Lay out the kernels for `rows` rows. The first and last use pinned memory directly."""
+        program, registers = self._program, self._program.registers
+        load_inputs = kernels.load_inputs32 if program.is_fp32 else kernels.load_inputs64
+        calls = [
+            KernelCall(load_inputs, (self.input, registers), parts=program.width),
+            *program.calls,
+            KernelCall(kernels.store_outputs, (program.outputs, self._output, registers)),
         ]
-        return [
-            partial(self._device_input[:rows].copy_to_device, self.input[:rows], stream),
-            *(self._bind(launch, rows) for launch in launches),
-            partial(self._device_output[:rows].copy_to_host, self._host_output[:rows], stream),
-        ]
+        return KernelGraph([self._bind(call, rows) for call in calls], self._stream)
 
-    def _bind(self, launch: Launch, rows: int) -> Callable[[], object]:
+    def _bind(self, call: KernelCall, rows: int) -> Launch:
         threads = min(rows, BLOCK_ROWS)
         blocks = rows // threads
-        grid = blocks, min(launch.parts, max(BLOCKS_TO_FILL_A_GPU // blocks, 1))
-        configured = launch.kernel.compiled[grid, threads, self._stream, launch.shared_bytes]
-        arguments = (self._buffers[a] if isinstance(a, Buffer) else a for a in launch.arguments)
-        return partial(configured, *arguments)
+        grid = blocks, min(call.parts, max(BLOCKS_TO_FILL_A_GPU // blocks, 1))
+        arguments = tuple(self._buffers[a] if isinstance(a, Buffer) else a for a in call.arguments)
+        return Launch(call.kernel, arguments, grid, threads, call.shared_bytes)
 
 
 def _grid_rows(rows: int) -> int:

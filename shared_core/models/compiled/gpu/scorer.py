@@ -19,6 +19,8 @@ from shared_core.system.thread_pool import ThreadPool
 from shared_core.system.timeouts import AdaptiveTimeout, HangError, TimeoutWorker
 
 BYTES_WORTH_A_THREAD = 1 << 20
+MAX_THREADS = 5
+"""Writing is bound by memory, and each further thread takes time to wake."""
 ROWS_PER_UNIT_OF_TIMEOUT = 256
 """The timeout is learned from single rows, and this many take a GPU about as long as one."""
 
@@ -35,7 +37,7 @@ class CudaScorer:
         self._encoder, self._outputs = encoder, outputs
         self._program = GpuProgram(listing, settings.device)
         self.max_rows = self._program.max_rows
-        self._threads = threads_for(settings)
+        self._threads = min(threads_for(settings), MAX_THREADS)
         self._pool = ThreadPool("laya-score", max(self._threads - 1, 1))
         self._timeout = AdaptiveTimeout(settings.hang_ms / 1000)
         self._idle: list[tuple[TimeoutWorker, Workspace]] = []
