@@ -54,3 +54,54 @@ KEYWORDS = {
     "features": [{"name": "text", "type": "text"}],
     "files": {"words.txt": "refund 退款"},
 }
+
+
+TOPICS = {
+    "billing": "invoice charge payment receipt billed fee 发票 付款",
+    "delivery": "parcel courier shipping tracking package delayed 快递 包裹",
+    "login": "password username locked account reset access 密码 账号",
+    "returns": "refund exchange damaged faulty warranty replace 退货 换货",
+}
+FILLERS = "please help me with my the about your today thanks hello question again 你好 请问"
+
+
+def tickets(count, topics=tuple(TOPICS), seed=0):
+    """Texts that seldom repeat, and their topics. Some also have a word of another topic."""
+    random = np.random.default_rng(seed)
+    chosen, texts = random.choice(list(topics), count).tolist(), []
+    for topic in chosen:
+        words = [
+            *random.choice(TOPICS[topic].split(), random.integers(1, 4)),
+            *random.choice(TOPICS[random.choice(list(topics))].split(), int(random.random() < 0.4)),
+            *random.choice(FILLERS.split(), random.integers(2, 6)),
+        ]
+        texts.append(" ".join(random.permutation(words)))
+    return texts, chosen
+
+
+class Topics:
+    """A model that counts each topic's words. It counts its calls' rows too."""
+
+    fingerprint = "topics"
+
+    def __init__(self, bundle=None):
+        self.rows = 0
+
+    def predict_proba(self, texts):
+        self.rows += len(texts)
+        counts = [
+            [
+                sum(text.count(word) * (3 + n / 3) for n, word in enumerate(words.split()))
+                for words in TOPICS.values()
+            ]
+            for text in texts
+        ]
+        odds = np.exp(np.minimum(counts, 12))
+        return odds / odds.sum(axis=1, keepdims=True)
+
+
+TOPIC_BUNDLE = {
+    "model": {"path": None, "classes": list(TOPICS)},
+    "actions": [*TOPICS, "review"],
+    "features": [{"name": "text", "type": "text"}],
+}

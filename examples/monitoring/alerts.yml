@@ -24,7 +24,7 @@ groups:
       - alert: LayaCacheOverBudget
         expr: laya_cache_disagreement_ratio > laya_cache_disagreement_budget_ratio
         for: 30m
-        annotations: { summary: "{{ $labels.model }}: similar hits change too many answers" }
+        annotations: { summary: "{{ $labels.model }}: the cache changes too many answers" }
       - alert: LayaInconsistent
         expr: min by (model) (laya_decision_consistency_ratio) < 0.99
         for: 30m

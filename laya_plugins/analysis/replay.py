@@ -9,7 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from shared_core.toolkit.batches import EXACT, INVALID, SIMILAR, BatchDecisions
+from shared_core.toolkit.batches import EXACT, INVALID, LEARNED, BatchDecisions
 from shared_core.toolkit.bundles import CacheSection
 from shared_core.toolkit.pipelines import Pipeline, run_stages
 
@@ -32,10 +32,13 @@ class CacheRun:
     answers: list[tuple[str | None, tuple[str, ...] | None]] = field(default_factory=list)
 
 
-def plan_runs(section: CacheSection, budgets: Sequence[float], seed: int) -> list[CacheRun]:
+def plan_runs(
+    section: CacheSection, budgets: Sequence[float], seed: int, reads_text: bool = False
+) -> list[CacheRun]:
     """Return an empty run for each setting to compare, starting with the cache off.
 
-    Entries never expire, because a log is replayed faster than its traffic arrived.
+    Entries never expire, because a log is replayed faster than its traffic arrived. On tables
+    a student does no better than similar hits, so it is tried only if the bundle has one.
     """
     base = replace(section, mode="similar", bypass="never", ttl_seconds=None, seed=seed)
     if not budgets:
@@ -43,13 +46,22 @@ def plan_runs(section: CacheSection, budgets: Sequence[float], seed: int) -> lis
             *BUDGETS,
             *([] if section.max_disagreement == "off" else [section.max_disagreement]),
         ]
+    budgets = sorted(set(budgets))
+    learned = replace(base, encoder=None, tokenizer=None, min_observations=None, max_disagreement=0)
     return [
         CacheRun("off", replace(base, mode="off")),
         CacheRun("exact", replace(base, mode="exact")),
         CacheRun("fixed thresholds", replace(base, max_disagreement="off")),
         *(
             CacheRun(f"budget {100 * budget:g}%", replace(base, max_disagreement=budget))
-            for budget in sorted(set(budgets))
+            for budget in budgets
+        ),
+        *(
+            CacheRun(
+                f"learned {100 * budget:g}%",
+                replace(learned, mode="learned", max_disagreement=budget),
+            )
+            for budget in (budgets if reads_text or section.mode == "learned" else ())
         ),
     ]
 
@@ -71,7 +83,7 @@ def play(pipeline: Pipeline, runs: Sequence[CacheRun], batches: Iterable[list[An
             state = batch.outcome["state"]
             valid = np.flatnonzero(state != INVALID)
             report = BatchDecisions(cached_pipeline.reporter, batch, "", 0, range(len(batch)))
-            run.hits += ((state == EXACT) | (state == SIMILAR))[valid].tolist()
+            run.hits += ((state >= EXACT) & (state <= LEARNED))[valid].tolist()
             run.answers += [(d.action, d.labels) for d in map(report.__getitem__, valid.tolist())]
         input_hashes += [
             hash(row.tobytes()) for row in batch.values[valid][:, pipeline.cache_spec.slots]
@@ -135,16 +147,20 @@ def summary(runs: Sequence[CacheRun], repeated: BoolArray, section: CacheSection
 def _recommend(
     runs: Sequence[CacheRun], results: Sequence[dict[str, Any]], section: CacheSection
 ) -> str:
-    """Recommend the smallest budget that saves enough time. Only the user can accept more risk."""
+    """Recommend the smallest budget that saves enough time, and the mode that saves most at it.
+
+    Only the user can accept more risk.
+    """
     exact, _, *guarded = zip(runs, results, strict=True)
     saved = exact[1]["time_saved"]
+    guarded.sort(key=lambda pair: (pair[0].section.max_disagreement, -pair[1]["time_saved"]))
     for run, result in guarded:
         budget = float(run.section.max_disagreement)
         is_within_budget = result["disagreement"] <= budget
         if is_within_budget and result["time_saved"] >= max(saved, 0) + MIN_EXTRA_SAVING:
             loss = result["worst_action_loss"]
             advice = (
-                f'Set mode = "similar" and max_disagreement = {budget:g}: it saves '
+                f'Set mode = "{run.section.mode}" and max_disagreement = {budget:g}: it saves '
                 f"{result['time_saved']:.0%} of the time, and changes "
                 f"{result['disagreement']:.3%} of the answers."
             )
@@ -154,7 +170,7 @@ def _recommend(
                 )
             return advice
     if saved >= MIN_EXTRA_SAVING:
-        return f'Set mode = "exact": it saves {saved:.0%} of the time, and similar hits add little.'
+        return f'Set mode = "exact": it saves {saved:.0%} of the time, and other modes add little.'
     return (
         'No cache saves much time on this traffic. Set mode = "off", or keep "exact", which is '
         "bypassed automatically while it costs more time than it saves."

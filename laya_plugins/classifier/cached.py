@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Hashable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -26,7 +26,17 @@ from shared_core.toolkit.batches import (
     work_lock,
 )
 from shared_core.toolkit.bundles import CacheSection, ModelSection, digest_of
-from shared_core.toolkit.similarity import MinHashes, ScaleSample, Space, TextColumn
+from shared_core.toolkit.similarity import (
+    NUMBER,
+    MinHashes,
+    ScaleSample,
+    Space,
+    TextColumn,
+    TextReader,
+)
+
+if TYPE_CHECKING:
+    from shared_core.toolkit.students import FeatureHasher
 
 log = logging.getLogger("laya_plugins")
 
@@ -53,14 +63,22 @@ class _LayoutCache:
         slots, width = parsed.values.shape[1], len(names)
         self._shape = Shape(slots, width, width)
         self._choose_actions = make_selector(model, names)
-        space = partial(_space, parsed, sample)
-        spec = CacheSpec(digest_of(), np.arange(slots), model, names, self._judge, space)
-        self.cache, _ = open_cache(section, spec)
+        space, hasher = partial(_space, parsed, sample), partial(_hasher, parsed)
+        spec = CacheSpec(digest_of(), np.arange(slots), model, names, self._judge, space, hasher)
+        self.cache, state = open_cache(section, spec)
+        self._student = state.student if state else None
+
+    def teach(self, parsed: inputs.PredictInputs, scores: Scores) -> None:
+        """Have the student, if there is one, learn the model's scores for some inputs."""
+        from shared_core.toolkit.students import examples_of
+
+        batch, rows = self._batch(parsed), np.arange(len(scores))
+        accept(scores, rows, 0, batch.scores, batch.outcome)
+        if student := self._student:
+            student.learn(examples_of(student, batch, rows, _hasher(parsed)(batch, rows)))
 
     def scores(self, parsed: inputs.PredictInputs, score: Any) -> Scores:
-        batch = Batch(len(parsed.values), self._shape)
-        batch.values[:], batch.outcome[:], batch.allowed[:] = parsed.values, _PENDING_OUTCOME, True
-        batch.cells = parsed.texts  # type: ignore[assignment]
+        batch = self._batch(parsed)
 
         def on_miss(batch: Batch, rows: Rows) -> None:
             accept(score(rows), rows, 0, batch.scores, batch.outcome)
@@ -69,6 +87,12 @@ class _LayoutCache:
         self._judge(batch, batch.scores, batch.outcome)  # also sets failed rows to NaN
         return batch.scores
 
+    def _batch(self, parsed: inputs.PredictInputs) -> Batch:
+        batch = Batch(len(parsed.values), self._shape)
+        batch.values[:], batch.outcome[:], batch.allowed[:] = parsed.values, _PENDING_OUTCOME, True
+        batch.cells = parsed.texts  # type: ignore[assignment]
+        return batch
+
     def _judge(self, batch: Batch, scores: Scores, outcome: Outcomes) -> None:
         self._choose_actions(scores, batch.allowed, outcome, batch.signals)
 
@@ -76,11 +100,22 @@ class _LayoutCache:
 def _space(
     parsed: inputs.PredictInputs, sample: ScaleSample | None, random: np.random.Generator
 ) -> Space:
-    def strings(batch: Batch, rows: Rows) -> list[Any]:
-        return [batch.cells[row] for row in rows.tolist()]
-
-    texts = [TextColumn(strings, (), MinHashes(random))] if parsed.form == "texts" else []
+    texts = [TextColumn(TextReader(_strings), MinHashes(random))] if parsed.form == "texts" else []
     return Space(parsed.columns, sample, texts, [], random)
+
+
+def _hasher(parsed: inputs.PredictInputs) -> "FeatureHasher":
+    from shared_core.toolkit.students import FeatureHasher
+
+    return FeatureHasher(
+        [TextReader(_strings)] if parsed.form == "texts" else [],
+        [column.slot for column in parsed.columns if column.kind == NUMBER],
+        [column.slot for column in parsed.columns if column.kind != NUMBER],
+    )
+
+
+def _strings(batch: Batch, rows: Rows) -> list[Any]:
+    return [batch.cells[row] for row in rows.tolist()]
 
 
 class CachedModel:
@@ -159,8 +194,7 @@ class CachedModel:
         key = parsed.form, parsed.layout
         with self._lock:
             if key not in self._caches:
-                sample, names = self._sample(parsed), tuple(map(str, range(width)))
-                cache = _LayoutCache(self._section, self._section_for(names), parsed, sample)
+                cache = self._new_cache(parsed, tuple(map(str, range(width))))
                 self._caches = dict([*self._caches.items(), (key, cache)][-MAX_LAYOUTS:])
                 return cache
             return self._caches[key]
@@ -174,16 +208,25 @@ class CachedModel:
             return ModelSection(kind="labels", classes=names, thresholds=thresholds)
         return ModelSection(classes=names)
 
-    def _sample(self, parsed: inputs.PredictInputs) -> ScaleSample | None:
-        if self._reference is None or parsed.form == "texts":
+    def _new_cache(self, parsed: inputs.PredictInputs, names: tuple[str, ...]) -> _LayoutCache:
+        """Build a cache. The reference gives it a scale or, in "learned" mode, teaches it."""
+        data, known = self._reference, self._parsed_reference(parsed)
+        sample = scores = None
+        if known and self._section.mode == "learned":
+            parts = np.array_split(np.arange(len(known.values)), -(-len(known.values) // 256))
+            scores = np.concatenate([self._score(inputs.take(data, p), len(p)) for p in parts])
+        elif known and parsed.form != "texts":
+            sample = reference.sample_of(data, known, self._score)
+        cache = _LayoutCache(self._section, self._section_for(names), parsed, sample)
+        if known and scores is not None:
+            cache.teach(known, scores)
+        return cache
+
+    def _parsed_reference(self, parsed: inputs.PredictInputs) -> inputs.PredictInputs | None:
+        if self._reference is None:
             return None
-        parsed_reference = inputs.read(self._reference)
-        if parsed_reference is None or (
-            parsed_reference.form,
-            parsed_reference.values.shape[1],
-        ) != (parsed.form, parsed.values.shape[1]):
-            log.warning(
-                "`reference` is ignored, because its form or width differs from the input's"
-            )
-            return None
-        return reference.sample_of(self._reference, parsed_reference, self._score)
+        known = inputs.read(self._reference)
+        if known and (known.form, known.values.shape[1]) == (parsed.form, parsed.values.shape[1]):
+            return known
+        log.warning("`reference` is ignored, because its form or width differs from the input's")
+        return None

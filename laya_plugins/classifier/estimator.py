@@ -23,7 +23,7 @@ _open_lock = work_lock()
 
 
 class LayaClassifier:
-    """Wraps a model in the similarity cache, and offers `predict` and `predict_proba`.
+    """Wraps a model in the cache, and offers `predict` and `predict_proba`.
 
     Setting any argument, or calling `fit`, empties the cache. The wrapper is thread-safe, and
     pickling it leaves out the cached entries.
@@ -40,13 +40,18 @@ class LayaClassifier:
         similarity_threshold: The minimum cosine similarity (0.92 without a limit).
         min_observations: The minimum number of agreeing neighbours (5 without a limit).
         cache_size: The maximum number of entries.
-        reference: Sample inputs from which to learn how to scale and weight the features.
+        reference: Sample inputs from which to learn how to scale and weight the features or, in
+            "learned" mode, on which to teach the student.
         bypass: "auto" skips the cache while it is slower than the model. "never" always uses it.
-        random_state: A seed that makes hashing and audits reproducible.
+        random_state: A seed that makes hashing, audits and learning reproducible.
+        mode: "similar" reuses the scores of a similar input. "learned" trains a small student on
+            the model's answers, which suits texts.
 
     Raises:
         LayaError: An argument is invalid, or the model gives no probabilities.
     """
+
+    mode: str = "similar"  # for pickles that are older than this argument
 
     def __init__(
         self,
@@ -61,6 +66,7 @@ class LayaClassifier:
         reference: Any = None,
         bypass: Literal["auto", "never"] = "auto",
         random_state: int | None = None,
+        mode: Literal["similar", "learned"] = "similar",
     ) -> None:
         self.model = model
         self.model_version = model_version
@@ -72,6 +78,7 @@ class LayaClassifier:
         self.reference = reference
         self.bypass = bypass
         self.random_state = random_state
+        self.mode = mode
         self._fitted_on: Any = None
         self._cached: CachedModel | None = None
         self._section()
@@ -213,19 +220,19 @@ class LayaClassifier:
             keys["seed"] = int.from_bytes(keys["seed"].bytes(4))
         plain = {k: v.item() if isinstance(v, np.generic) else v for k, v in keys.items()}
         try:
-            return msgspec.convert(plain | {"mode": "similar"}, CacheSection)
+            return msgspec.convert(plain, CacheSection)
         except msgspec.ValidationError as error:
             message, _, key = str(error).rstrip("`").partition(" - at `$.")
             name = next((name for name, alias in _CACHE_KEY_NAMES.items() if alias == key), key)
-            raise UsageError(f"LayaClassifier: {name}: {message}") from None
+            raise UsageError(": ".join(filter(None, ["LayaClassifier", name, message]))) from None
 
     def _open(self) -> CachedModel:
         with _open_lock:
             if not self._cached:
-                reference_data = self.reference
-                sample = (
-                    self._fitted_on if reference_data is None else reference.subset(reference_data)
-                )
+                sample = self._fitted_on
+                rows = reference.TAUGHT_ROWS if self.mode == "learned" else reference.SAMPLE_ROWS
+                if self.reference is not None:
+                    sample = reference.subset(self.reference, rows)
                 self._cached = CachedModel(self.model, self._section(), sample)
             return self._cached
 

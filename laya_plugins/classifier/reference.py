@@ -10,14 +10,15 @@ from shared_core.toolkit.batches import Scores
 from shared_core.toolkit.similarity import ScaleSample, sample_from_scores
 
 SAMPLE_ROWS = 2048
+TAUGHT_ROWS = 16_384
 SHUFFLED_ROWS = 200
 MAX_SHUFFLED_COLUMNS = 64
 
 
-def subset(data: Any) -> Any:
-    """Return a random sample of at most `SAMPLE_ROWS` rows, in the input's own form."""
+def subset(data: Any, rows: int = SAMPLE_ROWS) -> Any:
+    """Return a random sample of at most `rows` rows, in the input's own form."""
     count = data.shape[0] if hasattr(data, "shape") else len(data)
-    return inputs.take(data, np.random.default_rng(0).permutation(count)[:SAMPLE_ROWS])
+    return inputs.take(data, np.random.default_rng(0).permutation(count)[:rows])
 
 
 def sample_of(

@@ -112,7 +112,7 @@ def find(
         elif (record := record_of(pipeline, entry)) is None:
             progress("the decision cannot be explained: it may depend on a redacted value")
         else:
-            if entry.source in ("similar", "fallback"):
+            if entry.source in ("similar", "learned", "fallback"):
                 progress(
                     f"the decision's source was {entry.source}; this explains the model's answer"
                 )

@@ -67,6 +67,13 @@ Line = Annotated[
         help="The line of the file on which the record starts.  [default: the first record]"
     ),
 ]
+Teach = Annotated[
+    Path | None,
+    typer.Option(
+        help='A file of unlabelled records. The cache gets mode = "learned", and its student '
+        "starts from the model's answers to them."
+    ),
+]
 Windows = Annotated[
     Path | None,
     typer.Option(help="The TOML file of windowed features with which `backfill` made the data."),

@@ -12,6 +12,7 @@ from laya_plugins.cli.options import (
     Encoding,
     Json,
     Overwrite,
+    Teach,
     Windows,
     progress,
     read_options,
@@ -81,6 +82,7 @@ def pack(
         typer.Option(help="For a Python model: a file or folder to copy into the bundle."),
     ] = None,
     windows: Windows = None,
+    teach: Teach = None,
     overwrite: Overwrite = False,
     as_json: Json = False,
     encoding: Encoding = None,
@@ -95,7 +97,7 @@ def pack(
     names = [part.strip() for part in classes.split(",")] if classes else None
     options = read_options(encoding, delimiter, decimal)
     request = PackOptions(
-        model, data, out, label, names, kind, encoder, question, files, options, windows
+        model, data, out, label, names, kind, encoder, question, files, options, windows, teach
     )
     evidence = write_bundle(request, name, version, from_bundle, overwrite)
     figures = evidence._asdict() if evidence else {}

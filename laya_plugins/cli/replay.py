@@ -71,7 +71,8 @@ def replay(
     records = records_of(itertools.islice(rows, limit))
     if next(rows, None):
         progress(f"replaying the first {limit:,} records; raise --limit to use more")
-    runs = replay.plan_runs(manifest.cache, max_disagreement or (), seed)
+    reads_text = any(field.in_model and field.type == "text" for field in pipeline.fields)
+    runs = replay.plan_runs(manifest.cache, max_disagreement or (), seed, reads_text)
     starts = range(0, len(records), batch)
     console = Console(stderr=True)
     tracked_starts = track(

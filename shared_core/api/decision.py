@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from shared_core.api.errors import LayaError
 
-Source = Literal["model", "exact", "similar", "rule", "fallback"]
+Source = Literal["model", "exact", "similar", "learned", "rule", "fallback"]
 
 Reason = tuple[str, float]
 """A feature, or its wording in the manifest, and its contribution to the model's answer."""
@@ -37,8 +37,8 @@ class Decision(_KeywordFields, frozen=True, gc=False, omit_defaults=True):
         confidence: The probability of the best class that the rules allow. None if the model did
             not answer.
         probabilities: The probability of every class. None if the model did not answer.
-        source: What answered: the model, a cache hit ("exact" or "similar"), a rule or the
-            fallback. None if the record failed.
+        source: What answered: the model, a cache hit ("exact", "similar" or "learned"), a rule
+            or the fallback. None if the record failed.
         rung: The rung that computed the scores, or "rules" if none did.
         gated: Whether a gate chose the action.
         rules: The names of the rules that matched, in file order, and then those of the gates.

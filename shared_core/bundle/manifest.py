@@ -118,7 +118,7 @@ class Gate(Section, frozen=True, kw_only=True):
 
 
 class CacheSection(Section, frozen=True, kw_only=True):
-    mode: Literal["off", "exact", "similar"] = "exact"
+    mode: Literal["off", "exact", "similar", "learned"] = "exact"
     size: Annotated[int, Meta(gt=0, le=1 << 30)] = 200_000
     max_bytes: Annotated[int, Meta(gt=0)] | None = None
     ttl_seconds: AboveZero | None = None
@@ -132,8 +132,15 @@ class CacheSection(Section, frozen=True, kw_only=True):
     seed: Annotated[int, Meta(ge=0)] | None = None
     encoder: Name | None = None
     tokenizer: Name | None = None
+    student: Name | None = None
+    """A file of examples from which the student starts."""
 
     def __post_init__(self) -> None:
+        if self.mode == "learned" and self.max_disagreement == "off":
+            raise ValueError("learned hits need a budget; give `max_disagreement` a number")
+        for key in ("ttl_seconds", "min_observations", "encoder"):
+            if self.mode == "learned" and getattr(self, key):
+                raise ValueError(f'`{key}` does not apply to mode "learned"; remove it')
         if bool(self.encoder) != bool(self.tokenizer):
             raise ValueError("`encoder` and `tokenizer` go together; give both")
 

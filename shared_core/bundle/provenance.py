@@ -37,6 +37,7 @@ def of_files(manifest: Manifest, folder: Folder) -> Leaves:
     """
     cache = manifest.cache
     names = [cache.encoder, cache.tokenizer] if cache.mode == "similar" else []
+    names += [cache.student] if cache.mode == "learned" else []
     names += [] if manifest.model.path else folder.unused_files()
     return {f"file {name}": folder.digest(name) for name in names if name}
 

@@ -39,9 +39,10 @@ METRICS = {
     "laya_reuse_threshold_over_total": Metric(
         "counter", "Records that reach both similarity_threshold and reuse_threshold."
     ),
+    "laya_student_examples": Metric("gauge", "Examples that the student has learned and kept."),
     "laya_cache_size": Metric("gauge", "Entries in the cache."),
     "laya_cache_disagreement_ratio": Metric(
-        "gauge", "Estimated share of answers that similar hits changed."
+        "gauge", "Estimated share of answers that similar or learned hits changed."
     ),
     "laya_cache_disagreement_budget_ratio": Metric("gauge", "The bundle's max_disagreement."),
     "laya_active_rung": Metric("gauge", "1 for the rung that is tried first.", ("rung",)),

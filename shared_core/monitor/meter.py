@@ -41,6 +41,7 @@ class Meter:
         self, manifest: Manifest, policy: Policy, shape: Shape, settings: Settings
     ) -> None:
         self._version, self._is_cached = manifest.version, manifest.cache.mode != "off"
+        self._has_student = manifest.cache.mode == "learned"
         self._actions = [*manifest.all_actions, ""]
         by_bit = [*enumerate(policy.rules), *enumerate(policy.gates, 64 * policy.program.words)]
         self._rules = {bit: rule.name for bit, rule in by_bit if rule.name}
@@ -99,5 +100,7 @@ class Meter:
             readings["laya_cache_hit_total", "exact"] = totals[states.EXACT]
             readings["laya_cache_hit_total", "similar"] = totals[states.SIMILAR]
             readings["laya_cache_miss_total",] = totals[states.MODEL]
+        if self._has_student:
+            readings["laya_cache_hit_total", "learned"] = totals[states.LEARNED]
         with self._lock:
             return readings | {("laya_request_errors_total", e): n for e, n in self._errors.items()}

@@ -2,16 +2,11 @@
 
 import contextlib
 from collections.abc import Sequence
-from functools import partial
-from typing import TYPE_CHECKING
-
-import numpy as np
 
 from shared_core.api.errors import BundleError
-from shared_core.api.settings import ANY_TIME, Settings
+from shared_core.api.settings import ANY_TIME
 from shared_core.audit.entries import Tracer
 from shared_core.bundle import provenance
-from shared_core.bundle.digest import digest_of
 from shared_core.bundle.folder import BundlePath, Folder
 from shared_core.bundle.manifest import Manifest
 from shared_core.bundle.manifest_reader import read_manifest
@@ -21,6 +16,7 @@ from shared_core.models.factory import open_model
 from shared_core.monitor.drift import Baseline
 from shared_core.monitor.meter import Meter
 from shared_core.monitor.recorder import Recorder
+from shared_core.pipeline.cache_spec import describe_cache
 from shared_core.pipeline.pipeline import LoadedBundle, Pipeline
 from shared_core.pipeline.profiles import with_profile
 from shared_core.pipeline.resources import SharedResources
@@ -43,9 +39,6 @@ from shared_core.stages.rules.policy import Policy
 from shared_core.stages.rules.spans import WindowSlots
 from shared_core.stages.windows.factory import open_windows
 from shared_core.stages.windows.stage import Windows
-
-if TYPE_CHECKING:
-    from shared_core.stages.cache.similar.space import Space
 
 WARM_UP_RECORDS = 16
 
@@ -87,15 +80,7 @@ def build_pipeline(
     ladder = Ladder(manifest, model, examples, self_test, tuned_settings)
     arbiter = Arbiter(manifest, policy, ladder.ends_in_rules)
 
-    cache_spec = CacheSpec(
-        key=digest_of(manifest.version, model.digest),
-        slots=model.slots,
-        model=manifest.model,
-        actions=manifest.all_actions,
-        choose_actions=arbiter.choose_actions,
-        space=partial(_similarity_space, folder, manifest, fields, policy, settings),
-        space_key="" if manifest.cache.encoder else digest_of([field.feature for field in fields]),
-    )
+    cache_spec = describe_cache(folder, manifest, fields, policy, model, arbiter, settings)
     cache, cache_state = _cache(manifest, cache_spec, model, resources, previous_cache)
     if windows and resources.checks_record_times:
         parser.check_times_of(windows.times)
@@ -183,23 +168,6 @@ def _cache(
         ttl = settings.redis_ttl_seconds
         cache = with_shared_tier(cache, resources.redis, manifest.cache, spec, ttl)
     return cache, state
-
-
-def _similarity_space(
-    folder: Folder,
-    manifest: Manifest,
-    fields: Sequence[Field],
-    policy: Policy,
-    settings: Settings,
-    random: np.random.Generator,
-) -> "Space":
-    # Imported here because the similarity kernels are slow to load, and most bundles need none.
-    from shared_core.models.sentences import SentenceEncoder
-    from shared_core.stages.cache.similar.features import space_of
-
-    load_encoder = partial(SentenceEncoder, folder, settings=settings)
-    has_gate_actions = any(gate.force or gate.at_least for gate in policy.gates)
-    return space_of(folder, manifest, fields, has_gate_actions, load_encoder, random)
 
 
 def _windows(

@@ -109,19 +109,20 @@ class BundleLoader:
     def restore_cache(self, pipeline: Pipeline) -> None:
         """Fill the pipeline's cache from its snapshot, if it has one."""
         if self._snapshots and pipeline.cache_state and pipeline.bundle.is_pinned:
-            self._snapshots.restore(pipeline.manifest.name, pipeline.cache_state.exact)
+            self._snapshots.restore(pipeline.manifest.name, pipeline.cache_state)
 
     def save_snapshots(self, pipeline: Pipeline | None, is_last: bool) -> None:
         """Save the cache and the windows, if this is the last time or the interval has passed."""
         if not (self._snapshots and pipeline and (is_last or self._snapshots.take_turn())):
             return
         # A cache key is a hash that anyone can test guesses against, and that cannot be erased.
+        # A student's examples give away more: the words of each text.
         inputs = {feature.name for feature in pipeline.manifest.model_features}
-        is_erasable = self._settings.trace_encryption_key and inputs & sensitive_names(
-            pipeline.manifest
-        )
-        if pipeline.cache_state and pipeline.bundle.is_pinned and not is_erasable:
-            self._snapshots.save(pipeline.manifest.name, pipeline.cache_state.exact)
+        is_sensitive = inputs & sensitive_names(pipeline.manifest)
+        is_erasable = is_sensitive and self._settings.trace_encryption_key
+        if (state := pipeline.cache_state) and pipeline.bundle.is_pinned and not is_erasable:
+            saved = state._replace(student=None) if is_sensitive else state
+            self._snapshots.save(pipeline.manifest.name, saved)
         if self._window_snapshots:
             self._window_snapshots.save(is_last)
 

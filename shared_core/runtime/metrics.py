@@ -24,6 +24,7 @@ _CACHE_COUNTERS = {
 }
 _CACHE_GAUGES = {
     "entries": "laya_cache_size",
+    "examples": "laya_student_examples",
     "disagreement": "laya_cache_disagreement_ratio",
     "max_disagreement": "laya_cache_disagreement_budget_ratio",
 }

@@ -17,12 +17,13 @@ PENDING: Final = 0
 MODEL: Final = 1
 EXACT: Final = 2
 SIMILAR: Final = 3
-RULE: Final = 4
-FALLBACK: Final = 5
-INVALID: Final = 6
-CONFLICT: Final = 7
-UNAVAILABLE: Final = 8
-REFUSED: Final = 9  # its request failed as a whole, so no caller receives this row's answer
+LEARNED: Final = 4
+RULE: Final = 5
+FALLBACK: Final = 6
+INVALID: Final = 7
+CONFLICT: Final = 8
+UNAVAILABLE: Final = 9
+REFUSED: Final = 10  # its request failed as a whole, so no caller receives this row's answer
 
 NO_ACTION: Final = -1
 

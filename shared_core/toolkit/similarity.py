@@ -1,5 +1,6 @@
 """For tools: the parts of the similarity cache."""
 
+from shared_core.stages.cache.inputs import TextReader
 from shared_core.stages.cache.similar.scale import (
     OPEN_VOCABULARY,
     ScaledColumn,
@@ -18,5 +19,6 @@ __all__ = [
     "ScaledColumn",
     "Space",
     "TextColumn",
+    "TextReader",
     "sample_from_scores",
 ]

@@ -3,7 +3,17 @@
 from shared_core.audit import chain, encryption
 from shared_core.audit.chain import Dropped, Header, Seal
 from shared_core.audit.entries import Entry
-from shared_core.audit.sensitive import redacted_value
+from shared_core.audit.sensitive import redacted_value, sensitive_names
 from shared_core.runtime.history import BUNDLES
 
-__all__ = ["BUNDLES", "Dropped", "Entry", "Header", "Seal", "chain", "encryption", "redacted_value"]
+__all__ = [
+    "BUNDLES",
+    "Dropped",
+    "Entry",
+    "Header",
+    "Seal",
+    "chain",
+    "encryption",
+    "redacted_value",
+    "sensitive_names",
+]

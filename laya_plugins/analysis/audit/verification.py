@@ -18,7 +18,8 @@ from shared_core.toolkit.traces import Entry
 CHUNK_LINES = 2048
 MAX_LISTED = 1000
 TOLERANCE = 1e-4
-KINDS = ("same", "similar", "fallback", "redacted", "erased", "invalid", "no_bundle", "mismatch")
+DECIDED_AGAIN = ("same", "similar", "learned", "fallback")
+KINDS = (*DECIDED_AGAIN, "redacted", "erased", "invalid", "no_bundle", "mismatch")
 
 
 def verify(chains: ChainVerifier, bundles: TraceBundles, reader: TraceReader) -> dict[str, Any]:
@@ -61,7 +62,7 @@ def verify(chains: ChainVerifier, bundles: TraceBundles, reader: TraceReader) ->
 
 def _warning(counts: Counter[str]) -> str | None:
     """Say so if the report's "passed" would mean only that the hash chains are intact."""
-    if any(counts[kind] for kind in ("same", "similar", "fallback", "mismatch")):
+    if any(counts[kind] for kind in (*DECIDED_AGAIN, "mismatch")):
         return None
     kinds = ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
     reason = kinds or "the trace has none"
@@ -133,8 +134,8 @@ def _compare(entry: Entry, from_recorded: Decision, fresh: Decision) -> tuple[st
         if recorded_answer != _answer(fresh)
         else ""
     )
-    if entry.source == "similar":
-        return "similar", change
+    if entry.source in ("similar", "learned"):
+        return entry.source, change
     if was_unavailable or (entry.source == "fallback" and not _scores(entry)):
         return "fallback", change
     old, new = _scores(entry), _scores(fresh)

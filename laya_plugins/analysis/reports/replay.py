@@ -37,12 +37,13 @@ def write(page: Page, summary: Mapping[str, Any], path: Path) -> None:
     page.text(summary["recommendation"], lead=True)
     page.text(
         f"{summary['records']:,} records were replayed, starting with an empty cache and with "
-        "bypass off. A hit is a record that did not reach the model. Disagreement is the share of "
+        "bypass off. A student knew only what the bundle teaches it. "
+        "A hit is a record that did not reach the model. Disagreement is the share of "
         "all records whose answer differs from the one with no cache. Time covers the whole "
         "runtime, on the machine that ran the replay."
     )
     page.table(percentages(results))
-    with page.plots(3, 2.4) as plots:
+    with page.plots(3, 0.6 + 0.3 * len(names)) as plots:
         for plot, key in zip(plots, ("hit_rate", "disagreement", "time_saved"), strict=True):
             plot.barh(names, [100 * row[key] for row in results], color=colours)
             plot.set(xlabel=f"{key.replace('_', ' ')}, %")
@@ -64,7 +65,7 @@ def write(page: Page, summary: Mapping[str, Any], path: Path) -> None:
         change_plot.set(xlabel="records", ylabel="answers changed so far")
         for plot in (hit_plot, change_plot):
             plot.locator_params("x", nbins=5)
-        hit_plot.figure.legend(loc="outside upper center", ncols=6)
+        hit_plot.figure.legend(loc="outside upper center", ncols=5)
 
     page.heading("Frequent and long-tail traffic")
     page.text("A record is frequent if the model's input occurs more than once in the log.")

@@ -9,7 +9,7 @@ import numpy as np
 
 from laya_plugins.analysis.rules.labels import NodeLabels
 from laya_plugins.errors import UsageError
-from shared_core.toolkit.batches import INVALID, MODEL, SIMILAR, Batch
+from shared_core.toolkit.batches import INVALID, LEARNED, MODEL, Batch
 from shared_core.toolkit.pipelines import Pipeline
 from shared_core.toolkit.rules import (
     Condition,
@@ -71,7 +71,7 @@ class DotGraph:
         for batch in batches:
             state = batch.outcome["state"]
             holds = program.holds(batch)[:, : len(self._nodes)]
-            holds[(state < MODEL) | (state > SIMILAR), self._first_gate_node :] = False
+            holds[(state < MODEL) | (state > LEARNED), self._first_gate_node :] = False
             self._counts += holds[state != INVALID].sum(axis=0)
             self.records += int((state != INVALID).sum())
 

@@ -26,3 +26,4 @@ class PackOptions(NamedTuple):
     reading: ReadOptions = ReadOptions()
     """How to read `data`, if it is a file."""
     windows: FilePath | None = None
+    teach: Any = None

@@ -30,6 +30,7 @@ def pack(
     overwrite: bool = False,
     files: FilePath | None = None,
     windows: FilePath | None = None,
+    teach: Any = None,
 ) -> Path:
     """Write a bundle for a trained model, and check that the two give the same answers.
 
@@ -58,6 +59,8 @@ def pack(
             into the bundle.
         windows: The TOML file of windowed features with which `backfill` made `data`. The bundle
             then computes those columns itself. The default is the windows of `from_bundle`.
+        teach: Unlabelled records, as a file, a DataFrame, or a list of records or texts. The cache
+            gets `mode = "learned"`, and its student starts from the model's answers to these.
 
     Returns:
         The bundle's folder.
@@ -67,7 +70,8 @@ def pack(
             answers differ from the model's. Nothing is written in that case.
     """
     options = PackOptions(model, data, Path(out), label, classes, kind, encoder, question, files)
-    write_bundle(options._replace(windows=windows), name, version, from_bundle, overwrite)
+    options = options._replace(windows=windows, teach=teach)
+    write_bundle(options, name, version, from_bundle, overwrite)
     return options.out
 
 
@@ -123,4 +127,8 @@ def write_bundle(
             repack.check_loads(draft, old_folder.root, **settings)
         elif windows:
             repack.check_loads(draft, windows.path, **settings)
+        if options.teach is not None:
+            from laya_plugins.build.teach import teach
+
+            teach(draft, options.teach, options.reading, **settings)
     return summary

@@ -79,6 +79,8 @@ def inherit(draft: Path, old: Path, for_windows: Collection[str] = ()) -> None:
         old_manifest["model"],
         *(feature for feature in old_manifest["features"] if feature["name"] in old_inputs),
     ]
+    if student := merged.get("cache", {}).pop("student", None):  # it learned from the old model
+        replaced.append({"path": str(student)})
     (draft / new_manifest["rules"]["path"]).unlink()
     _copy_user_files(folder.root, draft, replaced)
 

@@ -17,7 +17,7 @@ _GATE = """
 # A gate runs after the model. `laya-plugins evaluate` suggests a threshold.
 {gate}
 [cache]
-mode = "exact"           # or "off", or "similar": measure it first with `laya-plugins replay`
+mode = "exact"           # or "off", "similar" or "learned": compare them with `laya-plugins replay`
 """
 _NO_GATE = """\
 # [[gate]]

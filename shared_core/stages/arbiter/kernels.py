@@ -13,10 +13,10 @@ from shared_core.stages.batch import (
     CONFLICT,
     FALLBACK,
     INVALID,
+    LEARNED,
     MODEL,
     NO_ACTION,
     PENDING,
-    SIMILAR,
     UNAVAILABLE,
     Outcomes,
 )
@@ -32,7 +32,7 @@ BAND = np.dtype([("score", np.int64), ("below", np.float64), ("action", np.int64
 def _is_scored(scores: Scores, outcome: Outcomes, row: int) -> bool:
     """Return whether a row has scores, and set them to NaN if not. Always resets its confidence."""
     outcome[row].confidence = math.nan
-    scored = MODEL <= outcome[row].state <= SIMILAR
+    scored = MODEL <= outcome[row].state <= LEARNED
     if not scored:
         for column in range(scores.shape[1]):
             scores[row, column] = math.nan
@@ -186,7 +186,7 @@ def apply_gates_and_fallbacks(
     failures = 0
     for row in range(len(outcome)):
         result = outcome[row]
-        scored = MODEL <= result.state <= SIMILAR
+        scored = MODEL <= result.state <= LEARNED
         if scored:
             for gate, action in enumerate(gate_actions):
                 if action != NO_ACTION and has_bit(gates, row, gate) and allowed[row, action]:

@@ -24,6 +24,7 @@ _SOURCE_NAMES: dict[int, Source] = {
     states.MODEL: "model",
     states.EXACT: "exact",
     states.SIMILAR: "similar",
+    states.LEARNED: "learned",
     states.RULE: "rule",
     states.FALLBACK: "fallback",
 }

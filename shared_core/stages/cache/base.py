@@ -1,6 +1,7 @@
 """The interface between the pipeline and a cache."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
@@ -10,6 +11,7 @@ from shared_core.native.arrays import Ints, Rows, Scores
 from shared_core.stages.batch import Batch, Outcomes
 
 if TYPE_CHECKING:
+    from shared_core.stages.cache.learned.features import FeatureHasher
     from shared_core.stages.cache.similar.space import Space
 
 Score = Callable[[Batch, Rows], None]
@@ -30,8 +32,13 @@ class CacheSpec(NamedTuple):
     actions: tuple[str, ...]
     choose_actions: ActionChooser
     space: Callable[[np.random.Generator], "Space"]
+    hasher: Callable[[], "FeatureHasher"]
     space_key: str = ""
     """Equal for two specs if their similarity spaces are equal. Empty if that is unknown."""
+    student_key: str = ""
+    """Equal for two specs if a student of one's model is a student of the other's."""
+    taught: Path | None = None
+    """A file of examples for a new student to learn."""
 
 
 class Cache(Protocol):

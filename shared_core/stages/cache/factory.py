@@ -1,5 +1,6 @@
 """Building the cache that a manifest's `[cache]` section describes."""
 
+import logging
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -10,10 +11,14 @@ from shared_core.stages.cache import exact
 from shared_core.stages.cache.base import Cache, CacheSpec, NoCache
 from shared_core.stages.cache.bypass import PERIOD_ROWS, Bypass
 from shared_core.stages.cache.shared import SharedTier, TieredCache
+from shared_core.system import archives
 from shared_core.system.redis_connection import RedisConnection
 
 if TYPE_CHECKING:
+    from shared_core.stages.cache.learned.student import Student
     from shared_core.stages.cache.similar.index import Index
+
+log = logging.getLogger("laya_plugins")
 
 
 class CacheState(NamedTuple):
@@ -22,6 +27,7 @@ class CacheState(NamedTuple):
     exact: exact.ExactCache
     space_key: str = ""
     lsh: "Index | None" = None
+    student: "Student | None" = None
 
 
 def open_cache(
@@ -33,7 +39,7 @@ def open_cache(
 
     Raises:
         BundleError: `max_bytes` is too small for one entry, the cache does not fit in memory, or
-            the bundle cannot use similar hits.
+            the bundle cannot use similar or learned hits.
     """
     if section.mode == "off":
         return NoCache(), None
@@ -43,7 +49,8 @@ def open_cache(
             state = CacheState(_open_exact(section, spec, 0, previous))
             cache, warm_up_rows = state.exact, PERIOD_ROWS
         else:
-            cache, state = _open_similar(section, spec, previous)
+            open_guarded = _open_learned if section.mode == "learned" else _open_similar
+            cache, state = open_guarded(section, spec, previous)
             warm_up_rows = 2 * PERIOD_ROWS
     except MemoryError:
         raise BundleError("cache: it does not fit in memory; lower size or max_bytes") from None
@@ -77,7 +84,8 @@ def _open_similar(
     section: CacheSection, spec: CacheSpec, previous: CacheState | None
 ) -> tuple[Cache, CacheState]:
     # Imported here because their kernels are slow to load.
-    from shared_core.stages.cache.similar import index, stage
+    from shared_core.stages.cache.guard.stage import GuardedCache
+    from shared_core.stages.cache.similar import index, vote
 
     random = np.random.default_rng(section.seed)
     space = spec.space(random)
@@ -90,6 +98,31 @@ def _open_similar(
         if previous and previous.lsh and can_keep_index
         else index.Index(exact_cache, space)
     )
-    return stage.SimilarCache(lsh, section, spec, random), CacheState(
-        exact_cache, spec.space_key, lsh
-    )
+    cache = GuardedCache(exact_cache, vote.NeighbourVote(lsh, section, spec), section, spec, random)
+    return cache, CacheState(exact_cache, spec.space_key, lsh)
+
+
+def _open_learned(
+    section: CacheSection, spec: CacheSpec, previous: CacheState | None
+) -> tuple[Cache, CacheState]:
+    from shared_core.stages.cache.guard.stage import GuardedCache
+    from shared_core.stages.cache.learned import storage
+    from shared_core.stages.cache.learned.student import Student
+    from shared_core.stages.cache.learned.suggester import StudentSuggester
+
+    hasher, exact_cache = spec.hasher(), _open_exact(section, spec, 0, previous)
+    student = previous.student if previous and previous.exact is exact_cache else None
+    if not student or student.identity != (spec.student_key, section.size, section.seed):
+        student = Student(spec.student_key, spec.model, section.size, section.seed)
+    if spec.taught and not student.count:
+        try:
+            student.learn(storage.read(spec.taught, student))
+        except archives.UNREADABLE as error:
+            log.warning(
+                "the student starts empty, as %s cannot be used: %s; pack with --teach again",
+                spec.taught,
+                error,
+            )
+    suggester = StudentSuggester(student, hasher, section, spec)
+    cache = GuardedCache(exact_cache, suggester, section, spec, np.random.default_rng(section.seed))
+    return cache, CacheState(exact_cache, student=student)

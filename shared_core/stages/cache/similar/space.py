@@ -8,11 +8,12 @@ import numpy as np
 
 from shared_core.native.arrays import Bits, Matrix8, Matrix32, Rows
 from shared_core.stages.batch import MODEL, Batch
+from shared_core.stages.cache.inputs import StringReader
 from shared_core.stages.cache.similar import index_kernels
 from shared_core.stages.cache.similar.index_kernels import PLANES, TABLES
 from shared_core.stages.cache.similar.scale import Scale, ScaledColumn, ScaleSample, dimensions_of
 from shared_core.stages.cache.similar.scale_learner import ScaleLearner
-from shared_core.stages.cache.similar.texts import StringReader, TextColumn, hash_strings
+from shared_core.stages.cache.similar.texts import TextColumn, hash_strings
 
 PLANES_PER_TABLE = np.geomspace(8, 48, TABLES).round().astype(int)
 """Coarse tables find a neighbour where entries are sparse; fine ones, the nearest where dense."""

@@ -4,7 +4,7 @@ import copy
 import hashlib
 import re
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -13,20 +13,17 @@ from numpy.typing import NDArray
 from shared_core.api.extras import require
 from shared_core.native.arrays import Bits, Matrix32, Rows, Words
 from shared_core.stages.batch import Batch
+from shared_core.stages.cache.inputs import TextReader
+from shared_core.stages.cache.polarity import polarity
 from shared_core.stages.cache.similar.index_kernels import TABLES
-from shared_core.stages.cache.similar.polarity import polarity
 from shared_core.stages.cache.similar.text_kernels import SIGNS, embed_minhash
-from shared_core.stages.parse.vocabulary import normal
 
 PERMUTATIONS = 256
 ROWS_PER_BAND = np.array([2] * 10 + [3] * 4 + [5] * 2, np.int64)
 SHINGLES_AT_ONCE = 4096
 
-_MASKED = "\ufffc"
 _PUNCTUATION = re.compile("[.,;:!?'\"’。、]")
 _WIDE = re.compile(r"([\u2e80-\U0003ffff])")
-
-StringReader = Callable[[Batch, Rows], list[str]]
 
 
 class Embedding(Protocol):
@@ -74,29 +71,21 @@ class MinHashes:
 
 
 class TextColumn:
-    """A text feature in the similarity space. Whatever its `masks` match is ignored."""
+    """A text feature in the similarity space."""
 
-    def __init__(self, read: StringReader, masks: Sequence[str], embedding: Embedding) -> None:
+    def __init__(self, reader: TextReader, embedding: Embedding) -> None:
         self.dimensions = embedding.dimensions
-        self._read = read
-        self._masks = [re.compile(mask) for mask in masks]
-        self._embedding = embedding
+        self._reader, self._embedding = reader, embedding
 
     def locate(self, batch: Batch, rows: Rows) -> tuple[Matrix32, Bits | None, Words, Words]:
         """Return the points, any LSH keys, and each text's polarity: a hash and antonym bits."""
-        texts = list(map(self._normalise, self._read(batch, rows)))
+        texts = list(map(self._reader.normalise, self._reader.read(batch, rows)))
         points, keys = self._embedding(texts)
         if "" in texts:
             points[[not text for text in texts]] = 0
         polarities = [polarity(text) if text else ("\0", 0) for text in texts]
         antonym_bits = np.array([antonym_bits for _, antonym_bits in polarities], np.uint64)
         return points, keys, hash_strings(required for required, _ in polarities), antonym_bits
-
-    def _normalise(self, text: str) -> str:
-        text = normal(text)
-        for mask in self._masks:
-            text = mask.sub(_MASKED, text)
-        return " ".join(text.casefold().split())
 
 
 def hash_strings(strings: Iterable[str]) -> Words:

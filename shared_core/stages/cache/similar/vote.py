@@ -1,14 +1,14 @@
 """Finding the answer that each miss's neighbours suggest, and applying the fixed thresholds."""
 
 from functools import partial
-from typing import NamedTuple
-
-import numpy as np
+from typing import Any
 
 from shared_core.bundle.manifest import CacheSection
-from shared_core.native.arrays import Matrix, Scores
-from shared_core.stages.batch import Batch, Outcomes
+from shared_core.native.arrays import Rows
+from shared_core.stages.batch import Batch
 from shared_core.stages.cache.base import CacheSpec
+from shared_core.stages.cache.guard.cases import BIAS, DISSENT, GATED, LOG_DISTANCE, Cases
+from shared_core.stages.cache.guard.suggester import Boundaries, Prior, Suggestions
 from shared_core.stages.cache.kernels import Misses
 from shared_core.stages.cache.similar import vote_kernels as kernels
 from shared_core.stages.cache.similar.index import Index
@@ -18,60 +18,64 @@ from shared_core.stages.cache.similar.space import Points
 NEIGHBOURS = 6
 """The number of neighbours from which the guard's predictors are computed."""
 
-
-class Suggestions(NamedTuple):
-    """What the neighbours suggest for the misses of one batch."""
-
-    # For each miss:
-    neighbours: Neighbours
-    cases: kernels.Cases
-    predictors: Matrix
-    # For each row of the batch, as it would be if every suggestion were taken:
-    scores: Scores
-    outcome: Outcomes
+Found = tuple[Points, Neighbours]
 
 
 class NeighbourVote:
-    """Suggests its nearest neighbour's scores for each miss, and measures how far others agree."""
+    """A `Suggester` of the nearest neighbour's scores, which measures how far others agree."""
+
+    source = "similar"
+    prior = Prior(
+        {
+            BIAS: (-2.0, 4.0),
+            kernels.NEAREST_MARGIN: (-0.5, 0.5),
+            kernels.MIN_MARGIN: (-0.5, 0.5),
+            kernels.MEAN_MARGIN: (-0.5, 0.5),
+            kernels.RAW_MEAN_MARGIN: (0.0, 1.0),
+            LOG_DISTANCE: (0.7, 0.3),
+            kernels.LOG_MEAN_DISTANCE: (0.3, 0.3),
+            kernels.INVERSE_NEIGHBOUR_COUNT: (1.0, 1.0),
+            DISSENT: (0.5, 1.0),
+            GATED: (0.0, 1.0),
+        },
+        balance=4,
+        action_balance=15,
+    )
 
     def __init__(self, index: Index, section: CacheSection, spec: CacheSpec) -> None:
-        self._index, self._choose_actions = index, spec.choose_actions
-        cosine, confidence, observations = _thresholds(section)
-        is_guarded = section.max_disagreement != "off"
+        self._index = index
+        cosine, self.min_confidence, observations = _thresholds(section)
+        self.needs_agreement, is_guarded = observations > 1, section.max_disagreement != "off"
         self._neighbour_count = max(observations, NEIGHBOURS) if is_guarded else observations
-        kind, edges = kernels.KINDS.index(spec.model.kind), _edges(spec)
-        self.labels = edges if kind == kernels.LABELS else edges[:0]
-        if spec.model.threshold is not None:  # measure margins from it, as for a single label
-            kind, edges = kernels.LABELS, edges[1:].copy()
-            edges["threshold"] = np.float32(spec.model.threshold)
+        kind, edges, _ = Boundaries.of(spec)
         stored = index.exact.entries, index.exact.scores
-        never_reuse = np.isin(spec.actions, section.never_reuse)
         self._suggest = partial(kernels.suggest, kind, edges, cosine, observations, *stored)
-        self._screen = partial(
-            kernels.screen, self.labels, never_reuse, confidence, observations > 1
-        )
-        self.near = self.near_and_sure = 0
-        """How many records passed the similarity threshold, and then the confidence threshold."""
+        self._near = 0
+        """How many records passed the similarity threshold."""
 
-    def suggest(self, batch: Batch, misses: Misses, points: Points) -> Suggestions:
-        """Return the suggestions for `misses`, without changing the batch."""
-        cases = np.empty(len(misses), kernels.CASE)
-        predictors = np.empty((len(misses), kernels.PREDICTOR_COUNT))
-        scores, rival_scores = batch.scores.copy(), batch.scores.copy()
-        outcome = batch.outcome.copy()
+    def suggest(self, batch: Batch, rows: Rows, misses: Misses, out: Suggestions) -> Found:
+        points = self._index.space.locate(batch, rows)
+        cases, predictors, scores, outcome, rival_scores = out
         with self._index.exact.lock:
             neighbours = self._index.nearest(points, self._neighbour_count)
-            self.near += self._suggest(
+            self._near += self._suggest(
                 misses, neighbours, batch.allowed, scores, rival_scores, outcome, cases, predictors
             )
-        rival_outcome = outcome.copy()
-        self._choose_actions(batch, scores, outcome)
-        self._choose_actions(batch, rival_scores, rival_outcome)
-        confident_count = self._screen(
-            misses, batch.allowed, scores, outcome, rival_outcome, cases, predictors
-        )
-        self.near_and_sure += confident_count
-        return Suggestions(neighbours, cases, predictors, scores, outcome)
+        return points, neighbours
+
+    def caution(self) -> float:
+        return 1.0
+
+    def note_hits(self, batch: Batch, misses: Misses, cases: Cases, found: Found) -> None:
+        kernels.note_origins(self._index.exact.entries, misses, found[1], cases, batch.origins)
+
+    def learn(self, batch: Batch, rows: Rows, misses: Misses, found: Found) -> None:
+        self._index.space.learn(batch, rows)
+        with self._index.exact.lock:
+            self._index.add(misses, found[0])
+
+    def stats(self) -> dict[str, Any]:
+        return {"near": self._near}
 
 
 def _thresholds(section: CacheSection) -> tuple[float, float, int]:
@@ -83,16 +87,3 @@ def _thresholds(section: CacheSection) -> tuple[float, float, int]:
     cosine = cosine if section.similarity_threshold is None else section.similarity_threshold
     confidence = confidence if section.reuse_threshold is None else section.reuse_threshold
     return float(cosine), float(confidence), section.min_observations or count or int(cosine > 0)
-
-
-def _edges(spec: CacheSpec) -> kernels.Edges:
-    model = spec.model
-    if model.kind == "scores":
-        ends = [band for band in model.bands if band.below is not None]
-        edges = [(model.classes.index(b.score or model.classes[0]), b.below, 0) for b in ends]
-    else:
-        pairs = enumerate(zip(model.classes, model.label_thresholds, strict=True))
-        edges = [
-            (column, threshold, spec.actions.index(name)) for column, (name, threshold) in pairs
-        ]
-    return np.array(edges, kernels.EDGE)

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from laya_plugins import BundleError, Runtime
+from shared_core.stages.cache.polarity import polarity
 from shared_core.stages.cache.similar import index_kernels
-from shared_core.stages.cache.similar.polarity import polarity
 from tests import texts
 from tests.bundles import constant, feature, linear, rule_only, spy, write
 

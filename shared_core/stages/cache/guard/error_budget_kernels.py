@@ -1,7 +1,7 @@
 """The guard's steps: choosing which cases to reuse and to audit, and learning from the model.
 
 The *risk model* predicts the chance that a case is wrong. It is a Bayesian logistic regression on
-the predictors of `vote_kernels`, with a Gaussian posterior: `weights` is its mean, and `covariance`
+a suggester's predictors, with a Gaussian posterior: `weights` is its mean, and `covariance`
 is `[PREDICTOR_COUNT, PREDICTOR_COUNT]`.
 
 Wrong answers are budgeted twice. An *allowance* is reduced by predicted risk, so it reacts at once
@@ -18,17 +18,17 @@ import numpy as np
 from shared_core.native.arrays import Floats, Mask, Matrix, Records, Scores
 from shared_core.native.jit import inline, kernel, mix
 from shared_core.stages.batch import INVALID, MODEL, SIMILAR, Outcomes
-from shared_core.stages.cache.kernels import Misses
-from shared_core.stages.cache.similar.vote_kernels import (
+from shared_core.stages.cache.guard.cases import (
     AUDITED,
     LOG_DISTANCE,
-    NO_NEIGHBOUR,
+    NO_SUGGESTION,
     REJECTED,
     REUSED,
     Cases,
     Edges,
     has_label,
 )
+from shared_core.stages.cache.kernels import Misses
 
 # These three constants determine the guarantee in `docs/cache.md`, where `TILT` is lambda.
 TILT: Final = 0.02
@@ -137,17 +137,19 @@ def choose(
     weights: Floats,
     covariance: Matrix,
     direction: Floats,
+    caution: float,
     cases: Cases,
     predictors: Matrix,
 ) -> None:
     """Of the cases marked `REUSED`, reject those that are too risky and pick some others to audit.
 
     `predictors` is `[cases, PREDICTOR_COUNT]`. `direction`, `[PREDICTOR_COUNT]`, is scratch.
+    `caution` multiplies each predicted risk.
     """
     overall = account[0]
     for i, case in enumerate(cases):
         case.risk = 0
-        if case.status != NO_NEIGHBOUR and _is_distance_outlier(
+        if case.status != NO_SUGGESTION and _is_distance_outlier(
             overall, predictors[i, LOG_DISTANCE]
         ):
             case.status = REJECTED
@@ -155,7 +157,7 @@ def choose(
             continue
         mean, variance = _log_odds(weights, covariance, predictors[i], direction)
         case.risk = _sigmoid(mean + VARIANCE_PENALTY * variance)
-        risk = case.risk * (overall.observed_wrong + 2) / (overall.predicted_wrong + 2)
+        risk = caution * case.risk * (overall.observed_wrong + 2) / (overall.predicted_wrong + 2)
 
         # A wrong hit takes a record from another action. Each action's share of that risk is its
         # share of the recent losses.

@@ -1,4 +1,4 @@
-"""The cache stage with similar hits: exact look-up, then neighbours, the guard, and the model."""
+"""The cache stage with a guard: exact look-up, then suggestions, the guard, and the model."""
 
 from functools import partial
 from typing import Any
@@ -10,30 +10,37 @@ from shared_core.bundle.manifest import CacheSection
 from shared_core.native.arrays import Rows
 from shared_core.stages.batch import PENDING, Batch, Outcomes
 from shared_core.stages.cache.base import CacheSpec, Score
+from shared_core.stages.cache.exact import ExactCache
+from shared_core.stages.cache.guard import cases as kernels
+from shared_core.stages.cache.guard.error_budget import ErrorBudget
+from shared_core.stages.cache.guard.suggester import Boundaries, Suggester, Suggestions
 from shared_core.stages.cache.kernels import Misses
-from shared_core.stages.cache.similar import vote_kernels as kernels
-from shared_core.stages.cache.similar.error_budget import ErrorBudget
-from shared_core.stages.cache.similar.index import Index
-from shared_core.stages.cache.similar.vote import NeighbourVote, Suggestions
 
 MAX_STEP_ROWS = 256
 NO_CASES = np.empty(0, kernels.CASE)
 
 
-class SimilarCache:
-    """A `Cache` that also answers a record with the scores of a similar one."""
+class GuardedCache:
+    """A `Cache` that also answers a record with the scores that a suggester proposes."""
 
     def __init__(
-        self, index: Index, section: CacheSection, spec: CacheSpec, random: np.random.Generator
+        self,
+        exact: ExactCache,
+        suggester: Suggester,
+        section: CacheSection,
+        spec: CacheSpec,
+        random: np.random.Generator,
     ) -> None:
-        self._exact, self._space, self._index = index.exact, index.space, index
-        self._choose_actions = spec.choose_actions
-        self._vote = NeighbourVote(index, section, spec)
-        self._apply_hits = partial(kernels.apply_hits, self._exact.entries)
-        self._hits = 0
+        self._exact, self._suggester, self._choose_actions = exact, suggester, spec.choose_actions
+        self._labels = labels = Boundaries.of(spec).labels
+        never_reuse = np.isin(spec.actions, section.never_reuse)
+        self._screen = partial(
+            kernels.screen, labels, never_reuse, suggester.min_confidence, suggester.needs_agreement
+        )
+        self._hits = self._passed_screening = 0
         self._guard, self._step_rows = None, MAX_STEP_ROWS
         if section.max_disagreement != "off":
-            self._guard = ErrorBudget(section, spec, self._vote.labels, random)
+            self._guard = ErrorBudget(section, spec, labels, suggester.prior, random)
             # A failed audit withdraws its step's hits, so steps are short enough to seldom fail.
             self._step_rows = int(np.clip(1 / section.max_disagreement, 16, MAX_STEP_ROWS))
 
@@ -52,12 +59,15 @@ class SimilarCache:
             )
 
     def stats(self) -> dict[str, Any]:
+        counts = {
+            "near_and_sure": self._passed_screening,
+            f"{self._suggester.source}_hits": self._hits,
+        }
         guard_stats = self._guard.stats() if self._guard else {}
-        vote_stats = {"near": self._vote.near, "near_and_sure": self._vote.near_and_sure}
-        return self._exact.stats() | vote_stats | {"similar_hits": self._hits} | guard_stats
+        return self._exact.stats() | self._suggester.stats() | counts | guard_stats
 
     def _fill_step(self, batch: Batch, rows: Rows, on_miss: Score) -> None:
-        exact, guard = self._exact, self._guard
+        exact, guard, suggester = self._exact, self._guard, self._suggester
         if not len(misses := exact.look_up(batch, rows)):
             if guard:
                 outcome = self._final_outcomes(batch)
@@ -65,23 +75,14 @@ class SimilarCache:
                     guard.settle(NO_CASES, batch.allowed, batch.scores, outcome)
             return
         rows = rows[: len(misses)]
-        points = self._space.locate(batch, rows)
-        neighbours, cases, predictors, scores, outcome = suggestions = self._vote.suggest(
-            batch, misses, points
-        )
+        cases, predictors, scores, outcome, _ = suggestions = Suggestions.blank(batch, misses)
+        found = suggester.suggest(batch, rows, misses, suggestions)
+        self._screen_final_actions(batch, misses, suggestions)
         with exact.lock:
             if guard:
-                guard.choose(cases, predictors)
-            hits = self._apply_hits(
-                misses,
-                neighbours,
-                cases,
-                scores,
-                outcome,
-                batch.scores,
-                batch.outcome,
-                batch.origins,
-            )
+                guard.choose(suggester.caution(), cases, predictors)
+            hits = kernels.apply_hits(misses, cases, scores, outcome, batch.scores, batch.outcome)
+            suggester.note_hits(batch, misses, cases, found)
 
         if needs_model := hits < len(misses):
             exact.complete(batch, misses, on_miss)
@@ -91,16 +92,24 @@ class SimilarCache:
                     self._withdraw(batch, misses, cases, on_miss)
                     hits, outcome = 0, self._final_outcomes(batch)
                     self._mark_wrong_cases(batch, misses, suggestions, outcome)
-            self._space.learn(batch, rows)
+            suggester.learn(batch, rows, misses, found)
 
         with exact.lock:
             self._hits += hits
-            if needs_model:
-                self._index.add(misses, points)
-                if guard:
-                    guard.learn(misses, cases, predictors, outcome)
             if guard:
+                if needs_model:
+                    guard.learn(misses, cases, predictors, outcome)
                 guard.settle(cases, batch.allowed, scores, outcome)
+
+    def _screen_final_actions(self, batch: Batch, misses: Misses, suggestions: Suggestions) -> None:
+        """Apply the rules and gates to the suggestions, and reject those that may not be given."""
+        cases, predictors, scores, outcome, rival_scores = suggestions
+        rival_outcome = outcome.copy()
+        self._choose_actions(batch, scores, outcome)
+        self._choose_actions(batch, rival_scores, rival_outcome)
+        self._passed_screening += self._screen(
+            misses, batch.allowed, scores, outcome, rival_outcome, cases, predictors
+        )
 
     def _final_outcomes(self, batch: Batch) -> Outcomes:
         """Return the outcomes that the arbiter would give the batch with its current scores."""
@@ -112,9 +121,8 @@ class SimilarCache:
         self, batch: Batch, misses: Misses, suggestions: Suggestions, final: Outcomes
     ) -> int:
         """Compare the suggestions with the model's answers, and count the failed audits."""
-        labels = self._vote.labels
         return kernels.compare(
-            labels,
+            self._labels,
             misses,
             batch.allowed,
             suggestions.scores,

@@ -1,4 +1,4 @@
-"""The guard, which accepts as many similar hits as the disagreement budget allows."""
+"""The guard, which accepts as many suggestions as the disagreement budget allows."""
 
 from functools import partial
 from typing import Any
@@ -7,24 +7,11 @@ import numpy as np
 
 from shared_core.bundle.manifest import CacheSection
 from shared_core.stages.cache.base import CacheSpec
-from shared_core.stages.cache.similar import error_budget_kernels as kernels
-from shared_core.stages.cache.similar import vote_kernels
+from shared_core.stages.cache.guard import error_budget_kernels as kernels
+from shared_core.stages.cache.guard.cases import PREDICTOR_COUNT, Edges
+from shared_core.stages.cache.guard.suggester import Prior
 
-_PRIOR = {  # mean and variance of each predictor's weight on the log-odds of a wrong answer
-    vote_kernels.BIAS: (-2.0, 4.0),
-    vote_kernels.NEAREST_MARGIN: (-0.5, 0.5),
-    vote_kernels.MIN_MARGIN: (-0.5, 0.5),
-    vote_kernels.MEAN_MARGIN: (-0.5, 0.5),
-    vote_kernels.RAW_MEAN_MARGIN: (0.0, 1.0),
-    vote_kernels.LOG_DISTANCE: (0.7, 0.3),
-    vote_kernels.LOG_MEAN_DISTANCE: (0.3, 0.3),
-    vote_kernels.INVERSE_NEIGHBOUR_COUNT: (1.0, 1.0),
-    vote_kernels.DISSENT: (0.5, 1.0),
-    vote_kernels.GATED: (0.0, 1.0),
-}
 INITIAL_ALLOWANCE = 1.0
-INITIAL_BALANCE = 4.0
-INITIAL_ACTION_BALANCE = 15.0
 
 
 class ErrorBudget:
@@ -37,23 +24,24 @@ class ErrorBudget:
         self,
         section: CacheSection,
         spec: CacheSpec,
-        labels: vote_kernels.Edges,
+        labels: Edges,
+        prior: Prior,
         random: np.random.Generator,
     ) -> None:
         self._action_names = spec.actions
         self._account = account = np.zeros(1, kernels.ACCOUNT)
         account["budget"] = section.max_disagreement
         account["max_action_loss"] = section.max_action_loss
-        account["allowance"], account["balance"] = INITIAL_ALLOWANCE, INITIAL_BALANCE
+        account["allowance"], account["balance"] = INITIAL_ALLOWANCE, prior.balance
         account["random"] = random.integers(2**63)
         self._actions = np.zeros(len(self._action_names) + 1, kernels.ACTION)
         self._actions["allowance"], self._actions["balance"] = INITIAL_ALLOWANCE, np.inf
         model_actions = np.flatnonzero(np.isin(self._action_names, spec.model.output_actions))
-        self._actions["balance"][model_actions] = INITIAL_ACTION_BALANCE
+        self._actions["balance"][model_actions] = prior.action_balance
         weights, variances = np.array(
-            [_PRIOR[column] for column in range(vote_kernels.PREDICTOR_COUNT)]
+            [prior.weights[column] for column in range(PREDICTOR_COUNT)]
         ).T.copy()
-        risk_model = weights, np.diag(variances), np.empty(vote_kernels.PREDICTOR_COUNT)
+        risk_model = weights, np.diag(variances), np.empty(PREDICTOR_COUNT)
         self.choose = partial(kernels.choose, account, self._actions, *risk_model)
         self.learn = partial(kernels.learn, account, self._actions, *risk_model, variances)
         self.settle = partial(kernels.settle, account, self._actions, labels)
