@@ -21,6 +21,7 @@ MODULES = [
     "platforms",
 ]
 MODULES += ["reuse", "classifier", "lookups", "oversight", "capacity", "questions"]
+MODULES += ["learned", "router", "tail"]
 MODULES += ["training", "faults", "windows", "window_cost", "backfill"]
 MODULES += ["request_memory", "soak", "chaos"]
 

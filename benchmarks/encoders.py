@@ -38,7 +38,7 @@ def main(data: Path, work: Path) -> None:
     text.build(frame, fp32 := work / "text")
     quantize(fp32, frame[-200:].to_dict("records"), int8 := work / "text-int8", "int8", 1, True)
     files = {"FP32": fp32 / "encoder.onnx", "INT8": int8 / "encoder.onnx"}
-    ids, _ = tokens.Tokenizer(fp32 / "tokenizer.json", 512)(list(frame["text"][:128]))
+    ids, *_ = tokens.Tokenizer(fp32 / "tokenizer.json", 512)(list(frame["text"][:128]))
     calls = {
         "one text": [inputs_of([one]) for one in ids],
         "batches of 64, grouped by length": [

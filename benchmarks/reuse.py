@@ -1,5 +1,6 @@
 """Hit rate and disagreement on public streams, in batches of 32, over 20 seeds."""
 
+import functools
 from pathlib import Path
 
 import numpy as np
@@ -10,19 +11,31 @@ from benchmarks.measure import run
 from shared_core.api.settings import Settings
 from shared_core.bundle.manifest import CacheSection
 from shared_core.pipeline.builder import build_pipeline
+from shared_core.pipeline.pipeline import Pipeline
 from shared_core.pipeline.resources import SharedResources
 from shared_core.stages.batch import MODEL
+from shared_core.stages.cache.learned.suggester import examples_of
 
 SEEDS = range(20)
 BATCH = 32
 WINDOW = 1000
 
 
-class Replay:
-    """Replays traffic through a cache. Precomputed scores stand in for the model."""
+@functools.lru_cache(1)
+def _load(folder: Path) -> Pipeline:
+    return build_pipeline(folder, SharedResources.offline(Settings()))
 
-    def __init__(self, folder: Path, traffic: pd.DataFrame, scores: np.ndarray) -> None:
-        self._pipeline = build_pipeline(folder, SharedResources.offline(Settings()))
+
+class Replay:
+    """Replays traffic through a cache. Precomputed scores stand in for the model.
+
+    `taught` is records and their scores, which a student learns first.
+    """
+
+    def __init__(
+        self, folder: Path, traffic: pd.DataFrame, scores: np.ndarray, taught: tuple | None = None
+    ) -> None:
+        self._pipeline, self._taught = _load(folder), taught
         self._batch = self._pipeline.parser.many(traffic)
         self._pipeline.policy.apply(self._batch)
         assert len(self._batch.rows_to_score) == len(traffic)
@@ -31,7 +44,18 @@ class Replay:
     def __call__(self, **cache_options: object) -> tuple[np.ndarray, np.ndarray]:
         """Return two boolean arrays: which records were hits, and which got another action."""
         section = CacheSection(**{"mode": "similar", "bypass": "never", "seed": 0} | cache_options)
-        cache, batch = self._pipeline.with_cache(section).cache, self._batch
+        pipeline, batch = self._pipeline.with_cache(section), self._batch
+        if self._taught:
+            known, student = pipeline.parser.many(self._taught[0]), pipeline.cache_state.student
+            pipeline.policy.apply(known)
+            known.scores[:], known.outcome["state"], rows = (
+                self._taught[1],
+                MODEL,
+                known.rows_to_score,
+            )
+            student.learn(
+                examples_of(student, known, rows, pipeline.cache_spec.hasher()(known, rows))
+            )
         batch.outcome[:] = self._start
         for start in range(0, len(batch), BATCH):
 
@@ -39,7 +63,7 @@ class Replay:
                 part.scores[rows], part.outcome["state"][rows] = self._scores[rows + start], MODEL
 
             part = batch.part(slice(start, start + BATCH))
-            cache.fill(part, np.arange(len(part)), model)
+            pipeline.cache.fill(part, np.arange(len(part)), model)
         changed = batch.scores.argmax(axis=1) != self._scores.argmax(axis=1)
         return batch.outcome["state"] != MODEL, changed
 
@@ -49,13 +73,14 @@ def budgets(name: str, replay: Replay) -> None:
     hits, changed = replay(max_disagreement="off")
     print(f"  fixed thresholds  {hits.mean():6.1%} at {changed.mean():.3%}")
     for budget in (0.001, 0.005) if name in streams.TABLES else (0.005,):
-        runs = [replay(max_disagreement=budget, seed=seed) for seed in SEEDS]
-        hits, changed = np.mean(runs, axis=2).T
-        print(
-            f"  budget {budget:.1%}       {np.median(hits):6.1%} at {np.median(changed):.3%}, "
-            f"worst {changed.max():.3%}, kept in {sum(changed <= budget)} of {len(SEEDS)}",
-            flush=True,
-        )
+        for mode in ("similar", "learned") if name in streams.TABLES else ("similar",):
+            runs = [replay(mode=mode, max_disagreement=budget, seed=seed) for seed in SEEDS]
+            hits, changed = np.mean(runs, axis=2).T
+            print(
+                f"  {mode} {budget:.1%}      {np.median(hits):6.1%} at {np.median(changed):.3%}, "
+                f"worst {changed.max():.3%}, kept in {sum(changed <= budget)} of {len(SEEDS)}",
+                flush=True,
+            )
 
 
 def abrupt_shift(folder: Path, traffic: pd.DataFrame, scores: np.ndarray) -> None:

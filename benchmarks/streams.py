@@ -49,7 +49,7 @@ def embeddings(texts: pd.Series, file: Path) -> np.ndarray:
     """Embed texts with all-MiniLM-L6-v2, mean-pooled and normalised, and cache them in `file`."""
     if not file.exists():
         session = onnxruntime.InferenceSession(hf_hub_download(ENCODER, "onnx/model.onnx"))
-        ids, _ = tokens.Tokenizer(Path(hf_hub_download(ENCODER, "tokenizer.json")), 512)(
+        ids, *_ = tokens.Tokenizer(Path(hf_hub_download(ENCODER, "tokenizer.json")), 512)(
             list(texts)
         )
         sums = np.zeros((len(ids), 384), np.float32)
@@ -63,6 +63,12 @@ def embeddings(texts: pd.Series, file: Path) -> np.ndarray:
 
 def stream(data: Path, work: Path, name: str) -> tuple[Path, pd.DataFrame, np.ndarray]:
     """Return a bundle's folder, its traffic, and the model's scores for that traffic."""
+    folder, frame, scores, training = scored(data, work, name)
+    return folder, frame[~training][:30_000], scores[~training][:30_000]
+
+
+def scored(data: Path, work: Path, name: str) -> tuple[Path, pd.DataFrame, np.ndarray, np.ndarray]:
+    """Return a bundle's folder, all rows, the model's scores for them, and which trained it."""
     frame, folder = read(data, name), work / name
     labels = pd.factorize(frame.pop("label"), sort=True)[0]
     if name in TEXTS:
@@ -80,5 +86,4 @@ def stream(data: Path, work: Path, name: str) -> tuple[Path, pd.DataFrame, np.nd
     model.fit(inputs[training], labels[training])
     if not folder.exists():
         pack(model, data=sample, out=folder, **options)
-    scores = model.predict_proba(inputs[~training][:30_000])
-    return folder, frame[~training][:30_000], scores.astype(np.float32)
+    return folder, frame, model.predict_proba(inputs).astype(np.float32), training

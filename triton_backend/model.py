@@ -1,4 +1,4 @@
-"""The class that Triton's Python backend runs. It decides each of Triton's batches as one."""
+"""The class that Triton's Python backend runs. It decides each of Triton's batches."""
 
 import importlib
 import json
@@ -17,7 +17,7 @@ from shared_core.api.settings import Settings
 from shared_core.pipeline.request import Request
 from shared_core.protocol import open_inference, tensors
 from shared_core.serving.api_keys import bearer_token
-from shared_core.serving.dispatch import answer_all
+from shared_core.serving.dispatch import answer_by_lane
 from shared_core.serving.service import Service
 from shared_core.system import gpus
 from triton_backend.metrics import TritonSink
@@ -87,7 +87,7 @@ class TritonPythonModel:
 
         Returns:
             An `InferenceResponse` for each request, in order, with its outputs or its error.
-            Those beyond the queue's limits get None, because they were already sent `Overloaded`.
+            One that was answered early, being quick or beyond the queue's limits, gets None.
         """
         warming_up, self._warm_ups_left = self._warm_ups_left > 0, self._warm_ups_left - 1
         admitted: list[Request | LayaError] = []
@@ -103,20 +103,25 @@ class TritonPythonModel:
                 self._refuse(request, entry, overloaded(settings.max_queue_bytes, "bytes"))
             else:
                 self._refuse(request, entry, overloaded(settings.max_queue_rows))
-        start = time.monotonic()
-        answers = iter(answer_all([entry for entry in admitted if isinstance(entry, Request)]))
+        start, responses = time.monotonic(), list[Any]([None] * len(requests))
+        for is_last, answers in answer_by_lane(admitted):
+            for index, answer in answers.items():
+                if is_last or warming_up:
+                    responses[index] = self._respond(requests[index], answer)
+                else:
+                    self._send_now(requests[index], answer)
         self._was_slow = time.monotonic() - start > SLOW_BATCH_SECONDS
-        return [
-            self._respond(request, next(answers) if isinstance(entry, Request) else entry)
-            for request, entry in zip(requests, admitted, strict=False)
-        ] + [None] * (len(requests) - len(admitted))
+        return responses
 
     def _refuse(self, request: Any, entry: Request | LayaError, error: LayaError) -> None:
-        """Send an error now, without waiting for the other requests to be decided."""
         if isinstance(entry, Request):
             entry.count(error)
+        self._send_now(request, error)
+
+    def _send_now(self, request: Any, answer: Decisions | LayaError) -> None:
+        """Respond without waiting for the batch's other requests to be decided."""
         final = self._triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL
-        request.get_response_sender().send(self._respond(request, error), final)
+        request.get_response_sender().send(self._respond(request, answer), final)
 
     def _admit(self, request: Any, warming_up: bool) -> Request | LayaError:
         if self._was_slow and request.is_cancelled():
@@ -131,8 +136,7 @@ class TritonPythonModel:
             inputs = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
         except Exception:  # left uncaught, it would fail the batch and show the server's paths
             return InvalidInput("an input's data does not match its shape")
-        if "records" in inputs:
-            inputs["records"] = inputs["records"].ravel().tolist()
+        inputs |= {name: x.ravel().tolist() for name, x in inputs.items() if x.dtype == object}
         try:
             options = RequestOptions.read(parameters.get)
             self._service.check_size(size := sum(map(_size_in_bytes, inputs.values())))

@@ -16,6 +16,7 @@ from laya_plugins.cli.options import (
     Json,
     On,
     OutcomesFile,
+    OutOfScope,
     check_report_path,
     open_outcomes,
     progress,
@@ -70,6 +71,7 @@ def evaluate(
             help="The class that rules should catch, such as fraud.  [default: the rarest]"
         ),
     ] = None,
+    out_of_scope: OutOfScope = None,
     as_json: Json = False,
     encoding: Encoding = None,
     delimiter: Delimiter = None,
@@ -80,6 +82,7 @@ def evaluate(
     from laya_plugins.analysis.evaluation.costs import Costs
     from laya_plugins.analysis.evaluation.evaluate import Goals, actions_of, evaluate
     from laya_plugins.analysis.evaluation.labels import label_type
+    from laya_plugins.analysis.evaluation.scope import out_of_scope_report
     from laya_plugins.analysis.evaluation.sources import Source
     from laya_plugins.analysis.reports import evaluate as reports
     from laya_plugins.analysis.reports.page import Page
@@ -89,15 +92,15 @@ def evaluate(
         raise typer.BadParameter("give either --target-error or --review-share, not both")
     if report and not costs:
         raise typer.BadParameter("--report is about costs; give --costs too")
-    for input_file in filter(None, (file, outcomes, costs)):
+    for input_file in filter(None, (file, outcomes, costs, out_of_scope)):
         check_report_path(report, input_file)
     pipelines = [load(folder) for folder in (bundle, against) if folder]
     manifest, options = (
         pipelines[0].manifest,
         read_options(encoding, delimiter, decimal, date_order),
     )
-    if (costs or against) and manifest.model.kind != "classes":
-        raise UsageError("--costs and --against are for a model of classes")
+    if (costs or against or out_of_scope) and manifest.model.kind != "classes":
+        raise UsageError("--costs, --against and --out-of-scope are for a model of classes")
     if set(manifest.model.classes) != set(old := pipelines[-1].manifest.model.classes):
         raise UsageError(
             f"{against} has other classes ({', '.join(old)}); give both the same names"
@@ -109,6 +112,9 @@ def evaluate(
         pipelines, file, options, label, joined, default_label, prices.names if prices else ()
     )
     results = evaluate(source, prices, Goals(positive, target_error, review_share))
+    if out_of_scope:
+        gate = results["suggested_gate"]
+        results["out_of_scope"] = out_of_scope_report(pipelines[0], out_of_scope, options, gate)
     for reason in source.reasons:
         progress(f"skipped {reason}")
     if page and report:
@@ -129,6 +135,8 @@ def _print(results: dict[str, Any]) -> None:
         del shown["calibration"], shown["suggested_gate"]
         shown["cost"] = reports.money(results["cost"]["total"])
         shown |= {f"cost_by_{key}": reports.cost_rows(results, key) for key in ("action", "week")}
+    if scope := shown.pop("out_of_scope", None):
+        shown |= {f"out_of_scope_{key}": value for key, value in scope.items()}
     if "against" in results:
         shown["actions_changed"] = shown.pop("against")["changed"]
         shown["beside_the_old_policy"] = reports.comparison_rows(results)

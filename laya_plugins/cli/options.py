@@ -67,6 +67,24 @@ Line = Annotated[
         help="The line of the file on which the record starts.  [default: the first record]"
     ),
 ]
+TextColumns = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="COLUMN",
+        help="The column of text that the transformer reads. subject+body joins two. Give the "
+        "option twice for a pair, as for a cross-encoder.",
+    ),
+]
+Prefix = Annotated[
+    str | None,
+    typer.Option(
+        help='What to put before each text, such as "query: ".  [default: the encoder\'s prompt]'
+    ),
+]
+OutOfScope = Annotated[
+    Path | None,
+    typer.Option(help="A file of requests that belong to no class, and should go to a person."),
+]
 Teach = Annotated[
     Path | None,
     typer.Option(

@@ -12,7 +12,9 @@ from laya_plugins.cli.options import (
     Encoding,
     Json,
     Overwrite,
+    Prefix,
     Teach,
+    TextColumns,
     Windows,
     progress,
     read_options,
@@ -77,6 +79,8 @@ def pack(
             "takes."
         ),
     ] = None,
+    text: TextColumns = None,
+    prefix: Prefix = None,
     files: Annotated[
         Path | None,
         typer.Option(help="For a Python model: a file or folder to copy into the bundle."),
@@ -98,7 +102,7 @@ def pack(
     options = read_options(encoding, delimiter, decimal)
     request = PackOptions(
         model, data, out, label, names, kind, encoder, question, files, options, windows, teach
-    )
+    )._replace(text=text, prefix=prefix)
     evidence = write_bundle(request, name, version, from_bundle, overwrite)
     figures = evidence._asdict() if evidence else {}
     print(json.dumps({"bundle": str(out), **figures}) if as_json else out)

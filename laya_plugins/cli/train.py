@@ -13,7 +13,10 @@ from laya_plugins.cli.options import (
     Delimiter,
     Encoding,
     Json,
+    OutOfScope,
     Overwrite,
+    Prefix,
+    Teach,
     Windows,
     check_report_path,
     progress,
@@ -29,6 +32,23 @@ def train(
     label: Annotated[
         str | None, typer.Option(help="The column of FILE with the correct answers.")
     ] = None,
+    encoder: Annotated[
+        str | None,
+        typer.Option(
+            help="A sentence encoder, such as Xenova/all-MiniLM-L6-v2, to train a router of texts."
+        ),
+    ] = None,
+    text: Annotated[
+        str | None,
+        typer.Option(
+            metavar="COLUMN",
+            help="The column that the encoder reads. subject+body joins two.  "
+            "[default: all free text]",
+        ),
+    ] = None,
+    prefix: Prefix = None,
+    out_of_scope: OutOfScope = None,
+    teach: Teach = None,
     preferences: Annotated[
         Path | None,
         typer.Option(
@@ -87,6 +107,10 @@ def train(
             "[default: 0.05]"
         ),
     ] = None,
+    target_error: Annotated[
+        float | None,
+        typer.Option(help="Instead, add a gate that keeps errors on the rest within this rate."),
+    ] = None,
     anchor: Annotated[
         float | None,
         typer.Option(
@@ -109,10 +133,13 @@ def train(
     from laya_plugins.build.train.train import train as run
     from laya_plugins.io.samples import read_sample
 
-    for input_file in filter(None, (file, preferences)):
+    for input_file in filter(None, (file, preferences, out_of_scope, teach)):
         check_report_path(report, input_file)
     options = read_options(encoding, delimiter, decimal)
-    data, pairs = (path and read_sample(path, options, sys.maxsize) for path in (file, preferences))
+    data, pairs, unknown, unlabelled = (
+        path and read_sample(path, options, sys.maxsize)
+        for path in (file, preferences, out_of_scope, teach)
+    )
     summary = run(
         data,
         out=out,
@@ -136,6 +163,12 @@ def train(
         report=report,
         overwrite=overwrite,
         windows=windows,
+        encoder=encoder,
+        text=text,
+        prefix=prefix,
+        out_of_scope=unknown,
+        target_error=target_error,
+        teach=unlabelled,
     )
     figures = {
         key: value for key, value in summary.items() if as_json or not isinstance(value, list)

@@ -135,14 +135,30 @@ class Text(BaseFeature, frozen=True, kw_only=True):
     tokenizer: Name | None = None
     max_tokens: Annotated[int, Meta(ge=4, le=1_000_000)] = 512
     encoder: Name | None = None
-    truncation: Literal["right", "left"] = "right"
+    truncation: Literal["right", "left", "middle"] = "right"
     pooling: Literal["mean", "first", "last", "max"] = "mean"
     normalize: bool = True
     mask: tuple[Name, ...] = ()
     structured: bool = False
     vectorizer: Name | None = None
+    prefix: str = ""
+    join: tuple[Name, ...] = ()
+    """Other text features, which the model reads after this one, as a single text."""
+    pair: Name | None = None
+    """Another text feature, which the model reads as the second text of a pair."""
+
+    @property
+    def companions(self) -> tuple[str, ...]:
+        """The features that reach the model through this one's tokenizer."""
+        return (*self.join, *filter(None, [self.pair]))
 
     def __post_init__(self) -> None:
+        if (self.prefix or self.companions) and not self.tokenizer:
+            raise ValueError("`prefix`, `join` and `pair` are for a text with a `tokenizer`")
+        if self.pair and (
+            self.truncation == "middle" or (self.prefix and self.truncation == "left")
+        ):
+            raise ValueError("a `pair` is truncated on the right or, with no `prefix`, on the left")
         if self.vectorizer and (self.tokenizer or self.encoder):
             raise ValueError("a text with a `vectorizer` has no `tokenizer` or `encoder`")
         for pattern in self.mask:

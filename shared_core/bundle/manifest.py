@@ -12,6 +12,7 @@ from shared_core.bundle.features import (
     IfMissing,
     Name,
     Section,
+    Text,
     Windowed,
     WindowedFeature,
     check_unique,
@@ -195,6 +196,16 @@ class Manifest(Section, frozen=True, kw_only=True):
             for name in ([names] if isinstance(names, str) else names)
         ]
 
+    def _check_companions(self) -> None:
+        texts = [f for f in self.features if isinstance(f, Text) and f.in_model]
+        plain = [text.name for text in texts if not (text.tokenizer or text.vectorizer)]
+        for text in texts:
+            for name in (name for name in text.companions if name not in plain):
+                raise ValueError(
+                    f"text {text.name!r} is read with {name!r}, which must be a text of the model "
+                    f"with no tokenizer of its own; {suggest(name, plain)}"
+                )
+
     def __post_init__(self) -> None:
         if not self.name.isprintable() or self.name.startswith(".") or set(self.name) & set('/\\"'):
             raise ValueError(
@@ -206,6 +217,7 @@ class Manifest(Section, frozen=True, kw_only=True):
         for index, feature in enumerate(self.features):
             if feature.name.count(".") > MAX_DOTS:
                 raise ValueError(f"features[{index}].name has over {MAX_DOTS} dots; shorten it")
+        self._check_companions()
         check_unique("reasons", (name for name, _ in self._worded_features()))
         names = [feature.name for feature in self.features]
         for name in self.reason_wordings.keys() - names:

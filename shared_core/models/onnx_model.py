@@ -49,8 +49,11 @@ class OnnxModel:
     ) -> None:
         self._graph = OnnxGraph(folder, str(section.path), section)
         categories.check(self._graph, inputs)
-        self._inputs, self._input_name = inputs, section.input
-        texts = [field for field in inputs if field.type == "text"]
+        self._fields = {field.name: field for field in inputs}
+        companions = {name for f in inputs if f.type == "text" for name in f.feature.companions}
+        self._inputs = [field for field in inputs if field.name not in companions]
+        self._input_name = section.input
+        texts = [field for field in self._inputs if field.type == "text"]
         self._vectorizers = {f: _vectorizer(f, folder) for f in texts if f.feature.vectorizer}
         self._texts = {f: self._transformer(f, folder) for f in texts if not f.feature.vectorizer}
         self._graphs = list(
@@ -108,10 +111,14 @@ class OnnxModel:
         if not feature.tokenizer or not (feature.encoder or len(self._inputs) == 1):
             raise BundleError(
                 f"{MANIFEST}: text {field.name!r} needs a `tokenizer`, and an `encoder` too if the "
-                "model has other features; if it is for rules only, add `model = false`"
+                "model has other features; or name it in another text's `join` or `pair`; or, if "
+                "it is for rules only, add `model = false`"
             )
         graph = OnnxGraph(folder, feature.encoder, None) if feature.encoder else self._graph
         return Transformer(graph, feature, folder)
+
+    def _read_with(self, text: Field) -> list[Field]:
+        return [text, *(self._fields[name] for name in text.feature.companions)]
 
     def _load_on_gpu(self, open_run: Opener, settings: Settings) -> Scorer:
         """Put the model's main work on the GPU: its text encoders, its trees, or its layers."""
@@ -156,7 +163,7 @@ class OnnxModel:
         run, to_scores = open_run(self._graph, provider), self._outputs.scores
         for field, text in self._texts.items():
             if text.graph is self._graph:
-                classify = partial(text.outputs, run, field)
+                classify = partial(text.outputs, run, self._read_with(field))
                 return lambda batch, rows: to_scores(classify(batch, rows), len(rows))
         blocks = self._blocks(open_run, provider)
         inputs = feeds(self._graph, self._inputs, self._input_name, blocks).items()
@@ -218,7 +225,7 @@ class OnnxModel:
     def _blocks(self, open_run: Opener, provider: str) -> dict[Field, Block]:
         blocks = dict(self._vectorizers)
         for field, text in self._texts.items():
-            embed = partial(text.outputs, open_run(text.graph, provider), field)
+            embed = partial(text.outputs, open_run(text.graph, provider), self._read_with(field))
             blocks[field] = Block(embed(self._examples, np.zeros(1, np.int64)).shape[1], embed)
         return blocks
 

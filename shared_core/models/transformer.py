@@ -29,29 +29,46 @@ class Transformer:
         self._feature = feature
         self._can_pad = "attention_mask" in names
         file = folder.path(str(feature.tokenizer))
-        self.tokenizer = tokens.Tokenizer(file, feature.max_tokens, feature.truncation)
+        self.tokenizer = tokens.Tokenizer(
+            file, feature.max_tokens, feature.truncation, feature.prefix
+        )
 
-    def outputs(self, run: Run, field: Field, batch: Batch, rows: Rows) -> NDArray[Any]:
-        """Return the output for a text field of some rows, and flag those that were truncated."""
-        result, truncated = self.run(run, field.strings_in(batch, rows))
+    def outputs(self, run: Run, fields: Sequence[Field], batch: Batch, rows: Rows) -> NDArray[Any]:
+        """Return the output for some rows, and flag those that were truncated.
+
+        `fields` are the text feature, and then its companions.
+        """
+        columns = [field.strings_in(batch, rows) for field in fields]
+        second = columns.pop() if self._feature.pair else None
+        first = [" ".join(filter(None, parts)) for parts in zip(*columns, strict=True)]
+        result, truncated = self.run(
+            run, list(zip(first, second, strict=True)) if second else first
+        )
         if any(truncated):
             batch.outcome["truncated"][rows[truncated]] = True
-        if field.may_be_missing:
-            result[np.isnan(batch.values[rows, field.slot])] = np.nan
+        if all(field.may_be_missing for field in fields):
+            slots = [field.slot for field in fields]
+            result[np.isnan(batch.values[rows][:, slots]).all(axis=1)] = np.nan
         return result
 
-    def run(self, run: Run, texts: Sequence[str]) -> tuple[NDArray[Any], list[bool]]:
+    def run(self, run: Run, texts: Sequence[tokens.TextInput]) -> tuple[NDArray[Any], list[bool]]:
         """Return a classifier's scores or an encoder's embeddings, and which texts were cut."""
-        ids, truncated = self.tokenizer(texts)
+        ids, types, truncated = self.tokenizer(texts)
         groups = list(tokens.by_length(ids)) if self._can_pad else [[i] for i in range(len(ids))]
-        parts = np.concatenate([self._run(run, [ids[i] for i in group]) for group in groups])
+        parts = np.concatenate(
+            [
+                self._run(run, [ids[i] for i in group], types and [types[i] for i in group])
+                for group in groups
+            ]
+        )
         result = np.empty_like(parts)
         result[np.concatenate(groups)] = parts
         return result, truncated
 
-    def _run(self, run: Run, ids: list[list[int]]) -> NDArray[Any]:
+    def _run(self, run: Run, ids: list[list[int]], types: list[list[int]] | None) -> NDArray[Any]:
         matrix, mask = tokens.pad(ids)
-        tensors = dict(zip(INPUTS, (matrix, mask, np.zeros_like(matrix)), strict=True))
+        type_matrix = tokens.pad(types)[0] if types else np.zeros_like(matrix)
+        tensors = dict(zip(INPUTS, (matrix, mask, type_matrix), strict=True))
         output = run(
             {t.name: tensors[t.name].astype(t.dtype, copy=False) for t in self.graph.inputs}
         )

@@ -86,8 +86,12 @@ class Pipeline:
     """The stages as one native call, if the model is compiled. A variant has none."""
     stages: Sequence[Stage] = dataclasses.field(init=False)
     """What `executor.run_stages` calls, in order."""
+    reads_raw_text: bool = dataclasses.field(init=False)
+    """Whether the model reads a text with no vectoriser of ours, and so is probably slow."""
 
     def __post_init__(self) -> None:
+        texts = (f.feature for f in self.all_fields if f.in_model and f.type == "text")
+        object.__setattr__(self, "reads_raw_text", any(not text.vectorizer for text in texts))
         object.__setattr__(self, "stages", _ordered_stages(self))
 
     def fuse(self) -> "Pipeline":

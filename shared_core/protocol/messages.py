@@ -103,15 +103,14 @@ class InferRequest:
         )
 
     def inputs(self) -> dict[str, Any]:
-        """Decode the inputs by name: a list of bytes for `records`, and an array for the others."""
+        """Decode the inputs by name: a list of bytes for strings, and an array for numbers."""
         if len(self._data) != len(self.envelope.inputs):
             raise InvalidInput("raw_input_contents must have one entry for each input")
         inputs: dict[str, Any] = {}
         for tensor, raw in zip(self.envelope.inputs, self._data, strict=True):
             self._limits.check_rows(tensor.shape[0] if tensor.shape else 0)
-            inputs[tensor.name] = (tensor.strings if tensor.name == "records" else tensor.numbers)(
-                raw
-            )
+            has_strings = tensor.name == "records" or tensor.datatype == "BYTES"
+            inputs[tensor.name] = tensor.strings(raw) if has_strings else tensor.numbers(raw)
         return inputs
 
     def take_inputs(self) -> dict[str, Any]:

@@ -8,12 +8,14 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from shared_core.api.decision import Decisions
 from shared_core.api.errors import LayaError, Overloaded, overloaded
 from shared_core.api.settings import Settings
 from shared_core.pipeline.request import Request
 from shared_core.serving.dispatch import answer_all
+from shared_core.serving.lanes import LANES, lane_of
 from shared_core.serving.limits import ByteBudget
 
 MAX_INLINE_SECONDS = 0.005
@@ -35,19 +37,25 @@ MAX_CONCURRENT_EXPLANATIONS = 2
 QueuedRequest = tuple[Request, "asyncio.Future[Decisions | LayaError]"]
 
 
+@dataclass
+class _Lane:
+    queue: deque[QueuedRequest] = field(default_factory=deque)
+    worker: "asyncio.Task[None] | None" = None
+    # Exponentially decaying sums, whose ratio estimates the time per row.
+    recent_rows: float = 1.0
+    recent_seconds: float = MAX_INLINE_SECONDS
+
+
 class Batcher:
-    """Queues concurrent requests and decides them in batches, one batch at a time."""
+    """Queues concurrent requests and decides them in batches, one at a time in each lane."""
 
     def __init__(self, settings: Settings, clock: Callable[[], float] = time.perf_counter) -> None:
         self._settings = settings
         self._clock = clock
-        self._queue: deque[QueuedRequest] = deque()
+        self._lanes = [_Lane() for _ in range(LANES)]
         self._queued_rows = 0
         self._held_bytes = ByteBudget(settings.max_queue_bytes)
         self._explanation_slots = asyncio.Semaphore(MAX_CONCURRENT_EXPLANATIONS)
-        self._worker: asyncio.Task[None] | None = None
-        # Exponentially decaying sums, whose ratio estimates the time per row.
-        self._recent_rows, self._recent_seconds = 1.0, MAX_INLINE_SECONDS
 
     async def submit(self, request: Request) -> Decisions:
         """Queue a request and return its decisions.
@@ -58,9 +66,9 @@ class Batcher:
         """
         if request.options.explain:
             return await self._explain(request)
-        limit = self._settings.max_queue_rows
+        limit, lane = self._settings.max_queue_rows, self._lanes[lane_of(request)]
         try:
-            if self._queue and self._queued_rows + request.rows > limit:
+            if self._queued_rows and self._queued_rows + request.rows > limit:
                 raise overloaded(limit)
             self._held_bytes.acquire(request.size)
         except Overloaded as error:
@@ -68,10 +76,10 @@ class Batcher:
             raise
         loop = asyncio.get_running_loop()
         future: asyncio.Future[Decisions | LayaError] = loop.create_future()
-        self._queue.append((request, future))
+        lane.queue.append((request, future))
         self._queued_rows += request.rows
-        if self._worker is None:
-            self._worker = loop.create_task(self._drain_queue())
+        if lane.worker is None:
+            lane.worker = loop.create_task(self._drain_queue(lane))
         answer = await future
         if isinstance(answer, LayaError):
             raise answer
@@ -87,37 +95,37 @@ class Batcher:
             raise answer
         return answer
 
-    async def _drain_queue(self) -> None:
+    async def _drain_queue(self, lane: _Lane) -> None:
         try:
-            while self._queue:
-                await self._wait_for_arrivals()
-                if batch := self._take_batch():
-                    answers = await self._run_batch([request for request, _ in batch])
+            while lane.queue:
+                await self._wait_for_arrivals(lane)
+                if batch := self._take_batch(lane):
+                    answers = await self._run_batch(lane, [request for request, _ in batch])
                     for (request, future), answer in zip(batch, answers, strict=True):
                         self._held_bytes.release(request.size)
                         if not future.done():
                             future.set_result(answer)
         finally:
-            self._worker = None
+            lane.worker = None
 
-    async def _wait_for_arrivals(self) -> None:
+    async def _wait_for_arrivals(self, lane: _Lane) -> None:
         """Let the requests that the server is part-way through reading join this batch."""
         idle_iterations = 0
-        while idle_iterations < MAX_IDLE_ITERATIONS and len(self._queue) < TARGET_BATCH_REQUESTS:
-            queued_before = len(self._queue)
+        while idle_iterations < MAX_IDLE_ITERATIONS and len(lane.queue) < TARGET_BATCH_REQUESTS:
+            queued_before = len(lane.queue)
             await asyncio.sleep(0)
-            idle_iterations = idle_iterations + 1 if len(self._queue) == queued_before else 0
+            idle_iterations = idle_iterations + 1 if len(lane.queue) == queued_before else 0
 
-    def _take_batch(self) -> list[QueuedRequest]:
+    def _take_batch(self, lane: _Lane) -> list[QueuedRequest]:
         """Remove the next batch from the queue, dropping requests whose callers have cancelled."""
         batch: list[QueuedRequest] = []
         rows = size = 0
         max_rows, max_size = self._settings.max_records, self._settings.max_request_bytes
-        while self._queue:
-            request, future = self._queue[0]
+        while lane.queue:
+            request, future = lane.queue[0]
             if batch and (rows + request.rows > max_rows or size + request.size > max_size):
                 break
-            self._queue.popleft()
+            lane.queue.popleft()
             self._queued_rows -= request.rows
             if future.done():
                 self._held_bytes.release(request.size)
@@ -126,14 +134,14 @@ class Batcher:
                 rows, size = rows + request.rows, size + request.size
         return batch
 
-    async def _run_batch(self, batch: list[Request]) -> list[Decisions | LayaError]:
+    async def _run_batch(self, lane: _Lane, batch: list[Request]) -> list[Decisions | LayaError]:
         rows = sum(request.rows for request in batch)
 
         def run_and_time() -> list[Decisions | LayaError]:
             start = self._clock()
             answers = answer_all(batch)
-            self._recent_rows = 0.8 * self._recent_rows + max(rows, 1)
-            self._recent_seconds = 0.8 * self._recent_seconds + self._clock() - start
+            lane.recent_rows = 0.8 * lane.recent_rows + max(rows, 1)
+            lane.recent_seconds = 0.8 * lane.recent_seconds + self._clock() - start
             return answers
 
         may_be_slow = any(
@@ -141,6 +149,6 @@ class Batcher:
             for request in batch
             for part in request.parts
         )
-        if not may_be_slow and rows * self._recent_seconds / self._recent_rows < MAX_INLINE_SECONDS:
+        if not may_be_slow and rows * lane.recent_seconds / lane.recent_rows < MAX_INLINE_SECONDS:
             return run_and_time()
         return await asyncio.to_thread(run_and_time)

@@ -1,7 +1,7 @@
 """Answers a batch of requests, so that an error fails only the request that caused it."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from time import perf_counter
 
 from shared_core.api.decision import Decisions
@@ -9,6 +9,7 @@ from shared_core.api.errors import LayaError, Unavailable
 from shared_core.explain.explainer import explain_request
 from shared_core.pipeline.executor import execute
 from shared_core.pipeline.request import Request
+from shared_core.serving.lanes import QUICK, lane_of
 
 log = logging.getLogger("laya_plugins")
 
@@ -20,6 +21,27 @@ def answer_all(requests: Sequence[Request]) -> list[Decisions | LayaError]:
     for request, answer in zip(requests, answers, strict=True):
         request.count(answer if isinstance(answer, LayaError) else None, started_at)
     return answers
+
+
+def answer_by_lane(
+    entries: Sequence[Request | LayaError],
+) -> Iterator[tuple[bool, dict[int, Decisions | LayaError]]]:
+    """Answer a platform's batch a lane at a time, quickest first. An error is its own answer.
+
+    Yields whether this is the last lane, and its answers by index in `entries`.
+    """
+    answers: dict[int, Decisions | LayaError] = {}
+    lanes: dict[int, dict[int, Request]] = {}
+    for index, entry in enumerate(entries):
+        if isinstance(entry, LayaError):
+            answers[index] = entry
+        else:
+            lanes.setdefault(lane_of(entry) if len(entries) > 1 else QUICK, {})[index] = entry
+    for lane in sorted(lanes) or [QUICK]:
+        requests = lanes.pop(lane, {})
+        answers.update(zip(requests, answer_all(list(requests.values())), strict=True))
+        yield not lanes, answers
+        answers = {}
 
 
 def _answer_safely(requests: Sequence[Request]) -> list[Decisions | LayaError]:

@@ -25,6 +25,8 @@ from laya_plugins.build.pack.options import PackOptions
 from laya_plugins.build.pack.reasons import layout
 from laya_plugins.build.pack.sample import DataSample
 from laya_plugins.build.pack.source import Predictions, SourceModel
+from laya_plugins.build.pack.text_columns import TextColumns
+from laya_plugins.build.pack.text_models import TextModel
 from laya_plugins.build.pack.verification import Verification
 from laya_plugins.build.windows.definitions import Definitions
 from laya_plugins.errors import UsageError
@@ -66,9 +68,12 @@ def _write(
 ) -> tuple[Verification, dict[str, Any]]:
     source = _open_source(draft, options)
     sample = DataSample.open(options.data, source.names, options.reading)
+    if options.text:
+        source.text_columns = TextColumns.parse(options.text, list(sample.frame))
     inputs, rule_columns = schema.match(source, sample, options.label)
-    if source.text is not None:
-        sample.keep_literal_strings(next(column.name for column in inputs if column.type == "text"))
+    if source.text_columns:
+        for text_name in source.text_columns.names:
+            sample.keep_literal_strings(text_name)
         if len(sample.frame) > MAX_TEXTS:
             sample = sample.with_rows(sample.frame.sample(MAX_TEXTS, random_state=0).sort_index())
     section = dict(source.write(draft, sample, inputs))
@@ -95,7 +100,8 @@ def _write(
     }
     if category_values and "path" in section:
         categories.stamp(draft / section["path"], category_values)
-    templates.write(draft, name, version, section, schema.features(source, inputs, rule_columns))
+    features = schema.features(source, inputs, rule_columns)
+    templates.write(draft, name, version, section, features)
 
     try:
         pipeline, summary = verification.verify(
@@ -107,6 +113,8 @@ def _write(
         raise Unconvertible(f"this model, whose graph does not load ({error.message})") from None
     statistics.write(draft, pipeline, sample.frame, with_rules=False)
     layout.write(draft, pipeline, source.margin, sample.frame)
+    if options.gate:  # only now, because it would change the actions that were compared
+        templates.write(draft, name, version, section, features, options.gate)
     return summary, dict(source.settings)
 
 
@@ -120,8 +128,14 @@ def _open_source(draft: Path, options: PackOptions) -> SourceModel:
             "call the encoder inside your model"
         )
     files = factories.copy_files(options.files, draft) if options.files else []
-    source = model_loader.open_model(options.model, draft, files, options.kind)
-    return hub.with_encoder(source, os.fspath(options.encoder)) if options.encoder else source
+    source = model_loader.open_model(options.model, draft, files, options.kind, options.prefix)
+    if options.encoder:
+        source = hub.with_encoder(source, TextModel(os.fspath(options.encoder), options.prefix))
+    if (options.text or options.prefix) and source.text is None:
+        raise UsageError(
+            "--text and --prefix are for a transformer; leave them out, or give --encoder"
+        )
+    return source
 
 
 def _predict_sample(

@@ -34,15 +34,19 @@ def is_factory(model: Any) -> bool:
     return isinstance(model, str) and re.fullmatch(r"[\w.]{2,}:\w+", model) is not None
 
 
-def open_model(model: Any, draft: Path, files: Sequence[str], kind: Kind | None) -> SourceModel:
+def open_model(
+    model: Any, draft: Path, files: Sequence[str], kind: Kind | None, prefix: str | None
+) -> SourceModel:
     """Load `model` if it is a name or a path, and wrap it according to its library."""
+    if isinstance(model, SourceModel):  # from `train`
+        return model
     if is_factory(model):
         return factories.source(model, draft, files, kind)
     if isinstance(model, str | os.PathLike):
         path = Path(model)
         is_folder = path.is_dir() and not (path / model_files.MLMODEL).is_file()
         if is_folder or (not path.exists() and _is_hub_name(str(model))):
-            return hub.classifier(path if is_folder else str(model))
+            return hub.classifier(path if is_folder else str(model), prefix)
         model = model_files.read(path)
     if isinstance(model, onnx.ModelProto):
         return networks.from_onnx(model)

@@ -1,7 +1,7 @@
 """The arguments of `pack` that describe the model, its data and the output folder."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,10 +20,14 @@ class PackOptions(NamedTuple):
     label: str | None
     classes: Sequence[str] | None
     kind: Kind | None
-    encoder: FilePath | None
+    encoder: Any
     question: Any
     files: FilePath | None
     reading: ReadOptions = ReadOptions()
     """How to read `data`, if it is a file."""
     windows: FilePath | None = None
     teach: Any = None
+    text: str | Sequence[str] | None = None
+    prefix: str | None = None
+    gate: Mapping[str, str] | None = None
+    """For `train`: a gate to write into a new manifest."""

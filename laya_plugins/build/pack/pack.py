@@ -31,6 +31,8 @@ def pack(
     files: FilePath | None = None,
     windows: FilePath | None = None,
     teach: Any = None,
+    text: str | Sequence[str] | None = None,
+    prefix: str | None = None,
 ) -> Path:
     """Write a bundle for a trained model, and check that the two give the same answers.
 
@@ -61,6 +63,10 @@ def pack(
             then computes those columns itself. The default is the windows of `from_bundle`.
         teach: Unlabelled records, as a file, a DataFrame, or a list of records or texts. The cache
             gets `mode = "learned"`, and its student starts from the model's answers to these.
+        text: The column that a transformer reads, if the data has several of text. "subject+body"
+            joins two with a space, and a list of two names is a pair, as for a cross-encoder.
+        prefix: What to put before each text, such as "query: " for an e5 encoder. The default is
+            the encoder's own prompt, if it has one.
 
     Returns:
         The bundle's folder.
@@ -70,7 +76,7 @@ def pack(
             answers differ from the model's. Nothing is written in that case.
     """
     options = PackOptions(model, data, Path(out), label, classes, kind, encoder, question, files)
-    options = options._replace(windows=windows, teach=teach)
+    options = options._replace(windows=windows, teach=teach, text=text, prefix=prefix)
     write_bundle(options, name, version, from_bundle, overwrite)
     return options.out
 
@@ -81,14 +87,20 @@ def write_bundle(
     version: str | None,
     from_bundle: FilePath | None,
     overwrite: bool,
+    generated_gates: int = 0,
 ) -> "Verification | None":
-    """Do the work of `pack`. Returns the verification summary, or `None` for a checkpoint."""
+    """Do the work of `pack`. Returns the verification summary, or `None` for a checkpoint.
+
+    A bundle that is overwritten may have `generated_gates` gates.
+    """
     out, is_checkpoint = options.out, options.question is not None
     if is_checkpoint and any((options.label, options.classes, options.kind, options.encoder)):
         raise UsageError(
             "a question defines the classes, so it cannot be combined with label, classes, kind "
             "or encoder"
         )
+    if is_checkpoint and (options.text or options.prefix):
+        raise UsageError("a checkpoint reads the feature `state`; leave out --text and --prefix")
     if not is_checkpoint and options.data is None:
         raise UsageError(
             "give a sample of records as --data or, for a checkpoint of laya, a --question"
@@ -106,7 +118,7 @@ def write_bundle(
     name = name or (old_manifest.name if old_manifest else out.resolve().name)
     version = version or (repack.next_version(old_manifest.version) if old_manifest else "v1")
     if overwrite and not old_folder:
-        repack.check_no_rule_is_lost(out, f"to keep them, add --from {out}")
+        repack.check_no_rule_is_lost(out, f"to keep them, add --from {out}", generated_gates)
     windows = Definitions(options.windows) if options.windows else None
     with new_folder(out, replace_bundle=overwrite) as draft:
         summary, settings = None, dict[str, Any]()

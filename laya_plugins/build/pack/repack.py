@@ -32,6 +32,7 @@ _FILE_KEYS = ("path", "question", "tokenizer", "encoder", "vectorizer", "table")
 _MODEL_KEYS = {"scores", "input", "output", "factory", "files", "dtypes", *_FILE_KEYS}
 _MODEL_INPUT_KEYS = {"model", "mean", "std", "buckets", "period", "encoding", "values", "size"}
 _MODEL_INPUT_KEYS |= {"max_tokens", "truncation", "pooling", "normalize", "structured", *_FILE_KEYS}
+_MODEL_INPUT_KEYS |= {"prefix", "join", "pair"}
 _TYPE_INDEPENDENT_KEYS = {"optional", "sensitive", "match"}
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from laya_plugins.build.pack.columns import InferredColumn, infer, is_named_as_id
 from laya_plugins.build.pack.sample import DataSample
 from laya_plugins.build.pack.source import SourceModel
+from laya_plugins.build.pack.text_columns import TextColumns
 from laya_plugins.errors import UsageError
 from laya_plugins.io.options import normalize_column_name
 from shared_core.api.errors import suggest
@@ -34,7 +35,12 @@ def match(
             for n, c in columns.items()
             if normalize_column_name(n) not in _LABEL_NAMES or c in inputs
         }
-    inputs = inputs or _positional_inputs(source, list(columns.values()))
+    texts = [] if source.text is None else _find_text(source, columns)
+    if texts and "encoder" not in (source.text or {}):
+        inputs = texts
+    else:  # a transformer's other columns take no place among the inputs, and so come last
+        others = [c for c in columns.values() if c in texts[:1] or not (texts and c.type == "text")]
+        inputs = (inputs or _positional_inputs(source, others)) + texts[1:]
     if sample.raw_cells is not None and any(re.fullmatch(r"-?\d+\.\d+", name) for name in frame):
         log.warning("some of the data's column names are numbers; does the file lack a header?")
     for column in inputs:
@@ -80,7 +86,9 @@ def features(
         inputs = [column for column in inputs if column.in_model]
     for column in (*inputs, *rule_columns):
         if column.in_model and column.type == "text":
-            column.keys |= {**(source.text or {}), **({"default": ""} if column.optional else {})}
+            if (texts := source.text_columns) and column.name == texts.names[0]:
+                column.keys |= {**(source.text or {}), **texts.keys}
+            column.keys |= {"default": ""} if column.optional else {}
             column.optional = False
         # An id that repeats, such as a customer's, is not inferred as one. As a number it would
         # lose its last digits.
@@ -117,20 +125,6 @@ def _positional_inputs(source: SourceModel, columns: list[InferredColumn]) -> li
     """Choose inputs for a model without input names: the usable columns, in the data's order."""
     if source.width is None and [c.type for c in columns] in (["category"], ["id"]):
         columns[0].type, columns[0].values = "text", ()  # short or few texts look like these types
-    if source.text is not None:
-        strings = [c for c in columns if c.type == "text"] or [
-            c
-            for c in columns
-            if c.type in ("category", "id")
-            and (len(columns) == 1 or normalize_column_name(c.name) == "text")
-        ]
-        if len(strings) != 1:
-            raise UsageError(
-                "the model reads one text; keep just one column of text in the data, named `text`"
-            )
-        strings[0].type, strings[0].values = "text", ()
-        if "encoder" not in source.text:
-            return strings
     usable = [c for c in columns if c.type not in ("id", "time", "other")]
     numeric = [c for c in usable if c.type != "category" and (c.type != "text" or source.text)]
     texts = [c for c in usable if c.type == "text"] or [
@@ -146,3 +140,27 @@ def _positional_inputs(source: SourceModel, columns: list[InferredColumn]) -> li
         f"{sum(c.size for c in usable)} ({', '.join(c.name for c in usable[:30])}); "
         "give its columns in the order of training, and name the label column, if any"
     )
+
+
+def _find_text(source: SourceModel, columns: dict[str, InferredColumn]) -> list[InferredColumn]:
+    """Return the columns that a transformer reads, and make them texts."""
+    if not source.text_columns:
+        strings = [c.name for c in columns.values() if c.type == "text"] or [
+            c.name
+            for c in columns.values()
+            if c.type in ("category", "id")
+            and (len(columns) == 1 or normalize_column_name(c.name) == "text")
+        ]
+        if len(strings) != 1:
+            raise UsageError(
+                "the model reads one text; name its column with --text. To join two, write "
+                "--text subject+body, and for a pair, --text premise --text hypothesis"
+            )
+        source.text_columns = TextColumns(tuple(strings))
+    for name in source.text_columns.names:
+        if name not in columns:
+            raise UsageError(f"--text: {name!r} is the label; name the column of text")
+        columns[name].type, columns[name].values = "text", ()
+    if source.text_columns.pair and "encoder" in (source.text or {}):
+        raise UsageError("an encoder reads one text, not a pair; to join columns, write a+b")
+    return [columns[name] for name in source.text_columns.names]

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from laya_plugins.build.pack.columns import InferredColumn
 from laya_plugins.build.pack.graph import Tensor
 from laya_plugins.build.pack.sample import DataSample
+from laya_plugins.build.pack.text_columns import TextColumns
 from shared_core.toolkit.bundles import Kind
 
 Frame = Any
@@ -44,6 +45,8 @@ class SourceModel:
     """The number of input values, if it is known."""
     text: Mapping[str, Any] | None = None
     """If the model reads one text through a transformer: manifest keys for that feature."""
+    text_columns: TextColumns | None = None
+    """The columns that make up that text. `schema.match` sets this if the user did not."""
     settings: Mapping[str, Any] = field(default_factory=dict)
     """The settings that the bundle needs in order to load."""
     is_converted: bool = False

@@ -30,9 +30,10 @@ _POOLINGS = {"mean": "mean", "cls": "first", "max": "max", "lasttoken": "last"}
 class TextModel:
     """A sequence classifier or sentence encoder. It is exported to ONNX if it has no such file."""
 
-    def __init__(self, name: str | Path) -> None:
+    def __init__(self, name: str | Path, prefix: str | None = None) -> None:
+        """`prefix` goes before each text. By default it is the encoder's own prompt, if any."""
         require("text", "tokenizers")
-        self._name = name
+        self.name = name
         self._folder = folder = Path(name) if Path(name).is_dir() else _download(str(name))
         self.config = self._read_json("config.json")
         if not self.config and not any((folder / file).is_file() for file in _GRAPH_FILES):
@@ -43,6 +44,10 @@ class TextModel:
         architectures = self.config.get("architectures") or ()
         self.classifies = any("ForSequenceClassification" in a for a in architectures)
         self.keys = self._token_keys() | ({} if self.classifies else self._pooling_keys())
+        self._prefix = self._default_prompt() if prefix is None else prefix
+        self.keys |= {"prefix": self._prefix} if self._prefix else {}
+        if self._prefix and not self._pooling_config().get("include_prompt", True):
+            raise self._unsupported("leaves its prompt out of the pooling")
 
         self._scratch = tempfile.TemporaryDirectory()
         self._tokenizer = folder / "tokenizer.json"
@@ -58,11 +63,19 @@ class TextModel:
         onnx.save(self._graph, folder / file)
         shutil.copyfile(self._tokenizer, folder / "tokenizer.json")
 
-    def run(self, texts: Sequence[str]) -> Any:
+    def run(self, texts: Sequence[tokens.TextInput]) -> Any:
         """Return logits or embeddings, using the checkpoint's own libraries where installed."""
         if self._sentence_transformer:
-            return self._sentence_transformer.encode(list(texts), show_progress_bar=False)
-        outputs = [self._forward(np.array([self._tokenize(text)], np.int64))[0] for text in texts]
+            return self._sentence_transformer.encode(
+                list(texts), prompt=self._prefix, show_progress_bar=False
+            )
+        prefixed = (
+            self._prefix + text if isinstance(text, str) else (self._prefix + text[0], text[1])
+            for text in texts
+        )
+        outputs = [
+            self._forward(*np.array(self._tokenize(t), np.int64)[:, None])[0] for t in prefixed
+        ]
         if self.classifies:
             return np.array(outputs)
         pools: dict[str, Callable[[Any], Any]] = {
@@ -87,13 +100,9 @@ class TextModel:
 
     def _pooling_keys(self) -> dict[str, Any]:
         """Read the pooling from sentence-transformers' files, whose keys changed in version 6."""
-        modules = {m["type"].rpartition(".")[2]: m["path"] for m in self._read_json("modules.json")}
+        modules, pooling = self._modules(), self._pooling_config()
         if unsupported := modules.keys() - {"Transformer", "Pooling", "Normalize"}:
             raise self._unsupported(f"has a {min(unsupported)} module")
-        settings = self._read_json("config_sentence_transformers.json")
-        if (settings.get("prompts") or {}).get(settings.get("default_prompt_name")):
-            raise self._unsupported("puts a prompt before each text")
-        pooling = self._read_json(f"{modules.get('Pooling', '1_Pooling')}/config.json")
         modes = pooling.get("pooling_mode") or [
             key.removeprefix("pooling_mode_").removesuffix("_tokens").removesuffix("_token")
             for key, is_on in pooling.items()
@@ -104,6 +113,16 @@ class TextModel:
             raise self._unsupported(f"pools by {mode}")
         return {"pooling": _POOLINGS[mode], "normalize": not modules or "Normalize" in modules}
 
+    def _modules(self) -> dict[str, str]:
+        return {m["type"].rpartition(".")[2]: m["path"] for m in self._read_json("modules.json")}
+
+    def _pooling_config(self) -> Any:
+        return self._read_json(f"{self._modules().get('Pooling', '1_Pooling')}/config.json")
+
+    def _default_prompt(self) -> str:
+        settings = self._read_json("config_sentence_transformers.json")
+        return (settings.get("prompts") or {}).get(settings.get("default_prompt_name")) or ""
+
     def _check_case(self) -> None:
         if self._read_json("sentence_bert_config.json").get("do_lower_case"):
             encode = tokens.load_encode_function(self._tokenizer, self.keys["max_tokens"], "right")
@@ -112,7 +131,7 @@ class TextModel:
 
     def _unsupported(self, reason: str) -> UsageError:
         return UsageError(
-            f"{self._name} {reason}, which a bundle does not support; serve it with its head as a "
+            f"{self.name} {reason}, which a bundle does not support; serve it with its head as a "
             'Python model, "package.module:factory" (docs/pack.md)'
         )
 
@@ -130,33 +149,42 @@ class TextModel:
         return SentenceTransformer(str(self._folder), device="cpu", local_files_only=True)
 
     @cached_property
-    def _tokenize(self) -> Callable[[str], list[int]]:
+    def _tokenize(self) -> Callable[[tokens.TextInput], tuple[list[int], list[int]]]:
+        """Returns a text's token ids and their types."""
         max_tokens = self.keys["max_tokens"]
         if importlib.util.find_spec("transformers") and self._read_json("tokenizer_config.json"):
             from transformers import AutoTokenizer
 
             tokenizer = AutoTokenizer.from_pretrained(self._folder)
-            return lambda text: tokenizer(text, truncation=True, max_length=max_tokens)["input_ids"]
+
+            def tokenize(text: tokens.TextInput) -> tuple[list[int], list[int]]:
+                # Lists, because a second text that is empty would otherwise be left out.
+                parts = [[text]] if isinstance(text, str) else [[part] for part in text]
+                found = tokenizer(*parts, truncation=True, max_length=max_tokens)
+                [ids] = found["input_ids"]
+                return ids, found.get("token_type_ids", [[0] * len(ids)])[0]
+
+            return tokenize
         encode = tokens.load_encode_function(
             self._tokenizer, max_tokens, self.keys.get("truncation", "right")
         )
-        return lambda text: encode(text).ids
+        return lambda text: ((encoding := encode(text)).ids, encoding.type_ids)
 
     @cached_property
-    def _forward(self) -> Callable[[Any], Any]:
+    def _forward(self) -> Callable[[Any, Any], Any]:
         if self._module is not None:
             import torch
 
             module = torch.no_grad()(self._module)
-            return lambda ids: module(torch.tensor(ids), torch.tensor(ids * 0 + 1)).numpy()
+            return lambda ids, types: module(*map(torch.tensor, (ids, ids * 0 + 1, types))).numpy()
         session = open_session(self._graph.SerializeToString(), CPU, 0, 0)
-        makers: dict[str, Any] = {
-            "input_ids": np.asarray,
-            "attention_mask": np.ones_like,
-            "token_type_ids": np.zeros_like,
-        }
         names = [tensor.name for tensor in session.get_inputs()]
-        return lambda ids: session.run(None, {name: makers[name](ids) for name in names})[0]
+
+        def forward(ids: Any, types: Any) -> Any:
+            inputs = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": types}
+            return session.run(None, {name: inputs[name] for name in names})[0]
+
+        return forward
 
     def _load_graph(self, graph: Path | None) -> onnx.ModelProto:
         """Load the graph from copies of its files.
@@ -173,13 +201,13 @@ class TextModel:
             return onnx.load(scratch / "model.onnx")
         except Exception as error:
             raise UsageError(
-                f"{self._name}: its graph cannot be read ({error}); is model.onnx_data beside it?"
+                f"{self.name}: its graph cannot be read ({error}); is model.onnx_data beside it?"
             ) from None
 
     def _export_tokenizer(self) -> None:
         if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
             raise MissingExtraError(
-                f"{self._name} lacks an ONNX file or tokenizer.json, and making one needs PyTorch; "
+                f"{self.name} lacks an ONNX file or tokenizer.json, and making one needs PyTorch; "
                 "run: pip install torch transformers"
             )
         from transformers import AutoTokenizer
@@ -196,16 +224,22 @@ class TextModel:
             model_class.from_pretrained(self._folder, attn_implementation="eager").float().eval()
         )
 
+        reads_types = self.classifies and self.config.get("type_vocab_size", 0) > 1
+
         class FirstOutput(torch.nn.Module):  # type: ignore[misc]
             def __init__(self) -> None:
                 super().__init__()
                 self.model = model
 
-            def forward(self, input_ids: Any, attention_mask: Any) -> Any:
-                return self.model(input_ids=input_ids, attention_mask=attention_mask)[0]
+            def forward(
+                self, input_ids: Any, attention_mask: Any, token_type_ids: Any = None
+            ) -> Any:
+                types = {"token_type_ids": token_type_ids} if reads_types else {}
+                return self.model(input_ids=input_ids, attention_mask=attention_mask, **types)[0]
 
         module, mask = FirstOutput().eval(), torch.tensor([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0]])
         example = {"input_ids": mask * 5, "attention_mask": mask}
+        example |= {"token_type_ids": mask * 0} if reads_types else {}
         export_torch(module, example, Path(self._scratch.name, "model.onnx"))
         return module
 

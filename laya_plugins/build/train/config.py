@@ -28,6 +28,7 @@ class TrainingConfig(msgspec.Struct, frozen=True, kw_only=True):
     epochs: Annotated[int, Meta(ge=0)] = 60
     validation_share: Annotated[float, Meta(gt=0, le=0.5)] = 0.15
     review_share: Annotated[float, Meta(ge=0, lt=1)] = 0.05
+    target_error: Annotated[float, Meta(ge=0, le=1)] | None = None
     anchor: Annotated[float, Meta(ge=0, le=1000)] = 0.1
     seed: Annotated[int, Meta(ge=0, le=2**32)] = 0
 

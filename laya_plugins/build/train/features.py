@@ -27,21 +27,26 @@ LEAK_ERROR_SHARE = 0.01
 _EXCLUSION_REASONS = {
     "id": "looks like an id",
     "time": "is a time; derive numbers from it, such as the hour, if it matters",
-    "text": "is free text; give its embedding as a list, if it matters",
+    "text": "is free text; name a sentence encoder with --encoder, if it matters",
 }
 
 
 def choose(
-    frame: pd.DataFrame, target_columns: Sequence[str], drop: Sequence[str]
+    frame: pd.DataFrame,
+    target_columns: Sequence[str],
+    drop: Sequence[str],
+    texts: Sequence[str] = (),
 ) -> list[InferredColumn]:
     """Infer the features, with the model's first and those that only rules can read after them.
 
-    `target_columns` and `drop` are left out. Raises `UsageError` if a column mixes numbers with
-    other values, or if none is left for the model.
+    `target_columns`, `drop` and an encoder's `texts` are left out. Raises `UsageError` if a column
+    mixes numbers with other values, or if none is left for the model.
     """
     for name in set(drop) - set(frame):
         raise UsageError(f"there is no column {name!r} to drop; {suggest(name, frame.columns)}")
-    columns = [infer(name, frame[name]) for name in frame if name not in (*target_columns, *drop)]
+    columns = [
+        infer(name, frame[name]) for name in frame if name not in (*target_columns, *drop, *texts)
+    ]
     for column in columns:
         cells = frame[column.name][~frame[column.name].map(scalars.is_missing)]
         _check_is_one_type(column, cells)
@@ -61,8 +66,11 @@ def choose(
         else:
             column.in_model = bool(len(cells))
             column.keys = _encoding(column, cells) if len(cells) else {}
-    if not any(column.in_model for column in columns):
-        raise UsageError("no column is left to learn from; give numbers, categories or vectors")
+    if not (texts or any(column.in_model for column in columns)):
+        raise UsageError(
+            "no column is left to learn from; give numbers, categories or vectors or, "
+            "for text, --encoder Xenova/all-MiniLM-L6-v2"
+        )
     return sorted(columns, key=lambda column: not column.in_model)
 
 

@@ -41,7 +41,8 @@ def read(folder: Path) -> tuple[Network, int]:
     """Return a bundle's network and its number of inputs. Raises `UsageError` if unreadable."""
     if not (folder / WEIGHTS).is_file():
         raise UsageError(
-            f"{folder} has no {WEIGHTS}; only a bundle that `train` wrote can be trained further"
+            f"{folder} has no {WEIGHTS}; only a bundle that `train` wrote can be trained further. "
+            "For a router, give --encoder and all of the data again"
         )
     try:
         with np.load(folder / WEIGHTS, allow_pickle=False) as archive:

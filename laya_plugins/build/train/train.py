@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from laya_plugins.analysis.reports.page import Page
+from laya_plugins.build.pack.options import PackOptions
 from laya_plugins.build.train.config import Head, TrainingConfig, with_overrides
-from laya_plugins.deploy.export.files import new_folder
+from laya_plugins.deploy.export.files import check_free, new_folder
 from laya_plugins.errors import UsageError
 from shared_core.api.extras import require
 
@@ -38,6 +39,12 @@ def train(
     report: StrPath | None = None,
     overwrite: bool = False,
     windows: StrPath | None = None,
+    encoder: StrPath | None = None,
+    text: str | None = None,
+    prefix: str | None = None,
+    out_of_scope: Any = None,
+    target_error: float | None = None,
+    teach: Any = None,
 ) -> dict[str, Any]:
     """Train a model, write its bundle to `out`, and return its metrics on the validation rows.
 
@@ -73,6 +80,16 @@ def train(
         overwrite: Whether to replace an existing bundle at `out`.
         windows: The TOML file of windowed features with which `backfill` made `data`. The bundle
             then computes those columns itself.
+        encoder: The hub name or folder of a sentence encoder. With one, the model is a router: that
+            encoder and a logistic regression, which needs no PyTorch. It takes none of the
+            network's options, and `from_bundle` then only lends its manifest and rules.
+        text: The column that the encoder reads, or several joined as in "subject+body". By default
+            it is all columns of free text.
+        prefix: What to put before each text. By default it is the encoder's own prompt.
+        out_of_scope: For a router: examples of requests that no class should get, in any form that
+            `data` takes, or as a list of texts. The gate sends such requests to review.
+        target_error: In place of `review_share`: the error rate to keep on unreviewed records.
+        teach: For a router: unlabelled records on which to teach the cache's student, as in `pack`.
 
     Returns:
         The metrics that `laya-plugins train --json` prints, such as `accuracy` and
@@ -83,52 +100,89 @@ def train(
             network's. No bundle is written.
         ImportError: If the `train` extra is not installed, or `report` needs the `report` extra.
     """
-    require("train", "torch", "pandas", "sklearn", "skl2onnx")
-    from laya_plugins.analysis.reports import train as html_report
-    from laya_plugins.build.pack import repack
-    from laya_plugins.build.train import optimizer, results
-    from laya_plugins.build.train.trainer import Trainer
-    from laya_plugins.build.windows.definitions import Definitions
-    from laya_plugins.build.windows.manifests import declare_windows
-
     if (data is None) != (label is None):
         raise UsageError(
             "give both the labelled records and the name of their label column, or neither"
         )
-    if from_bundle and (drop or head or width or num_experts or windows):
-        raise UsageError(
-            "when training continues from a bundle, its columns, windows, head, width and number "
-            "of experts cannot change; leave those options out"
-        )
-    shares = {"validation_share": validation_share, "review_share": review_share}
-    config = with_overrides(TrainingConfig(), epochs=epochs, anchor=anchor, seed=seed, **shares)
-    routing = {"router_top_k": router_top_k, "num_iterations": num_iterations}
+    if target_error is not None and review_share is not None:
+        raise UsageError("give either target_error or review_share, not both")
     if report and (Path(report).is_dir() or not Path(report).parent.is_dir()):
         raise UsageError(f"cannot write {report}; name a new file in a folder that exists")
+    require(*(("pack",) if encoder else ("train", "torch")), "pandas", "sklearn", "skl2onnx")
+    from laya_plugins.analysis.reports import train as html_report
+    from laya_plugins.build.pack import repack
+    from laya_plugins.build.windows.definitions import Definitions
+
+    goals = {"review_share": review_share, "target_error": target_error}
+    config = with_overrides(
+        TrainingConfig(),
+        epochs=epochs,
+        anchor=anchor,
+        seed=seed,
+        validation_share=validation_share,
+        **goals,
+    )
+    shape = {"head": head, "width": width, "num_experts": num_experts}
+    routing = {"router_top_k": router_top_k, "num_iterations": num_iterations}
     if overwrite and not from_bundle:
         repack.check_no_rule_is_lost(Path(out), f"to continue training it, add --from {out}", 1)
     definitions = Definitions(windows) if windows else None
+    dropped = [*([drop] if isinstance(drop, str) else drop)]
+    dropped += definitions.not_for_training if definitions else ()
     page = Page(f"Training {name or Path(out).resolve().name}") if report else None
-    with (
-        new_folder(Path(out), replace_bundle=overwrite) as draft,
-        optimizer.repeatable(config.seed),
-    ):
-        trainer = Trainer(draft, config, data, label, preferences)
-        if from_bundle:
-            trainer.resume(Path(from_bundle), name, version, **routing)
-        else:
-            architecture = {"head": head, "width": width, "num_experts": num_experts, **routing}
-            dropped = [drop] if isinstance(drop, str) else drop
-            dropped = [*dropped, *(definitions.not_for_training if definitions else ())]
-            trainer.start_new(
-                name or Path(out).resolve().name, version or "v1", dropped, **architecture
+
+    if encoder:
+        from laya_plugins.build.pack.pack import write_bundle
+        from laya_plugins.build.train.router import train_router
+
+        tuning = {"preferences": preferences, "epochs": epochs, "anchor": anchor}
+        _refuse(shape | routing | tuning | {"head": None if head == "classes" else head}, "with")
+        if data is None:
+            raise UsageError("a router learns from labelled records; give them, and their label")
+        has_target = any(goal is not None for goal in goals.values())
+        check_free(Path(out), replace_bundle=overwrite)
+        request = PackOptions(None, data, Path(out), label, None, None, encoder, None, None)
+        request = request._replace(windows=windows, teach=teach, text=text, prefix=prefix)
+        packed, summary = train_router(
+            request, out_of_scope, dropped, class_weights, config, has_target
+        )
+        write_bundle(packed, name, version, from_bundle, overwrite, 1)
+    else:
+        from laya_plugins.build.train import optimizer, results
+        from laya_plugins.build.train.trainer import Trainer
+        from laya_plugins.build.windows.manifests import declare_windows
+
+        _refuse(
+            {"text": text, "prefix": prefix, "out_of_scope": out_of_scope, "teach": teach},
+            "without",
+        )
+        if from_bundle and (drop or windows or any(shape.values())):
+            raise UsageError(
+                "when training continues from a bundle, its columns, windows, head, width and "
+                "number of experts cannot change; leave those options out"
             )
-        trainer.learn_and_tune(class_weights)
-        trainer.finish()
-        summary = results.summary(trainer)
-        if definitions:
-            declare_windows(draft, definitions)
-            repack.check_loads(draft, definitions.path)
+        with (
+            new_folder(Path(out), replace_bundle=overwrite) as draft,
+            optimizer.repeatable(config.seed),
+        ):
+            trainer = Trainer(draft, config, data, label, preferences)
+            if from_bundle:
+                trainer.resume(Path(from_bundle), name, version, **routing)
+            else:
+                trainer.start_new(
+                    name or Path(out).resolve().name, version or "v1", dropped, **shape, **routing
+                )
+            trainer.learn_and_tune(class_weights)
+            trainer.finish()
+            summary = results.summary(trainer)
+            if definitions:
+                declare_windows(draft, definitions)
+                repack.check_loads(draft, definitions.path)
     if page and report:
         html_report.write(page, summary, Path(report))
     return summary
+
+
+def _refuse(options: Mapping[str, Any], relation: str) -> None:
+    for option in (option for option, value in options.items() if value is not None):
+        raise UsageError(f"{option} does not apply {relation} an encoder; leave it out")

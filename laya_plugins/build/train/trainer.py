@@ -197,7 +197,9 @@ class Trainer:
             when = f"score.variance > {np.quantile(scores[:, 1], 1 - share):.4g}"
         else:
             best = scores.argmax(axis=1)
-            suggestion = suggest_gate(scores, best, truth, classes, None, None, share)
+            suggestion = suggest_gate(
+                scores, best, truth, classes, None, self._config.target_error, share
+            )
             if not (suggestion and suggestion["review_share"]):
                 return None
             when = suggestion["when"]

@@ -15,6 +15,15 @@ from shared_core.toolkit.bundles import MANIFEST, NOT_COPIED, Manifest
 log = logging.getLogger("laya_plugins")
 
 
+def check_free(target: Path, replace_bundle: bool) -> bool:
+    """Raise as `new_folder` does, and otherwise return whether there is a bundle to replace."""
+    is_occupied = target.exists() and (not target.is_dir() or any(target.iterdir()))
+    if is_occupied and not (replace_bundle and (target / MANIFEST).is_file()):
+        hint = ", or add --overwrite" if (target / MANIFEST).is_file() else ""
+        raise UsageError(f"{target} exists already; name a new folder{hint}")
+    return is_occupied
+
+
 @contextlib.contextmanager
 def new_folder(target: Path, replace_bundle: bool = False) -> Iterator[Path]:
     """Yield a temporary folder to fill, and rename it to `target` if the block succeeds.
@@ -23,11 +32,7 @@ def new_folder(target: Path, replace_bundle: bool = False) -> Iterator[Path]:
         UsageError: `target` exists and is not an empty folder. With `replace_bundle`, an existing
             bundle is replaced instead.
     """
-    is_occupied = target.exists() and (not target.is_dir() or any(target.iterdir()))
-    if is_occupied and not (replace_bundle and (target / MANIFEST).is_file()):
-        hint = ", or add --overwrite" if (target / MANIFEST).is_file() else ""
-        raise UsageError(f"{target} exists already; name a new folder{hint}")
-    target = target.resolve()
+    is_occupied, target = check_free(target, replace_bundle), target.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".laya-", dir=target.parent) as scratch:
         draft, backup = Path(scratch, "draft"), Path(scratch, "old")

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from google.protobuf import text_format
-from tritonclient.grpc.model_config_pb2 import ModelConfig
+from tritonclient.grpc.model_config_pb2 import TYPE_STRING, ModelConfig
 
 from laya_plugins.deploy.export.files import copy_bundle, model_setting, new_folder
 from laya_plugins.deploy.export.wheel import extras_for, install_command, write_wheel
@@ -133,7 +133,9 @@ def _check_same_tensors(config_file: Path, config: str) -> None:
 
     def tensors(text: str) -> set[tuple[Any, ...]]:
         parsed = text_format.Parse(text, ModelConfig(), allow_unknown_field=True)
-        return {(t.name, t.data_type, *t.dims) for t in [*parsed.input, *parsed.output]}
+        # A text's own tensor is optional, and older configs have none.
+        inputs = [t for t in parsed.input if t.data_type != TYPE_STRING or t.name == "records"]
+        return {(t.name, t.data_type, *t.dims) for t in [*inputs, *parsed.output]}
 
     try:
         different = tensors(config_file.read_text(encoding="utf-8-sig")) ^ tensors(config)

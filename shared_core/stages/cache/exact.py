@@ -62,6 +62,7 @@ class ExactCache:
         self.lock = forks.data_lock()
         table = self.entries, self.buckets, self.scores
         self._look_up = partial(kernels.look_up, *table, _seed(key), slots)
+        self._holds = partial(kernels.holds, self.entries, self.buckets, _seed(key), slots)
         self._store = partial(kernels.store, *table)
         self._ttl = ttl_seconds
         self._clock = clock
@@ -80,6 +81,11 @@ class ExactCache:
                 self.oldest(), batch.values, rows, batch.scores, batch.outcome, misses
             )
         return misses[:miss_count]
+
+    def holds(self, values: Matrix) -> bool:
+        """Return whether every row of a batch's `values` is cached. This counts as no look-up."""
+        with self.lock:
+            return self._holds(self.oldest(), values)
 
     def complete(self, batch: Batch, misses: kernels.Misses, on_miss: Score) -> None:
         """Run the model on the pending misses, once per key, and store the scores."""

@@ -125,6 +125,19 @@ def look_up(
 
 
 @kernel
+def holds(
+    entries: Entries, buckets: Links, seed: Words, slots: Ints, oldest: float, values: Matrix
+) -> bool:
+    """Return whether `look_up` would answer every row of `values`."""
+    for row in range(len(values)):
+        high, low = _key(seed, slots, values, row)
+        position = _find(entries, buckets, high, low)
+        if position < 0 or entries[position].stored_at < oldest:
+            return False
+    return True
+
+
+@kernel
 def deduplicate(misses: Misses, outcome: Outcomes, seen: Links, rows: Rows) -> int:
     """Find the pending `misses` that share a key, and set each one's `first_row`.
 

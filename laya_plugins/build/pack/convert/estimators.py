@@ -26,6 +26,7 @@ from laya_plugins.build.pack.convert import (
     forests,
     lightgbm,
     linear,
+    router,
     skl2onnx_fallback,
     svm,
     transformers,
@@ -71,6 +72,7 @@ _MODELS: dict[Any, Callable[[Any, Features], GraphOutputs]] = {
         ensemble.HistGradientBoostingClassifier,
         ensemble.HistGradientBoostingRegressor,
     ): forests.histogram_boosting,
+    router.RouterRegression: router.convert,
     naive_bayes.GaussianNB: linear.gaussian_bayes,
     (
         naive_bayes.MultinomialNB,
