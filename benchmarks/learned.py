@@ -22,9 +22,8 @@ from laya_plugins.deploy.serve.server import launch
 from laya_plugins.io.options import ReadOptions
 
 BUDGET = 0.005
-IN_FLIGHT = 16
-SEGMENTS = 12
-"""The servers take turns on this many parts of the stream."""
+SEGMENT_RECORDS = 704
+"""The servers take turns on parts of the stream of this size."""
 
 
 def summary(runs: list[tuple[np.ndarray, np.ndarray]]) -> str:
@@ -99,8 +98,8 @@ def in_process(folders: dict[str, Path], records: list[dict]) -> None:
         report("one record through decide", interleave(rounds))
 
 
-def served(folders: dict[str, Path], records: list[dict]) -> None:
-    """Send the stream once to a BentoML replica of each bundle, a text a request."""
+def served(folders: dict[str, Path], records: list[dict], size: int, in_flight: int) -> None:
+    """Send the stream once to a new BentoML replica of each bundle, `size` texts a request."""
     with (
         launch(bento.command, Plan.on_loopback(folders["off"])) as off,
         launch(bento.command, Plan.on_loopback(folders["empty"])) as empty,
@@ -109,22 +108,25 @@ def served(folders: dict[str, Path], records: list[dict]) -> None:
         servers = {"off": off, "empty": empty, "taught": taught}
         targets = {name: Target(server, "banking77") for name, server in servers.items()}
         tallies = {name: load_generator.LoadResult() for name in targets}
-        for segment in batches(records, len(records) // SEGMENTS):
+        for segment in batches(records, SEGMENT_RECORDS):
             for name, target in targets.items():
                 time.sleep(0.2)
-                asyncio.run(send_all(target, target.requests(batches(segment, 1)), tallies[name]))
-        print(f"\nserved on BentoML, {IN_FLIGHT} in flight")
+                requests = target.requests(batches(segment, size))
+                asyncio.run(send_all(target, requests, in_flight, tallies[name]))
+        print(f"\nserved on BentoML, {size} a request, {in_flight} in flight")
         for name, tally in tallies.items():
-            figures, processes = tally.summary(1), servers[name].processes()
+            figures, processes = tally.summary(size), servers[name].processes()
             memory = sum(psutil.Process(p.pid).memory_full_info().uss for p in processes)
             print(
-                f"  {name:8}{figures['requests_a_second']:6.0f} /s  "
+                f"  {name:8}{figures['records_a_second']:6.0f} /s  "
                 f"{tallies['off'].seconds / tally.seconds:.2f}x  p50 {figures['p50_ms']:.0f} ms  "
                 f"p99 {figures['p99_ms']:.0f} ms  {memory / 1e6:.0f} MB"
             )
 
 
-async def send_all(target: Target, requests: list[bytes], tally: load_generator.LoadResult) -> None:
+async def send_all(
+    target: Target, requests: list[bytes], callers: int, tally: load_generator.LoadResult
+) -> None:
     async def caller() -> None:
         for request in remaining:
             sent = time.perf_counter()
@@ -133,7 +135,7 @@ async def send_all(target: Target, requests: list[bytes], tally: load_generator.
 
     async with target.connect() as call:
         remaining, start = iter(requests), time.perf_counter()
-        await asyncio.gather(*(caller() for _ in range(IN_FLIGHT)))
+        await asyncio.gather(*(caller() for _ in range(callers)))
         tally.seconds += time.perf_counter() - start
 
 
@@ -143,7 +145,8 @@ def main(data: Path, work: Path) -> None:
     folder, frame, _, is_training = streams.scored(data, work, "banking77")
     folders, records = variants(folder, frame[is_training]), frame[~is_training].to_dict("records")
     in_process(folders, records)
-    served(folders, records)
+    served(folders, records, 32, 2)
+    served(folders, records, 1, 16)
 
 
 if __name__ == "__main__":

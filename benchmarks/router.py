@@ -17,7 +17,7 @@ DRAWS = range(5)
 
 
 def command(*arguments: object) -> dict:
-    words = [sys.executable, "-m", "laya_plugins", *map(str, arguments), "--json"]
+    words = [Path(sys.executable).with_name("laya-plugins"), *map(str, arguments), "--json"]
     return json.loads(subprocess.run(words, check=True, capture_output=True).stdout)
 
 

@@ -71,7 +71,8 @@ class Tokenizer:
         """Return how many first tokens of a long text replace those that truncation left there."""
         if side != "left" or not self._prefix:
             return self._max_tokens // 2 * (side == "middle")
-        first, second = (self._encode_one_more(self._prefix + text).ids for text in ("a", "0"))
+        texts = self._prefix.rstrip(), self._prefix + "a"
+        first, second = (self._encode_one_more(text).ids for text in texts)
         return sum(1 for _ in takewhile(bool, map(operator.eq, first, second)))
 
 

@@ -41,7 +41,7 @@ def inputs_of(pipeline: Pipeline) -> list[TensorSpec]:
     named = [f for f in parser.fields.values() if f.name not in ("records", "features")]
     specs = [TensorSpec("records", "BYTES", 1)]
     specs += [TensorSpec(f.name, "FP32", f.width) for f in named if f.type == "vector"]
-    specs += [TensorSpec(f.name, "BYTES", 1) for f in named if f.type == "text"]
+    specs += [TensorSpec(f.name, "BYTES", 1) for f in named if f.type == "text" and f.in_model]
     return [*specs, TensorSpec("features", "FP64", parser.width)] if parser.takes_arrays else specs
 
 

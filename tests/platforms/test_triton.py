@@ -13,7 +13,8 @@ from laya_plugins.deploy.serve import triton as launcher
 from laya_plugins.deploy.serve.plan import Plan
 from laya_plugins.deploy.serve.server import launch
 from laya_plugins.errors import LaunchError
-from tests import bundles
+from shared_core.api.settings import Settings
+from tests import bundles, texts
 from tests.platforms.servers import need, tensor
 
 TENSORS = """max_batch_size: 8
@@ -50,7 +51,9 @@ def _triton():
 def server(tmp_path_factory):
     def platform(plan, folder):
         command = launcher.command(plan, folder)
-        for name, config in {"ensemble": ENSEMBLE, "bls": 'backend: "python"'}.items():
+        of_texts = ENSEMBLE.replace("payments", "tickets").replace('"records"', '"text"')
+        configs = {"ensemble": ENSEMBLE, "of_texts": of_texts, "bls": 'backend: "python"'}
+        for name, config in configs.items():
             (folder / "models" / name / "1").mkdir(parents=True)
             (folder / "models" / name / "config.pbtxt").write_text(TENSORS + config)
         (folder / "models/bls/1/model.py").write_text(BLS)
@@ -58,9 +61,10 @@ def server(tmp_path_factory):
         control = ["--model-control-mode=explicit", "--load-model=*"]
         return dataclasses.replace(command, arguments=[*command.arguments, *control])
 
-    with launch(
-        platform, Plan.on_loopback(bundles.write(tmp_path_factory.mktemp("payments")))
-    ) as running:
+    payments = bundles.write(tmp_path_factory.mktemp("payments"))
+    parts = texts.classifier_parts() | {"name": "tickets"}
+    tickets = bundles.write(tmp_path_factory.mktemp("tickets"), **parts)
+    with launch(platform, Plan.on_loopback(payments, tickets)) as running:
         running.repository = platform.repository
         yield running
 
@@ -72,6 +76,23 @@ def test_a_bundle_works_as_a_step_of_another_model(server, model):
         with pytest.raises(triton.InferenceServerException, match=r"\[InvalidInput\]"):
             stock.infer("ensemble", [tensor("in", [{}])])
     assert result.as_numpy("out").tolist() == [[b"allow"], [b"block"]]
+
+
+def test_an_ensemble_feeds_plain_texts(server):
+    with triton.InferenceServerClient(server.address) as stock:
+        result = stock.infer("of_texts", [tensor("in", [b"thanks", "退 refund".encode()])])
+    assert result.as_numpy("out").tolist() == [[b"allow"], [b"block"]]
+
+
+def test_a_config_without_the_texts_tensor_takes_a_new_version(bundle, tmp_path):
+    export(bundle(**texts.classifier_parts()), tmp_path, Settings())
+    lines = (
+        (config := tmp_path / "payments/config.pbtxt")
+        .read_text()
+        .replace(',\n  { name: "text', "\n#")
+    )
+    config.write_text(lines)
+    assert export(bundle(**texts.classifier_parts()), tmp_path, Settings()).name == "2"
 
 
 def test_the_next_version_takes_over_under_load(server, bundle):

@@ -46,7 +46,7 @@ def with_encoder(head: SourceModel, encoder: TextModel) -> SourceModel:
 
     The head receives the text's embedding in place of the text column, with any other features.
     """
-    size = int(encoder.run([""]).shape[1])
+    size = int(encoder.run(["a"]).shape[1])
     embeddings: dict[Any, Any] = {}
 
     def with_embeddings(

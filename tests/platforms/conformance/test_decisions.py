@@ -99,6 +99,33 @@ def test_text_models(server, stock, text_models, model):
         infer(stock, model, [{"text": 7}])
 
 
+def test_a_text_may_be_a_tensor_of_its_own(stock, text_models):
+    folder, records = text_models[1]["tickets"]
+    texts = [record["text"].encode() for record in records[:20]]
+    expected = Runtime.load(folder).decide_many(records[:20]).actions
+    assert [t.name for t in stock.get_model_metadata("tickets").inputs] == ["records", "text"]
+    for others in (None, [{"unread": 1}] * 20):
+        result = infer(stock, "tickets", others, text=texts)
+        assert [decision["action"] for decision in details(result)] == expected
+    answers = details(infer(stock, "tickets", [b"{", {}], text=texts[:2], partial=True))
+    assert [answer["action"] for answer in answers] == [None, expected[1]]
+    for inputs, message in [
+        ({"text": [b"ok", b"\xff"]}, "row 1: a text is not UTF-8"),
+        ({"text": texts, "records": [{}]}, "has 20 strings|batch size"),
+        ({"txet": texts}, "txet"),
+    ]:
+        with pytest.raises(triton.InferenceServerException, match=message):
+            infer(stock, "tickets", **inputs)
+
+
+def test_texts_of_every_length_get_their_own_answers(server, text_models):
+    folder, records = text_models[1]["tickets"]
+    mixed = [{"text": f"{r['text']} " * (1, 9, 40)[n % 3]} for n, r in enumerate(records[:30])] * 2
+    answers = send_concurrently(server, "tickets", [[record] for record in mixed])
+    expected = Runtime.load(folder).decide_many(mixed).probabilities
+    np.testing.assert_allclose([a.probabilities[0] for a in answers], expected, atol=1e-5)
+
+
 @pytest.mark.parametrize("model", ["labels", "scores"])
 def test_the_other_kinds_of_output(server, folders, model):
     [answers] = send_concurrently(server, model, [amounts(1, 100)])
@@ -147,6 +174,8 @@ def test_tensors_in_contents_as_go_and_java_send_them(server):
         {"embedding": np.ones((2, 2), np.float32), "records": amounts(1)},
         {"embeding": np.ones((1, 2), np.float32)},
         {"records": np.ones((1, 1), np.float32)},
+        {"embedding": [b"text"]},
+        {"features": [b"text"]},
         {"embedding": np.ones((1, 2), np.float32), "outputs": ["actions"]},
         {},
     ],

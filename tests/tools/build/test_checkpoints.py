@@ -263,3 +263,16 @@ def test_compressed_oversized_and_malformed_request_bodies(packed):
         "question 'q': field 'state' is missing"
         in post(service, {"questions": {"q": NOUL}})[1]["error"]
     )
+
+
+def test_a_checkpoint_teaches_a_student(packed, tmp_path):
+    random = np.random.default_rng(0)
+    states = [" ".join(random.choice(checkpoints.WORDS[:6], 5)) for _ in range(2000)]
+    folder = pack(packed[0] / "tiny", question=NOUL, teach=states[:1500], out=tmp_path / "m")
+    with (folder / "laya.toml").open("a") as manifest:
+        manifest.write("max_disagreement = 0.05\nmax_action_loss = 0.2\nseed = 0\n")
+    records = [{"state": state} for state in states[1500:]]
+    decisions = Runtime.load(folder).decide_many(records)
+    expected = Runtime.load(packed[0] / "refund").decide_many(records).actions
+    assert decisions.sources.count("learned") > 50
+    assert np.mean(np.array(decisions.actions) != expected) <= 0.05

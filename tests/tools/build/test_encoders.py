@@ -4,6 +4,7 @@ import shutil
 
 import numpy as np
 import onnx
+import pandas as pd
 import pytest
 from sklearn.linear_model import LogisticRegression
 
@@ -106,3 +107,40 @@ def test_packing_with_the_wrong_encoder_warns_of_near_chance_accuracy(tmp_path, 
     for folder, warnings in ((right, 0), (wrong, 1)):
         pack(head, encoder=folder, data=records, label="y", out=folder.parent / "m")
         assert sum("near chance" in line for line in logged()) == warnings
+
+
+@pytest.mark.parametrize("is_saved", [True, False])
+def test_a_prefix_and_joined_columns_match_the_encoder(tmp_path, is_saved):
+    encoder, folder = save_encoder(tmp_path)
+    if is_saved:
+        encoder.prompts, encoder.default_prompt_name = {"query": "order "}, "query"
+        encoder.save(str(folder))
+    frame = pd.DataFrame({"body": TEXTS, "subject": [*WORDS, None, ""] * 50})
+    joined = (frame["subject"].fillna("") + " " + frame["body"]).tolist()
+    embeddings = encoder.encode(joined, prompt="order ")
+    head = LogisticRegression(max_iter=500).fit(embeddings, LABELS)
+    options = {"text": "subject+body", "prefix": None if is_saved else "order "}
+    out = pack(head, encoder=folder, data=frame[:50], out=tmp_path / "m", **options)
+    scores = Runtime.load(out).decide_many(frame).probabilities
+    np.testing.assert_allclose(scores, head.predict_proba(embeddings), atol=1e-4)
+
+
+def test_a_pair_matches_the_cross_encoder(tmp_path):
+    save_encoder(tmp_path)
+    classifier = transformers.BertForSequenceClassification.from_pretrained(
+        tmp_path / "bert", num_labels=3
+    )
+    classifier.save_pretrained(tmp_path / "bert")
+    frame = pd.DataFrame({"hypothesis": ["", *TEXTS[:199]], "premise": TEXTS[205:405]})
+    with pytest.raises(LayaError, match="--text premise --text hypothesis"):
+        pack(tmp_path / "bert", data=frame, out=tmp_path / "m")
+    out = pack(
+        tmp_path / "bert", data=frame[:50], text=["premise", "hypothesis"], out=tmp_path / "m"
+    )
+    pairs = list(zip(frame["premise"], frame["hypothesis"], strict=True))
+    original = sentence_transformers.CrossEncoder(str(tmp_path / "bert"), device="cpu")
+    expected = original.predict(pairs, apply_softmax=True)
+    assert np.ptp(expected, axis=0).max() > 0.1
+    np.testing.assert_allclose(
+        Runtime.load(out).decide_many(frame).probabilities, expected, atol=1e-4
+    )

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
-from shared_core.native.arrays import Ints, Matrix, Records, Rows
+from shared_core.native.arrays import Bits, Ints, Matrix, Records, Rows
 from shared_core.native.jit import ONE, inline, kernel, mix
 
 HEAVY: Final = 1  # its value is 2, not 1
@@ -31,6 +31,7 @@ MANTISSA_BITS: Final = (-2, 0, 1, 2, 3, 5, 7, 9)
 """A number gives a feature for the range that it is in at each of these precisions."""
 CATEGORY_COPIES: Final = 4
 SKETCH_WORDS: Final = 8
+_LANES: Final = np.uint64(0x0001_0001_0001_0001)
 
 SEPARATOR: Final = 0x1F
 """Ends each part of a record's string. Normalising a text removes this character."""
@@ -49,7 +50,6 @@ RECORD = np.dtype(
 )
 RecordArray = Annotated[Records, RECORD, 1]
 Hashes = Annotated[NDArray[np.uint32], np.uint32, 1]
-Counts = Annotated[NDArray[np.int16], np.int16, 1]
 
 
 @inline
@@ -121,27 +121,31 @@ def _bits(number: float) -> np.uint64:
 
 
 @inline
-def _sketch(record: Any, features: Hashes, sums: Counts) -> None:
-    """Set `scale` and `sketch`. The share of bits in which two sketches differ is angle / pi."""
-    sums[:], squares = 0, 0.0
+def _sketch(record: Any, features: Hashes, scratch: Bits) -> None:
+    """Set `scale` and `sketch`. The share of bits in which two sketches differ is angle / pi.
+
+    Each bit is a weighted vote among the features' random bits. A word of `scratch`, `[17,
+    SKETCH_WORDS]`, counts the votes for four bits, and its last row holds a feature's bits.
+    """
+    scratch[:], bits, squares, total = 0, scratch[16], 0, 0
     for feature in features[record.start : record.start + record.count]:
-        weight = np.int16(1 + (feature & HEAVY))
-        squares += weight * weight
+        heavy = np.uint64(feature & HEAVY)
+        squares, total = squares + 1 + 3 * (feature & HEAVY), total + 1 + (feature & HEAVY)
         for word in range(SKETCH_WORDS):
-            bits = mix(np.uint64(feature) * np.uint64(SKETCH_WORDS) + np.uint64(word))
-            for shift in range(8):
-                signs = _SIGNS[bits >> np.uint64(8 * shift) & np.uint64(255)]
-                for bit in range(8):
-                    sums[64 * word + 8 * shift + bit] += weight * signs[bit]
+            bits[word] = mix(np.uint64(feature) * np.uint64(SKETCH_WORDS) + np.uint64(word))
+        for shift in range(16):
+            votes = scratch[shift]
+            for word in range(SKETCH_WORDS):
+                votes[word] += (bits[word] >> np.uint64(shift) & _LANES) << heavy
     record.scale = 1 / math.sqrt(max(squares, 1))
     for word in range(SKETCH_WORDS):
-        bits = np.uint64(0)
-        for bit in range(64):
-            bits |= np.uint64(sums[64 * word + bit] > 0) << np.uint64(bit)
-        record.sketch[word] = bits
-
-
-_SIGNS = 2 * np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], 1).astype(np.int16) - 1
+        # Adding this carries into the top bit of each count that is a majority.
+        majorities, offset = np.uint64(0), _LANES * np.uint64(0x7FFF - total // 2)
+        for shift in range(16):
+            majorities |= ((scratch[shift, word] + offset) >> np.uint64(15) & _LANES) << np.uint64(
+                shift
+            )
+        record.sketch[word] = majorities
 
 
 @kernel
@@ -154,14 +158,14 @@ def extract(
     values: Matrix,
     rows: Rows,
     recent: Hashes,
-    sums: Counts,
+    votes: Bits,
     records: RecordArray,
     features: Hashes,
 ) -> int:
     """Fill `records`, which already have `antonym_bits`, and `features`. Returns how many of those.
 
     `codes` has, for each of `rows`, the code points of its exact strings, of its markers and of
-    each of its texts, each followed by `SEPARATOR`. `recent` and `sums` are scratch arrays.
+    each of its texts, each followed by `SEPARATOR`. `recent` and `votes` are scratch arrays.
     """
     position = total = 0
     for index, record in enumerate(records):
@@ -193,5 +197,5 @@ def extract(
             _add(record, features, recent, np.uint64(64 + copy), HEAVY)
         record.count *= record.count <= MAX_FEATURES
         total += record.count
-        _sketch(record, features, sums)
+        _sketch(record, features, votes)
     return total

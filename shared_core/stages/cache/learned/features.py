@@ -72,6 +72,6 @@ class FeatureHasher:
         codes = np.frombuffer(bytearray("".join(strings), "utf-32-le", "surrogatepass"), np.uint32)
         room = 5 * len(codes) + len(rows) * (kernels.MAX_FIXED_FEATURES + 8 * batch.values.shape[1])
         features = np.empty(room, np.uint32)
-        scratch = np.empty(2048, np.uint32), np.empty(64 * kernels.SKETCH_WORDS, np.int16)
+        scratch = np.empty(2048, np.uint32), np.empty((17, kernels.SKETCH_WORDS), np.uint64)
         count = self._extract(codes, batch.values, rows, *scratch, records, features)
         return HashedRecords(records, features[:count])
