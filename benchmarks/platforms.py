@@ -4,15 +4,13 @@ Requests carry distinct records over gRPC on loopback, with the cache off.
 """
 
 import asyncio
-import dataclasses
 import statistics
 from functools import partial
 from pathlib import Path
 
-import pandas as pd
 from tritonclient.grpc import service_pb2
 
-from benchmarks import servers, text, workload
+from benchmarks import servers, workload
 from benchmarks.measure import batches, interleave, report, run
 from laya_plugins.analysis.bench.load_generator import LoadResult
 
@@ -53,17 +51,12 @@ def throughput(platform: str, targets: dict, records: list[dict]) -> dict[str, f
     return {name: statistics.median(target_rates) for name, target_rates in rates.items()}
 
 
-def latencies(targets: dict, capacity: float, records: list[dict], texts: list[dict]) -> None:
-    laya = targets["laya"]
+def latencies(targets: dict, capacity: float, records: list[dict]) -> None:
     for size, rate in ((1, capacity / 2), (64, 200)):
         for name in ("no-op", "laya"):
             requests = targets[name].requests(batches(records[:12_800], size))
             tally = targets[name].open_loop(requests, rate, OPEN_SECONDS)
             print_latency(f"{name}, {size} a request, open loop", tally)
-    minilm = dataclasses.replace(laya, model="text")
-    requests = minilm.requests(batches(texts, 1))
-    rate = per_second(minilm.closed_loop(requests, IN_FLIGHT, 3)) / 2
-    print_latency("MiniLM, at half of capacity", minilm.open_loop(requests, rate, OPEN_SECONDS))
 
 
 def handle_calls(target: servers.Target, record: dict) -> None:
@@ -78,15 +71,13 @@ def handle_calls(target: servers.Target, record: dict) -> None:
 
 def main(data: Path, work: Path) -> None:
     records = workload.build(workload.bank_marketing(data), work / "table")
-    messages = pd.read_csv(data / "sms_spam.csv.gz").sample(frac=1, random_state=0)
-    text.build(messages, work / "text")
     medians = {}
     for platform in PLATFORMS:
-        with servers.start(platform, work / "table", work / "text") as targets:
+        with servers.start(platform, work / "table") as targets:
             handles = targets.pop("handles", None)
             medians[platform] = rates = throughput(platform, targets, records)
             if "laya" in rates:
-                latencies(targets, rates["laya"], records, messages[:2000].to_dict("records"))
+                latencies(targets, rates["laya"], records)
             if handles:
                 handle_calls(handles, records[0])
     ratio = medians["ray"]["laya"] / medians["ray-default"]["tutorial"]
