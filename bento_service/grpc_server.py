@@ -5,6 +5,7 @@ from pathlib import Path
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
 
 from shared_core.api.errors import BundleError
 from shared_core.protocol import handlers, open_inference
@@ -25,8 +26,10 @@ class GrpcServer:
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         handlers.register(
-            self._server, partial(handlers.unary, endpoint.grpc, endpoint.service.needs_key)
+            self._server, partial(handlers.unary, endpoint.grpc, endpoint.service.reads_headers)
         )
+        services = open_inference.SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME
+        reflection.enable_server_reflection(services, self._server)
 
         host = f"[{settings.grpc_host}]" if ":" in settings.grpc_host else settings.grpc_host
         address = f"{host}:{settings.grpc_port}"

@@ -26,7 +26,7 @@ async def _reply(request: Request) -> Response:
     return Response(*await endpoint.http(*parts))
 
 
-_ROUTES = [Route(path, _reply, methods=[method]) for path, (method, _) in http.ROUTES.items()]
+_ROUTES = [Route(path, _reply, methods=[route.method]) for path, route in http.ROUTES.items()]
 
 
 @bentoml.service(workers=Settings.resolve().replicas, logging={"access": {"enabled": False}})
@@ -59,5 +59,6 @@ class LayaService:
 
     @bentoml.on_shutdown
     async def stop_grpc(self) -> None:
+        self._endpoint.service.is_draining = True
         await self._grpc.stop()
         self._endpoint.service.close()

@@ -9,6 +9,7 @@ applications:
   - name: laya
     route_prefix: /
     import_path: ray_deployment:build_app
+    logging_config: { enable_access_log: false } # a line takes longer than a decision
     args:
       bundle: [phishing] # folders on the head node, or URIs
       batch_rows: 128 # any other setting can go here too

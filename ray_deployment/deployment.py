@@ -17,6 +17,7 @@ from shared_core.api.decision import Decision, Decisions
 from shared_core.api.errors import BundleError, LayaError, suggest
 from shared_core.api.settings import Settings
 from shared_core.bundle.folder import BundlePath
+from shared_core.protocol.http_request import REQUEST_ID_HEADER
 from shared_core.stages.parse import forms
 from shared_core.system import gpus
 
@@ -149,30 +150,38 @@ class Laya(GrpcIngress):
         """
         return await self._endpoint.decide_many(records, model, errors, reasons)
 
-    async def relay(self, method: str, payload: bytes, api_key: str | None) -> bytes | LayaError:
+    async def relay(
+        self,
+        method: str,
+        payload: bytes,
+        api_key: str | None,
+        headers: Mapping[str, str] | None = None,
+    ) -> bytes | LayaError:
         """Answer a gRPC call that a `GrpcIngress` has forwarded. Not for direct use.
 
         Args:
             method: The name of the gRPC method.
             payload: The serialized request.
             api_key: The API key that the caller sent, if any.
+            headers: The headers of the caller's trace context, if any.
 
         Returns:
             The serialized response. An error is returned too, because Ray would wrap a raised one.
         """
         try:
-            return await self._endpoint.grpc(method, payload, api_key)
+            return await self._endpoint.grpc(method, payload, api_key, headers)
         except LayaError as error:
             return error
 
     async def __call__(self, request: Request) -> Response:
         parts = request.method, request.scope["path"], request.headers, request.stream()
-        return Response(*await self._endpoint.http(*parts))
+        reply = await self._endpoint.http(*parts)
+        reply.headers.pop(REQUEST_ID_HEADER, None)  # Serve adds it
+        return Response(*reply)
 
 
 LayaDeployment = serve.deployment(
     Laya,
     name="LayaDeployment",
     max_ongoing_requests=MAX_ONGOING_REQUESTS,
-    logging_config={"enable_access_log": False},  # logging takes longer than a decision
 )

@@ -7,8 +7,11 @@ in replicas that decide records.
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import grpc
+from grpc_health.v1 import health_pb2
 from ray import serve
 from ray.serve.handle import DeploymentHandle
+from tritonclient.grpc.service_pb2 import ServerReadyResponse
 
 from ray_deployment.metrics import RaySink
 from shared_core.api.errors import LayaError, Unavailable
@@ -21,6 +24,8 @@ if TYPE_CHECKING:
     from shared_core.runtime.runtime import Runtime
     from shared_core.serving.service import Service
 
+HEALTH = "grpc.health.v1.Health"
+
 
 def grpc_options(port: int) -> dict[str, Any]:
     """Return the Serve `grpc_options` that serve the protocol on `port`."""
@@ -28,16 +33,18 @@ def grpc_options(port: int) -> dict[str, Any]:
 
 
 def add_grpc_service(servicer: Any, server: Any) -> None:
-    """Register the Open Inference Protocol with Serve's gRPC proxy.
+    """Register the Open Inference Protocol and health checks with Serve's gRPC proxy.
 
     List this function under `grpc_servicer_functions`, and Serve calls it. Serve then replaces each
-    handler with its own routing.
+    handler with its own routing, and answers reflection from the messages that we have imported.
 
     Args:
         servicer: Serve's placeholder servicer.
         server: The proxy's gRPC server.
     """
     handlers.register(server, lambda method: getattr(servicer, method))
+    check: dict[str, Any] = {"Check": grpc.unary_unary_rpc_method_handler(servicer.Check)}
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(HEALTH, check)])
 
 
 class SerializedResponse(NamedTuple):
@@ -131,15 +138,35 @@ class GrpcIngress:
         if self._laya_service:
             self._laya_service.close()
 
-    async def _answer(self, method: str, payload: bytes, api_key: str | None) -> bytes:
+    async def Check(self, request: bytes, grpc_context: Any) -> SerializedResponse:  # noqa: N802
+        """Answer gRPC's standard health check, with the server's readiness.
+
+        Args:
+            request: The serialized request. Every service has the same health.
+            grpc_context: The call's context.
+
+        Returns:
+            The serialized response.
+        """
+        ready = ServerReadyResponse.FromString(await self._decide("ServerReady", b"", None, None))
+        status = "SERVING" if ready.ready else "NOT_SERVING"
+        return SerializedResponse(health_pb2.HealthCheckResponse(status=status).SerializeToString())
+
+    async def _answer(
+        self, method: str, payload: bytes, api_key: str | None, headers: handlers.Headers | None
+    ) -> bytes:
         if method == "ModelInfer" and type(self).prepare is not GrpcIngress.prepare:
             payload = await prepare_hook.rewrite(payload, api_key, self._limits, self.prepare)
-        return await self._decide(method, payload, api_key)
+        return await self._decide(method, payload, api_key, headers)
 
-    async def _forward(self, method: str, payload: bytes, api_key: str | None) -> bytes:
+    async def _forward(
+        self, method: str, payload: bytes, api_key: str | None, headers: handlers.Headers | None
+    ) -> bytes:
         if method == "ModelInfer":
             self._limits.authorize(api_key)
-        answer: bytes | LayaError = await self._handle.relay.remote(method, payload, api_key)
+        answer: bytes | LayaError = await self._handle.relay.remote(
+            method, payload, api_key, headers
+        )
         if isinstance(answer, LayaError):
             raise answer
         return answer
@@ -149,4 +176,6 @@ class GrpcIngress:
     ServerMetadata = _grpc_method("ServerMetadata")
     ModelReady = _grpc_method("ModelReady")
     ModelMetadata = _grpc_method("ModelMetadata")
+    ModelConfig = _grpc_method("ModelConfig")
+    RepositoryIndex = _grpc_method("RepositoryIndex")
     ModelInfer = _grpc_method("ModelInfer")

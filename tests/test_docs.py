@@ -83,7 +83,7 @@ def test_the_proto_is_a_part_of_the_protocol():
         elif field := re.search(r"(\w+) = (\d+);", line):
             assert scopes[-1].DESCRIPTOR.fields_by_name[field[1]].number == int(field[2])
             fields += 1
-    assert fields == 20
+    assert fields == 22
 
 
 def test_the_sentences_mean_what_the_table_says(tmp_path):

@@ -84,7 +84,7 @@ def surface():
     yield from (
         f"metric {name} {' '.join(metric.labels)}".strip() for name, metric in METRICS.items()
     )
-    yield from (f"{method} {path}" for path, (method, _) in http.ROUTES.items())
+    yield from (f"{route.method} {path}" for path, route in http.ROUTES.items())
     yield from (
         f"grpc {name}"
         for name in (*open_inference.METHODS, *open_inference.OUTPUTS, *RequestOptions._fields)

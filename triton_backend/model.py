@@ -12,10 +12,11 @@ import numpy as np
 
 from shared_core.api.decision import Decisions
 from shared_core.api.errors import BundleError, InvalidInput, LayaError, Unavailable, overloaded
-from shared_core.api.options import RequestOptions
+from shared_core.api.options import Caller, RequestOptions
 from shared_core.api.settings import Settings
 from shared_core.pipeline.request import Request
 from shared_core.protocol import open_inference, tensors
+from shared_core.serving import outcomes
 from shared_core.serving.api_keys import bearer_token
 from shared_core.serving.dispatch import answer_by_lane
 from shared_core.serving.service import Service
@@ -115,7 +116,7 @@ class TritonPythonModel:
 
     def _refuse(self, request: Any, entry: Request | LayaError, error: LayaError) -> None:
         if isinstance(entry, Request):
-            entry.count(error)
+            outcomes.note(entry, error)
         self._send_now(request, error)
 
     def _send_now(self, request: Any, answer: Decisions | LayaError) -> None:
@@ -144,6 +145,8 @@ class TritonPythonModel:
         except LayaError as error:
             return error
         admitted.size = size
+        if (request_id := request.request_id()) or parameters:
+            admitted.caller = Caller.of(request_id, {k.lower(): v for k, v in parameters.items()})
         if warming_up:  # explaining never fails a request, and is neither counted nor traced
             admitted.options = options._replace(explain=True)
         return admitted

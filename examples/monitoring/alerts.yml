@@ -37,6 +37,9 @@ groups:
         expr: avg by (model) (laya_action_drift_psi >= 0) > 0.2
         for: 1h
         annotations: { summary: "{{ $labels.model }}: the mix of actions has drifted" }
+      - alert: LayaRolledBack
+        expr: max by (model) (laya_rollout_state{state="rolled back"}) > 0
+        annotations: { summary: "{{ $labels.model }}: a canary was rolled back" }
       - alert: LayaReloadRefused
         expr: sum by (model) (increase(laya_reloads_total{result="refused"}[15m])) > 0
         annotations: { summary: "{{ $labels.model }}: a changed bundle did not load" }

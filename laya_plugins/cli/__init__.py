@@ -31,28 +31,26 @@ from laya_plugins.cli import (
     replay,
     rules,
     serve,
+    status,
     train,
     tune,
 )
 from shared_core.api.errors import LayaError, printable
 from shared_core.api.extras import MissingExtraError
+from shared_core.toolkit.logs import TextFormatter
 
 
 class CompactHelpGroup(TyperGroup):
-    def format_help_text(self, ctx: Any, formatter: Any) -> None:
-        """Put the description right under the usage, with no empty line."""
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        """Put the description right under the usage, and leave out the empty lines."""
+        self.format_usage(ctx, formatter)
         formatter.write_text(self.help or "")
+        formatter.write_paragraph = lambda: None
+        self.format_options(ctx, formatter)
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         """List only the commands, without `--help` and `--version`, so the help fits one screen."""
         self.format_commands(ctx, formatter)
-
-
-class _EscapingFormatter(logging.Formatter):
-    """Escapes control characters, so that text from a file cannot control the terminal."""
-
-    def format(self, record: logging.LogRecord) -> str:
-        return printable(super().format(record))
 
 
 app = typer.Typer(
@@ -94,6 +92,7 @@ app.command()(bench.bench)
 app.command()(tune.tune)
 app.command()(quantize.quantize)
 app.command()(serve.serve)
+app.command()(status.status)
 app.command()(doctor.doctor)
 app.add_typer(rules.app, name="rules")
 app.add_typer(audit.app, name="audit")
@@ -102,9 +101,7 @@ app.add_typer(export.app, name="export")
 
 def main() -> None:
     """Run the command line, and print expected errors as one message with no traceback."""
-    (handler := logging.StreamHandler()).setFormatter(
-        _EscapingFormatter("%(levelname)s: %(message)s")
-    )
+    (handler := logging.StreamHandler()).setFormatter(TextFormatter())
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as on Ctrl-C
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:

@@ -2,14 +2,16 @@
 
 import asyncio
 import os
+import sys
 import time
 from collections.abc import Mapping, Sequence
 from types import ModuleType
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import grpc
 import numpy as np
 
+from laya_plugins.client.resolver import Resolver
 from laya_plugins.client.retries import RetryState, ServerPool
 from shared_core.api.decision import Decision, Decisions, keeps_errors
 from shared_core.api.explanation import Explanation
@@ -18,7 +20,10 @@ from shared_core.toolkit.wire import client_codec, forms, open_inference
 
 _SINGLE_OUTPUTS = ("details",)
 _BATCH_OUTPUTS = ("details", "probabilities")
+_INFER = f"/{open_inference.SERVICE}/ModelInfer"
+RETIRE_SECONDS = 60
 _CHANNEL_OPTIONS = {
+    "grpc.lb_policy_name": "round_robin",
     "grpc.max_receive_message_length": -1,
     # Give each client its own connection, so that clients do not share per-connection limits.
     "grpc.use_local_subchannel_pool": 1,
@@ -26,6 +31,23 @@ _CHANNEL_OPTIONS = {
     "grpc.max_reconnect_backoff_ms": 1000,
     "grpc.min_reconnect_backoff_ms": 3000,  # despite its name, this is the connect timeout
 }
+
+
+class _Channel(NamedTuple):
+    target: str
+    channel: Any
+    infer: Any
+
+
+def _with_trace_context(metadata: Any) -> Any:
+    """Add `traceparent`, if the program uses OpenTelemetry and is inside a span."""
+    api = sys.modules.get("opentelemetry.trace")
+    if not (api and api.get_current_span().get_span_context().is_valid):
+        return metadata
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+    TraceContextTextMapPropagator().inject(headers := dict(metadata or ()))
+    return tuple(headers.items())
 
 
 class _BaseClient:
@@ -45,7 +67,8 @@ class _BaseClient:
         """Create a client. It connects on the first call.
 
         Args:
-            address: The server's "host:port", or several to call in turn.
+            address: The server's "host:port", or several to call in turn. Calls are also spread
+                over all the addresses that a host's name resolves to.
             model: The bundle's name. It may be empty if a Ray or BentoML server has only one.
             timeout: Each call's deadline in seconds, including its retries. None means no deadline.
             retries: How many times to retry when a server is unavailable or overloaded.
@@ -64,36 +87,47 @@ class _BaseClient:
         headers = {**(metadata or {}), **({open_inference.API_KEY_HEADER: key} if key else {})}
         self._metadata = tuple(headers.items()) or None
         self._credentials = grpc.ssl_channel_credentials() if tls is True else tls
-        self._channels: dict[str, tuple[Any, Any]] = {}
-        """Maps each address to its channel and that channel's `ModelInfer` callable."""
+        self._resolvers = {name: Resolver(name) for name in self._servers.healthy()}
+        self._channels: dict[str, _Channel] = {}
 
     def _retry_state(self, timeout: float | None) -> RetryState:
         return RetryState(self._servers, self._timeout if timeout is None else timeout)
 
-    def _call(self, request: bytes, retry: RetryState) -> Any:
+    def _call(self, request: bytes, retry: RetryState, method: str) -> Any:
         address, timeout = retry.next_attempt()
         # Connect on first use, because an asyncio channel is bound to the running event loop.
-        _, infer = self._channels.get(address) or self._connect(address)
-        return infer(request, timeout=timeout, metadata=self._metadata)
+        target, channel = self._resolvers[address].target(), self._channels.get(address)
+        if not channel or channel.target != target:
+            channel = self._connect(address, target)
+        call = channel.infer if method == _INFER else channel.channel.unary_unary(method)
+        return call(request, timeout=timeout, metadata=_with_trace_context(self._metadata))
 
-    def _connect(self, address: str) -> tuple[Any, Any]:
-        options = list(_CHANNEL_OPTIONS.items())
-        if address.startswith(("127.", "localhost:", "[::1]")):
+    def _connect(self, address: str, target: str) -> _Channel:
+        options: list[tuple[str, Any]] = list(_CHANNEL_OPTIONS.items())
+        if target != address:
+            options.append(("grpc.default_authority", self._resolvers[address].authority))
+        if target != address or address.startswith(("127.", "localhost:", "[::1]")):
             options.append(("grpc.enable_http_proxy", 0))
         if self._credentials:
-            channel = self._grpc.secure_channel(address, self._credentials, options)
+            channel = self._grpc.secure_channel(target, self._credentials, options)
         else:
-            channel = self._grpc.insecure_channel(address, options)
-        infer = channel.unary_unary(f"/{open_inference.SERVICE}/ModelInfer")
-        return self._channels.setdefault(address, (channel, infer))
+            channel = self._grpc.insecure_channel(target, options)
+        old = self._channels.get(address)
+        self._channels[address] = new = _Channel(target, channel, channel.unary_unary(_INFER))
+        if old:
+            self._retire(old.channel)
+        return new
+
+    def _retire(self, channel: Any) -> None:
+        """Let a replaced channel finish its calls. A blocking one closes when it is freed."""
 
     def _decide_request(
-        self, records: Any, outputs: tuple[str, ...], errors: str, reasons: int
+        self, records: Any, outputs: tuple[str, ...], errors: str, reasons: int, request_id: str
     ) -> bytes | None:
         rows, flag = forms.rows(records), "partial" if keeps_errors(errors) else None
         if not len(rows):
             return None
-        return client_codec.encode_request(self._model, rows, outputs, flag, reasons)
+        return client_codec.encode_request(self._model, rows, outputs, flag, reasons, request_id)
 
     def _explain_request(self, record: Any) -> bytes:
         return client_codec.encode_request(
@@ -102,7 +136,10 @@ class _BaseClient:
 
     def _disconnect(self) -> list[Any]:
         channels, self._channels = self._channels, {}
-        return [channel.close() for channel, _ in channels.values()]
+        return [entry.channel.close() for entry in channels.values()]
+
+
+_closing: set["asyncio.Task[None]"] = set()
 
 
 def _no_decisions() -> Decisions:
@@ -115,7 +152,12 @@ class Client(_BaseClient):
     _grpc = grpc
 
     def decide(
-        self, record: Mapping[str, Any] | Any, *, timeout: float | None = None, reasons: int = 0
+        self,
+        record: Mapping[str, Any] | Any,
+        *,
+        timeout: float | None = None,
+        reasons: int = 0,
+        request_id: str = "",
     ) -> Decision:
         """Decide one record on the server.
 
@@ -124,6 +166,7 @@ class Client(_BaseClient):
                 in manifest order also works.
             timeout: This call's deadline in seconds. It defaults to the client's.
             reasons: How many reasons to give each decision. The server needs `allow_explain`.
+            request_id: Your own id for the call, which the server puts in its trace and its log.
 
         Returns:
             The decision.
@@ -139,7 +182,9 @@ class Client(_BaseClient):
         """
         return client_codec.parse_decision(
             self._send(
-                self._decide_request(forms.single(record), _SINGLE_OUTPUTS, "raise", reasons),
+                self._decide_request(
+                    forms.single(record), _SINGLE_OUTPUTS, "raise", reasons, request_id
+                ),
                 timeout,
             )
         )
@@ -151,6 +196,7 @@ class Client(_BaseClient):
         *,
         timeout: float | None = None,
         reasons: int = 0,
+        request_id: str = "",
     ) -> Decisions:
         """Decide several records in one request.
 
@@ -160,6 +206,7 @@ class Client(_BaseClient):
                 "keep", that record gets `action=None` and an `error`.
             timeout: This call's deadline in seconds. It defaults to the client's.
             reasons: How many reasons to give each decision. The server needs `allow_explain`.
+            request_id: Your own id for the call, which the server puts in its trace and its log.
 
         Returns:
             One decision for each record, in order.
@@ -167,7 +214,7 @@ class Client(_BaseClient):
         Raises:
             LayaError: As for `decide`. An error about one record names its row.
         """
-        request = self._decide_request(records, _BATCH_OUTPUTS, errors, reasons)
+        request = self._decide_request(records, _BATCH_OUTPUTS, errors, reasons, request_id)
         return (
             client_codec.parse_decisions(self._send(request, timeout))
             if request
@@ -192,11 +239,11 @@ class Client(_BaseClient):
         """
         return client_codec.parse_explanation(self._send(self._explain_request(record), timeout))
 
-    def _send(self, request: Any, timeout: float | None) -> bytes:
+    def _send(self, request: Any, timeout: float | None, method: str = _INFER) -> bytes:
         retry = self._retry_state(timeout)
         while True:
             try:
-                return self._call(request, retry)  # type: ignore[no-any-return]
+                return self._call(request, retry, method)  # type: ignore[no-any-return]
             except grpc.RpcError as rpc_error:
                 time.sleep(
                     retry.backoff_after(client_codec.error_from_rpc(rpc_error, retry.address))
@@ -219,7 +266,12 @@ class AsyncClient(_BaseClient):
     _grpc = grpc.aio
 
     async def decide(
-        self, record: Mapping[str, Any] | Any, *, timeout: float | None = None, reasons: int = 0
+        self,
+        record: Mapping[str, Any] | Any,
+        *,
+        timeout: float | None = None,
+        reasons: int = 0,
+        request_id: str = "",
     ) -> Decision:
         """Decide one record on the server.
 
@@ -227,6 +279,7 @@ class AsyncClient(_BaseClient):
             record: As for `Client.decide`.
             timeout: This call's deadline in seconds. It defaults to the client's.
             reasons: How many reasons to give each decision. The server needs `allow_explain`.
+            request_id: Your own id for the call, which the server puts in its trace and its log.
 
         Returns:
             The decision.
@@ -234,7 +287,9 @@ class AsyncClient(_BaseClient):
         Raises:
             LayaError: As for `Client.decide`.
         """
-        request = self._decide_request(forms.single(record), _SINGLE_OUTPUTS, "raise", reasons)
+        request = self._decide_request(
+            forms.single(record), _SINGLE_OUTPUTS, "raise", reasons, request_id
+        )
         return client_codec.parse_decision(await self._send(request, timeout))
 
     async def decide_many(
@@ -244,6 +299,7 @@ class AsyncClient(_BaseClient):
         *,
         timeout: float | None = None,
         reasons: int = 0,
+        request_id: str = "",
     ) -> Decisions:
         """Decide several records in one request.
 
@@ -253,6 +309,7 @@ class AsyncClient(_BaseClient):
                 "keep", that record gets `action=None` and an `error`.
             timeout: This call's deadline in seconds. It defaults to the client's.
             reasons: How many reasons to give each decision. The server needs `allow_explain`.
+            request_id: Your own id for the call, which the server puts in its trace and its log.
 
         Returns:
             One decision for each record, in order.
@@ -260,7 +317,7 @@ class AsyncClient(_BaseClient):
         Raises:
             LayaError: As for `Client.decide`. An error about one record names its row.
         """
-        request = self._decide_request(records, _BATCH_OUTPUTS, errors, reasons)
+        request = self._decide_request(records, _BATCH_OUTPUTS, errors, reasons, request_id)
         return (
             client_codec.parse_decisions(await self._send(request, timeout))
             if request
@@ -287,14 +344,18 @@ class AsyncClient(_BaseClient):
             await self._send(self._explain_request(record), timeout)
         )
 
-    async def _send(self, request: Any, timeout: float | None) -> bytes:
+    async def _send(self, request: Any, timeout: float | None, method: str = _INFER) -> bytes:
         retry = self._retry_state(timeout)
         while True:
             try:
-                return await self._call(request, retry)  # type: ignore[no-any-return]
+                return await self._call(request, retry, method)  # type: ignore[no-any-return]
             except grpc.RpcError as rpc_error:
                 error = client_codec.error_from_rpc(rpc_error, retry.address)
                 await asyncio.sleep(retry.backoff_after(error))
+
+    def _retire(self, channel: Any) -> None:
+        _closing.add(task := asyncio.create_task(channel.close(RETIRE_SECONDS)))
+        task.add_done_callback(_closing.discard)
 
     async def close(self) -> None:
         """Close the connections. A later call opens them again."""

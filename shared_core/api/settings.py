@@ -65,6 +65,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     grpc_tls_cert: str | None = None
     grpc_tls_key: str | None = None
     allow_explain: bool = False
+    log_level: Literal["debug", "info", "warning", "error"] | None = None
+    log_json: bool = False
     metrics: bool = True
     stage_budgets_ms: dict[str, AboveZero] = {}
     recheck_share: Share = 0.001

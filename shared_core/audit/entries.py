@@ -47,6 +47,8 @@ class Entry(Decision, frozen=True, omit_defaults=True, tag_field="type", tag="de
     counted_at: float | None = None
     shadow_of: str | None = None
     """For a candidate's decision, which no caller received: the id of the served decision."""
+    request_id: str | None = None
+    """The id that the caller gave its request."""
     model_scores: dict[str, float] | None = None
     """For a sample of the records that a rule forced, what the model would have given."""
     encrypted: str | None = None
@@ -90,7 +92,13 @@ class Tracer:
         self._redacts_cache_keys = any(f.name in self._sensitive for f in manifest.model_features)
         self.dropped = 0
 
-    def put(self, batch: Batch, batch_id: str, shadow_of: Sequence[str] = ()) -> None:
+    def put(
+        self,
+        batch: Batch,
+        batch_id: str,
+        shadow_of: Sequence[str] = (),
+        request_ids: Sequence[str | None] = (),
+    ) -> None:
         """Queue a batch for the trace, or count it as dropped. Raises as `TraceWriter.put`."""
         item = QueuedBatch(
             self,
@@ -102,6 +110,7 @@ class Tracer:
             batch.problems if batch.failures else None,
             batch.counted_at,
             shadow_of,
+            request_ids,
         )
         if not self._writer.put(item):
             self.dropped += batch.rows
@@ -139,6 +148,7 @@ class Tracer:
             _where(counted_at > 0, partial(self._counts, batch)),
             _where(counted_at > 0, counted_at.item),
             chained.from_iterable(item.shadow_of or repeat(None, item.rows) for item in items),
+            chained.from_iterable(item.request_ids or repeat(None, item.rows) for item in items),
         )
         self._add_details(batch, entries := list(built))
         if self._encrypts:

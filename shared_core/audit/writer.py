@@ -57,6 +57,7 @@ class QueuedBatch(msgspec.Struct, gc=False):
     counted_at: float
     shadow_of: Sequence[str]
     """For a candidate's shadow decisions, the id of each record's served decision."""
+    request_ids: Sequence[str | None]
 
 
 class TraceWriter:

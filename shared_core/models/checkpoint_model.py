@@ -64,6 +64,12 @@ class CheckpointModel:
         self._outputs = ModelOutputs(section, str(section.path))
         self.width, self.slots = len(section.classes), slots_of(inputs)
         self.digest = digest_of(self._files_digest, question.text)
+        self._scorer: QuestionScorer | None = None
+
+    def count_tokens(self, batch: Batch) -> list[int]:
+        """Return how many tokens the model reads for each record, with those of the question."""
+        states = self._text_field.strings_in(batch)
+        return self._scorer.count_tokens(states) if self._scorer else [0] * len(states)
 
     def rungs(self, settings: Settings) -> Mapping[str, Callable[[], Scorer]]:
         devices = {"cuda": f"cuda:{settings.device}", "cpu": "cpu"}
@@ -89,7 +95,7 @@ class CheckpointModel:
             )
         torch.set_num_threads(threads_for(settings))
         try:
-            scorer = QuestionScorer(
+            self._scorer = scorer = QuestionScorer(
                 agent_for(self._path, self._files_digest, device), self._question
             )
         except RungDownError:
@@ -169,6 +175,9 @@ class QuestionScorer:
                 self._common.unpermute_probs(row, self._order) for row in probabilities
             ]
         return scores, [item["state_stats"]["truncated"] for item in items]
+
+    def count_tokens(self, states: Sequence[str]) -> list[int]:
+        return [len(item["ids"]) for item in self._encode(states)]
 
     def _encode(self, states: Sequence[str]) -> list[Any]:
         return [

@@ -1,5 +1,7 @@
 """Adds decided batches to the trace, the metrics and the samples, after the last stage."""
 
+from collections.abc import Sequence
+
 from shared_core.api.settings import Settings
 from shared_core.audit.entries import Tracer
 from shared_core.monitor.drift import Baseline
@@ -19,7 +21,14 @@ class Recorder:
         self.rechecks = Rechecks(settings.recheck_share)
         self._metrics_enabled = settings.metrics
 
-    def record(self, batch: Batch, batch_id: str, parse_seconds: float, is_request: bool) -> None:
+    def record(
+        self,
+        batch: Batch,
+        batch_id: str,
+        parse_seconds: float,
+        is_request: bool,
+        request_ids: Sequence[str | None] = (),
+    ) -> None:
         """Trace, count and sample a decided batch.
 
         Args:
@@ -27,12 +36,13 @@ class Recorder:
             batch_id: The prefix of its decisions' ids.
             parse_seconds: The time that parsing it took.
             is_request: Whether the batch is a whole request, whose latency is then counted too.
+            request_ids: For the trace, the id that each row's caller gave its request, if any did.
 
         Raises:
             LayaError: The trace refused the batch. Nothing has been counted.
         """
         if self.tracer:
-            self.tracer.put(batch, batch_id)
+            self.tracer.put(batch, batch_id, request_ids=request_ids)
         if not self._metrics_enabled:
             return
         started, rules_ended, scoring_ended, arbiter_ended = batch.timestamps

@@ -135,6 +135,7 @@ def build_pipeline(
         reporter=reporter,
         reasoner=reasoner,
         recorder=Recorder(meter, baseline, tracer, settings),
+        count_tokens=getattr(model, "count_tokens", None),
     ).fuse()
 
 

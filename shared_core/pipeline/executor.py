@@ -195,10 +195,12 @@ class _JoinedBatch:
     def record(self) -> None:
         if not self._drop_failed_requests(self._batch.refuse):
             return
+        recorder, request_ids = self._pipeline.recorder, list[str | None]()
+        if recorder.tracer and any(request.caller.request_id for request, _, _ in self._members):
+            for request, decisions, _ in self._members:
+                request_ids += [request.caller.request_id or None] * len(decisions)
         try:
-            self._pipeline.recorder.record(
-                self._batch, self._id, self._parse_seconds, is_request=False
-            )
+            recorder.record(self._batch, self._id, self._parse_seconds, False, request_ids)
         except LayaError as error:
             self._fail_all(error)
 

@@ -1,7 +1,7 @@
 """`Pipeline`: one loaded bundle as immutable data, and the order of its stages."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -82,6 +82,8 @@ class Pipeline:
     reporter: Reporter
     reasoner: Reasoner
     recorder: Recorder
+    count_tokens: Callable[[Batch], list[int]] | None
+    """For a checkpoint: returns the length of each record's prompt."""
     fused: FusedStages | None = None
     """The stages as one native call, if the model is compiled. A variant has none."""
     stages: Sequence[Stage] = dataclasses.field(init=False)

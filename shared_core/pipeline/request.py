@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from shared_core.api.decision import Decision, Decisions
 from shared_core.api.errors import LayaError
-from shared_core.api.options import RequestOptions
+from shared_core.api.options import NO_CALLER, Caller, RequestOptions
 from shared_core.pipeline.pipeline import Pipeline
 from shared_core.pipeline.shared_windows import SharedWindows
 from shared_core.stages.arbiter.report import next_batch_id
@@ -56,6 +56,9 @@ class Request:
     admitted_at: float = field(default_factory=perf_counter)
     size: int = 0
     """How many bytes it had on the wire, or 0 if it came from Python."""
+    caller: Caller = NO_CALLER
+    report: "Callable[[Decisions], Decisions] | None" = None
+    """Turns the decisions into what the caller gets, if the option `report` is set."""
 
     def fail(self, error: LayaError) -> None:
         """Fail the request. If several rows fail, the caller gets the error of the first row."""
@@ -69,9 +72,9 @@ class Request:
         for part in self.parts:
             if part.on_answer:
                 part.on_answer()
-        if len(self.parts) == 1 and not self.unrouted:
-            return self.parts[0].decisions
-        return self._merge_parts()
+        is_whole = len(self.parts) == 1 and not self.unrouted
+        decisions = self.parts[0].decisions if is_whole else self._merge_parts()
+        return self.report(decisions) if self.report else decisions
 
     def count(self, error: LayaError | None, started_at: float | None = None) -> None:
         """Add the request to the metrics of its first bundle.

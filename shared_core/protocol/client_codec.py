@@ -8,13 +8,12 @@ from typing import Any
 import grpc
 import msgspec
 import numpy as np
-from tritonclient.grpc import service_pb2
 
 from shared_core.api import errors
 from shared_core.api.decision import Decision, Decisions
 from shared_core.api.explanation import Explanation
 from shared_core.api.options import reason_count
-from shared_core.protocol import open_inference
+from shared_core.protocol import open_inference, own_messages
 from shared_core.stages.parse import forms, scalars
 
 _TRITON_UNLOADED = re.compile("has no available versions|is not at ready state")
@@ -54,6 +53,7 @@ def encode_request(
     outputs: Sequence[str],
     flag: str | None = None,
     reasons: int = 0,
+    request_id: str = "",
 ) -> bytes:
     """Return a serialized `ModelInferRequest`.
 
@@ -63,8 +63,9 @@ def encode_request(
         outputs: The names of the output tensors to return.
         flag: A request parameter to set to true: "partial" or "explain".
         reasons: How many reasons to ask for.
+        request_id: The request's `id`.
     """
-    message = service_pb2.ModelInferRequest(model_name=model)
+    message = own_messages.InferRequest(model_name=model, id=request_id)
     if isinstance(rows, np.ndarray):
         message.inputs.add(name="features", datatype="FP64", shape=rows.shape)
         message.raw_input_contents.append(rows.astype("<f8", copy=False).tobytes())
@@ -76,10 +77,28 @@ def encode_request(
     for name in outputs:
         message.outputs.add(name=name)
     if flag:
-        message.parameters[flag].bool_param = True
+        message.parameters.add(key=flag, value={"bool_param": True})
     if reasons:
-        message.parameters["reasons"].int64_param = reason_count(reasons)
+        message.parameters.add(key="reasons", value={"int64_param": reason_count(reasons)})
     return message.SerializeToString()  # type: ignore[no-any-return]
+
+
+def encode_status_request(model: str) -> bytes:
+    """Return a `ModelInferRequest` for a bundle's description. Triton needs it to have an input."""
+    message = own_messages.InferRequest.FromString(encode_request(model, [{}], ["details"]))
+    message.parameters.add(key="report", value={"string_param": "status"})
+    return message.SerializeToString()  # type: ignore[no-any-return]
+
+
+def parse_status(payload: bytes) -> dict[str, Any]:
+    """Decode the response to `encode_status_request`."""
+    return msgspec.json.decode(_details(payload))["status"]  # type: ignore[no-any-return]
+
+
+def parse_model_names(payload: bytes) -> list[str]:
+    """Return the models that are ready, from the response to `RepositoryIndex`."""
+    models = own_messages.RepositoryIndex.FromString(payload).models
+    return list(dict.fromkeys(model.name for model in models if model.state == "READY"))
 
 
 def parse_decision(payload: bytes) -> Decision:
@@ -93,12 +112,12 @@ def parse_explanation(payload: bytes) -> Explanation:
 
 
 def _details(payload: bytes) -> bytes:
-    return service_pb2.ModelInferResponse.FromString(payload).raw_output_contents[0][4:]  # type: ignore[no-any-return]
+    return own_messages.InferResponse.FromString(payload).raw_output_contents[0][4:]  # type: ignore[no-any-return]
 
 
 def parse_decisions(payload: bytes) -> Decisions:
     """Decode a response that has the outputs `details` and `probabilities`."""
-    response = service_pb2.ModelInferResponse.FromString(payload)
+    response = own_messages.InferResponse.FromString(payload)
     pairs = zip(response.outputs, response.raw_output_contents, strict=True)
     outputs = {tensor.name: (open_inference.TensorHeader.of(tensor), raw) for tensor, raw in pairs}
     details = open_inference.TensorHeader.strings(*outputs["details"])

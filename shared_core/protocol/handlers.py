@@ -1,15 +1,21 @@
 """Registers the protocol's methods with a gRPC server."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 import grpc
 
 from shared_core.api.errors import LayaError
+from shared_core.api.options import TRACE_HEADERS
 from shared_core.protocol import open_inference
 
-RpcHandler = Callable[[str, bytes, str | None], Awaitable[bytes]]
-"""Takes a method name, a serialized request and the API key. Returns the serialized response."""
+Headers = Mapping[str, str]
+
+RpcHandler = Callable[[str, bytes, str | None, Headers | None], Awaitable[bytes]]
+"""Takes a method name, a serialized request, the API key and any headers of a trace context.
+
+Returns the serialized response.
+"""
 
 
 def register(server: Any, handler_for: Callable[[str], Any]) -> None:
@@ -26,26 +32,23 @@ def register(server: Any, handler_for: Callable[[str], Any]) -> None:
 
 
 def unary(
-    handler: RpcHandler, reads_key: bool, method: str
+    handler: RpcHandler, reads_headers: bool, method: str
 ) -> Callable[[bytes, Any], Awaitable[bytes]]:
     """Wrap `handler` as a `grpc.aio` handler for one method.
 
-    Reading a call's metadata is slow, so the API key is read only if `reads_key` is true.
+    Reading a call's metadata is slow, so it is read it only if `reads_headers` is true.
     """
 
     async def handle(request: bytes, context: Any) -> bytes:
         try:
-            return await handler(method, request, _api_key(context) if reads_key else None)
+            if not reads_headers:
+                return await handler(method, request, None, None)
+            headers = dict(iter(context.invocation_metadata() or ()))
+            trace = {name: headers[name] for name in TRACE_HEADERS if name in headers}
+            return await handler(method, request, headers.get(open_inference.API_KEY_HEADER), trace)
         except LayaError as error:  # raising it would send the traceback to the caller
             context.set_code(grpc.StatusCode[error.grpc_code])
             context.set_details(str(error)[:800])  # must fit in 8 KB once percent-encoded
             return b""
 
     return handle
-
-
-def _api_key(context: Any) -> str | None:
-    for name, value in context.invocation_metadata() or ():
-        if name == open_inference.API_KEY_HEADER:
-            return str(value)
-    return None

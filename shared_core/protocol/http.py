@@ -1,98 +1,102 @@
 """The HTTP routes, independent of any web framework."""
 
 import json
-from collections.abc import Awaitable, Callable
-from typing import Any, Generic, NamedTuple, TypeVar
+import re
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, NamedTuple
 
-import msgspec
-
-from shared_core.api.errors import InvalidInput, LayaError
-from shared_core.api.options import RequestOptions
-from shared_core.protocol import systemone
-from shared_core.protocol.http_request import HttpRequest
-from shared_core.protocol.inference import Submit
+from shared_core.api.errors import LayaError
+from shared_core.protocol import decide_route, openapi, rest, systemone
+from shared_core.protocol.bundles import Bundles
+from shared_core.protocol.http_request import REQUEST_ID_HEADER, HttpRequest, Reply
 from shared_core.protocol.tensors import to_json
-from shared_core.serving.limits import SMALL_REQUEST_BYTES
-from shared_core.serving.service import Service
 from shared_core.stages.arbiter.report import next_batch_id
-from shared_core.stages.parse import documents
-
-Record = TypeVar("Record")
 
 
-class Reply(NamedTuple):
-    body: bytes
-    status: int
-    headers: dict[str, str]
+class Route(NamedTuple):
+    method: str
+    handler: Callable[..., Awaitable[Any]]
+    """Takes the bundles, the request and the path's parameters. Returns a `Reply`, or its JSON."""
+    needs_key: bool = True
 
 
-class _Body(msgspec.Struct, Generic[Record], forbid_unknown_fields=True):
-    records: list[Record]
-    model: str | None = None
-    partial: bool = False
-    explain: bool = False
-    reasons: int = 0
+async def _status(bundles: Bundles, _: HttpRequest) -> dict[str, Any]:
+    return {"models": [description.status for description in await bundles.descriptions()]}
 
 
-_decode = msgspec.json.Decoder(_Body[msgspec.Raw]).decode
+async def _openapi(bundles: Bundles, request: HttpRequest) -> dict[str, Any]:
+    return openapi.document(await bundles.descriptions(), bundles.limits)
 
 
-async def _decide(service: Service, submit: Submit, request: HttpRequest) -> dict[str, Any]:
-    body, size = _parse_body(await request.body(service), service)
-    options = RequestOptions.read(lambda name: getattr(body, name))
-    admitted = service.admit(body.model, body.records, {}, options)
-    admitted.size = size
-    return {"decisions": list(await submit(admitted))}
+OWN_ROUTES = {
+    "/v1/decide": Route("POST", decide_route.decide),
+    "/v1/systemone": Route("POST", systemone.answer_questions),
+    "/v1/systemone/batch": Route("POST", systemone.answer_batch),
+    "/v1/models": Route("GET", systemone.list_models),
+    "/v1/models/{model}/decide": Route("POST", decide_route.decide),
+    "/v1/status": Route("GET", _status),
+    "/openapi.json": Route("GET", _openapi),
+}
+"""The routes that Triton does not have itself."""
 
+ROUTES = OWN_ROUTES | {
+    "/v2": Route("GET", rest.server_metadata, needs_key=False),
+    "/v2/health/live": Route("GET", rest.live, needs_key=False),
+    "/v2/health/ready": Route("GET", rest.ready, needs_key=False),
+}
+for _model in ("/v2/models/{model}", "/v2/models/{model}/versions/{version}"):
+    ROUTES |= {
+        f"{_model}/ready": Route("GET", rest.model_ready, needs_key=False),
+        f"{_model}/config": Route("GET", rest.model_config),
+        f"{_model}/infer": Route("POST", rest.infer),
+        _model: Route("GET", rest.model_metadata),
+    }
 
-ROUTES: dict[str, tuple[str, Callable[[Service, Submit, HttpRequest], Awaitable[Any]]]] = {
-    "/v1/decide": ("POST", _decide),
-    "/v1/systemone": ("POST", systemone.answer_questions),
-    "/v1/models": ("GET", systemone.list_models),
+# Anything may come before a route, because a platform may add its own prefix.
+_PATTERNS = {
+    template: re.compile(re.sub(r"\\{(\w+)\\}", r"(?P<\1>[^/]+)", re.escape(template)) + r"/?\Z")
+    for template in ROUTES
 }
 
 
-async def reply(
-    service: Service, submit: Submit, method: str, path: str, request: HttpRequest
-) -> Reply:
-    """Route an HTTP request and return the reply. A `LayaError` becomes an error reply.
+def find_route(path: str, routes: Mapping[str, Route]) -> tuple[Route, dict[str, str]] | None:
+    """Return the route that matches most of a decoded path, with that path's parameters."""
+    if "{" not in path and (route := routes.get(path)):
+        return route, {}
+    matches = [(m, route) for t, route in routes.items() if (m := _PATTERNS[t].search(path))]
+    if not matches:
+        return None
+    match, route = min(matches, key=lambda pair: pair[0].start())
+    return route, match.groupdict()
 
-    Anything in `path` before `/v1/` is ignored, because a platform may add its own prefix.
-    """
+
+async def reply(
+    bundles: Bundles,
+    method: str,
+    path: str,
+    request: HttpRequest,
+    routes: Mapping[str, Route] = ROUTES,
+) -> Reply:
+    """Route an HTTP request and return the reply. A `LayaError` becomes an error reply."""
     headers = {"content-type": "application/json", "x-typesafe-request-id": next_batch_id()}
+    if (request_id := request.caller().request_id) and request_id.isascii():
+        headers[REQUEST_ID_HEADER] = request_id
 
     def error_reply(status: int, text: str) -> Reply:
         return Reply(json.dumps({"error": text}).encode(), status, headers)
 
-    if not (route := ROUTES.get(path[path.rfind("/v1/") :])):
-        return error_reply(404, f"no such path; expected one of: {', '.join(ROUTES)}")
-    if method != route[0]:
-        headers["allow"] = route[0]
-        return error_reply(405, f"use {route[0]}")
+    if not (found := find_route(path, routes)):
+        return error_reply(404, "no such path; /openapi.json lists the routes")
+    route, parameters = found
+    if method != route.method:
+        headers["allow"] = route.method
+        return error_reply(405, f"use {route.method}")
     try:
-        request.authorize(service)
-        return Reply(to_json(await route[1](service, submit, request)), 200, headers)
+        if route.needs_key:
+            request.authorize(bundles.limits)
+        result = await route.handler(bundles, request, **parameters)
     except LayaError as error:
         return error_reply(error.http_status, str(error))
-
-
-def _parse_body(raw: bytes, service: Service) -> tuple[_Body[Any], int]:
-    """Parse a `/v1/decide` body, and return it with its size in bytes.
-
-    Where possible each record stays JSON text, so the record parser can decode it straight into
-    columns.
-    """
-    if len(raw) > SMALL_REQUEST_BYTES:  # a list of millions of records must not be built
-        service.check_rows(documents.count_items(raw, depth=2))
-    try:
-        body: _Body[Any] = _decode(raw)
-    except (msgspec.DecodeError, ValueError, RecursionError):
-        # The body is invalid, or it only contains a NaN, which the slower parser accepts.
-        document = documents.load(raw, service.settings.max_json_depth + 2)
-        try:
-            return msgspec.convert(document, _Body[Any]), len(raw)
-        except ValueError as error:
-            raise InvalidInput(f'{str(error)[:200]}; send {{"records": [{{...}}]}}') from None
-    service.check_rows(len(body.records))
-    body.records = list(map(bytes, body.records))
-    return body, len(raw)
+    if isinstance(result, Reply):
+        return result._replace(headers=headers | result.headers)
+    return Reply(to_json(result), 200, headers)

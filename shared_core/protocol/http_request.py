@@ -1,4 +1,4 @@
-"""An incoming HTTP request: its API key, and its body, which may be compressed."""
+"""An HTTP request, with its API key and a body that may be compressed, and its reply."""
 
 import asyncio
 import sys
@@ -7,16 +7,28 @@ from collections.abc import AsyncIterable, Mapping
 from typing import Any, NamedTuple
 
 from shared_core.api.errors import InvalidInput, Unavailable, show
+from shared_core.api.options import Caller
 from shared_core.serving.api_keys import bearer_token
 from shared_core.serving.limits import SMALL_REQUEST_BYTES, RequestLimits
 
 UPLOAD_SECONDS = 60
+REQUEST_ID_HEADER = "x-request-id"
+
+
+class Reply(NamedTuple):
+    body: bytes
+    status: int
+    headers: dict[str, str]
 
 
 class HttpRequest(NamedTuple):
     headers: Mapping[str, str]
     """Keyed by lower-case header name."""
     chunks: AsyncIterable[bytes]
+
+    def caller(self, request_id: str = "") -> Caller:
+        """Return the caller's ids. One that the body gave replaces that of the header."""
+        return Caller.of(request_id or self.headers.get(REQUEST_ID_HEADER, ""), self.headers)
 
     def authorize(self, limits: RequestLimits) -> None:
         """Raise `Unauthorized` if the server has an API key and the Bearer token is not one."""

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 from tritonclient.grpc import service_pb2
 
-from shared_core.api.errors import InvalidInput, show, suggest
+from shared_core.api.errors import InvalidInput
 from shared_core.api.options import RequestOptions
 from shared_core.protocol import open_inference
 from shared_core.protocol.open_inference import OUTPUTS, TensorHeader
@@ -45,10 +45,7 @@ def _parse_envelope(serialized: bytes) -> Envelope:
     inputs = tuple(map(TensorHeader.of, message.inputs))
     if len({tensor.name for tensor in inputs}) < len(inputs):
         raise InvalidInput("two inputs have the same name; send each input once")
-    outputs = tuple(dict.fromkeys(output.name for output in message.outputs) or OUTPUTS)
-    for name in outputs:
-        if name not in OUTPUTS:
-            raise InvalidInput(f"unknown output {show(name)}; {suggest(name, OUTPUTS)}")
+    outputs = open_inference.output_names(output.name for output in message.outputs)
 
     def value_of(name: str) -> object:
         parameter = message.parameters[name]
@@ -87,7 +84,7 @@ class InferRequest:
         if len(payload) > SMALL_REQUEST_BYTES:
             check_field_count(payload, limits)
         message, self._limits = parse("ModelInfer", payload), limits
-        self._id: str = message.id
+        self.id: str = message.id
         self._data: list[bytes] = message.raw_input_contents[:]
         if not self._data:
             for tensor in message.inputs:
@@ -109,8 +106,7 @@ class InferRequest:
         inputs: dict[str, Any] = {}
         for tensor, raw in zip(self.envelope.inputs, self._data, strict=True):
             self._limits.check_rows(tensor.shape[0] if tensor.shape else 0)
-            has_strings = tensor.name == "records" or tensor.datatype == "BYTES"
-            inputs[tensor.name] = tensor.strings(raw) if has_strings else tensor.numbers(raw)
+            inputs[tensor.name] = tensor.decode(raw)
         return inputs
 
     def take_inputs(self) -> dict[str, Any]:
@@ -121,7 +117,7 @@ class InferRequest:
     def with_records(self, records: list[bytes]) -> bytes:
         """Serialize this request with its records replaced by the same number of new ones."""
         message = parse("ModelInfer", self._stripped)
-        message.id = self._id
+        message.id = self.id
         for tensor, raw in zip(self.envelope.inputs, self._data, strict=True):
             replaced = open_inference.pack_strings(records) if tensor.name == "records" else raw
             message.raw_input_contents.append(replaced)
@@ -129,21 +125,14 @@ class InferRequest:
 
     def response(self, version: str, outputs: list[list[bytes] | NDArray[Any]]) -> bytes:
         """Serialize the response. `outputs` is in the order of `envelope.outputs`."""
-        shapes, raw_outputs = [], []
-        for data in outputs:
-            shapes.append((len(data), 1) if isinstance(data, list) else data.shape)
-            raw_outputs.append(
-                open_inference.pack_strings(data) if isinstance(data, list) else data.tobytes()
-            )
+        shapes, raw_outputs = zip(*map(open_inference.encode_output, outputs), strict=True)
         header = _response_header(
             self.envelope.model[:256], version, self.envelope.outputs, *shapes
         )
         is_cacheable = (
-            not self._id
-            and len(raw_outputs) == 1
-            and len(raw_outputs[0]) <= MAX_CACHED_OUTPUT_BYTES
+            not self.id and len(raw_outputs) == 1 and len(raw_outputs[0]) <= MAX_CACHED_OUTPUT_BYTES
         )
         # Concatenated protobuf messages parse as one message with the fields of both.
         return header + (_cached_response_data if is_cacheable else _response_data)(
-            self._id, *raw_outputs
+            self.id, *raw_outputs
         )

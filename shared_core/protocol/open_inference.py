@@ -1,6 +1,7 @@
 """The Open Inference Protocol's names and tensor encodings, for both client and server."""
 
 import math
+import re
 import struct
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shared_core.api.errors import InvalidInput, show
+from shared_core.api.errors import InvalidInput, show, suggest
 
 SERVICE = "inference.GRPCInferenceService"
 METHODS = (
@@ -17,14 +18,41 @@ METHODS = (
     "ServerMetadata",
     "ModelReady",
     "ModelMetadata",
+    "ModelConfig",
+    "RepositoryIndex",
     "ModelInfer",
 )
 API_KEY_HEADER = "triton-grpc-protocol-api-key"
+JSON_LENGTH_HEADER = "inference-header-content-length"
 
 OUTPUTS = {"action": "BYTES", "confidence": "FP32", "probabilities": "FP32", "details": "BYTES"}
 
 _LENGTH = struct.Struct("<I")
 _NUMBERS: dict[str, np.dtype[Any]] = {"FP32": np.dtype("<f4"), "FP64": np.dtype("<f8")}
+
+
+def output_names(requested: Iterable[str]) -> tuple[str, ...]:
+    """Return the outputs to compute, by default all. Raises `InvalidInput` for an unknown one."""
+    names = tuple(dict.fromkeys(requested) or OUTPUTS)
+    for name in (name for name in names if name not in OUTPUTS):
+        raise InvalidInput(f"unknown output {show(name)}; {suggest(name, OUTPUTS)}")
+    return names
+
+
+def json_length(header: str, body_size: int) -> int:
+    """Return the size of an HTTP body's JSON part, given the header that says so, if any."""
+    if header and not (re.fullmatch("[0-9]{1,10}", header) and int(header) <= body_size):
+        raise InvalidInput(
+            "Inference-Header-Content-Length must be the size of the body's JSON part"
+        )
+    return int(header or body_size)
+
+
+def encode_output(data: list[bytes] | NDArray[Any]) -> tuple[tuple[int, ...], bytes]:
+    """Return an output's shape and its binary form."""
+    if isinstance(data, list):
+        return (len(data), 1), pack_strings(data)
+    return data.shape, data.tobytes()
 
 
 def pack_strings(strings: Iterable[bytes]) -> bytes:
@@ -59,6 +87,11 @@ class TensorHeader(NamedTuple):
     @classmethod
     def of(cls, message: Any) -> "TensorHeader":
         return cls(message.name, message.datatype, tuple(message.shape))
+
+    def decode(self, raw: bytes) -> list[bytes] | NDArray[Any]:
+        """Decode an input's data: a list of bytes for strings, and an array for numbers."""
+        has_strings = self.datatype == "BYTES" or self.name == "records"
+        return self.strings(raw) if has_strings else self.numbers(raw)
 
     def strings(self, raw: bytes) -> list[bytes]:
         """Decode the data of a BYTES tensor of shape `[N]` or `[N, 1]`."""

@@ -8,11 +8,36 @@ import json
 import math
 from typing import Any
 
+import msgspec
+
 from shared_core.api.decision import Decision
+from shared_core.pipeline.executor import parse
 from shared_core.pipeline.pipeline import Pipeline
+from shared_core.pipeline.request import Request
 
 
-def format_answer(pipeline: Pipeline, decision: Decision) -> dict[str, Any]:
+class Answer(msgspec.Struct, frozen=True):
+    """One question's answer for one state."""
+
+    fields: dict[str, Any]
+    tokens: int
+    is_truncated: bool
+
+
+def answers_of(request: Request) -> list[Answer]:
+    """Return an answer for each row of a decided request, whose bundles all have questions."""
+    answers = {}
+    for part in request.parts:
+        pipeline = part.pipeline
+        assert pipeline.count_tokens
+        tokens = pipeline.count_tokens(parse(pipeline, [part]))
+        for row, decision, count in zip(part.row_numbers, part.decisions, tokens, strict=True):
+            fields = _format_answer(pipeline, decision)
+            answers[row] = Answer(fields, count, "truncated" in decision.flags)
+    return [answers[row] for row in range(request.rows)]
+
+
+def _format_answer(pipeline: Pipeline, decision: Decision) -> dict[str, Any]:
     """Return the JSON object for one question, which `pipeline`'s bundle was packed with."""
     question = pipeline.bundle.question
     assert question

@@ -12,6 +12,7 @@ from shared_core.api.errors import InvalidInput, at_row, show, suggest
 from shared_core.api.options import RequestOptions
 from shared_core.pipeline.pipeline import Pipeline
 from shared_core.pipeline.request import Request
+from shared_core.protocol import reports
 from shared_core.protocol.open_inference import OUTPUTS
 from shared_core.serving.service import Service
 from shared_core.stages.parse import documents
@@ -59,6 +60,8 @@ def admit(
     `inputs` holds a list of bytes for each tensor of strings, and an array for each other tensor.
     This function leaves only the vector features in it.
     """
+    if options.report == "status":
+        return reports.status_request(service.runtime(model))
     if not inputs or ("features" in inputs and len(inputs) > 1):
         raise InvalidInput(
             "send `records`, inputs named for text or vector features, or both; or `features` alone"
@@ -68,7 +71,10 @@ def admit(
     records = inputs.pop("features" if "features" in inputs else "records", None)
     if texts := {name: inputs.pop(name) for name in [*inputs] if isinstance(inputs[name], list)}:
         records = _with_texts(service, service.pipeline(model), records, texts)
-    return service.admit(model, records, inputs, options)
+    request = service.admit(model, records, inputs, options)
+    if options.report:
+        reports.ask_for_answers(request)
+    return request
 
 
 def _with_texts(
@@ -105,3 +111,8 @@ def output(name: str, decisions: Decisions) -> list[bytes] | NDArray[Any]:
     if name == "action":
         return [(action or "").encode() for action in decisions.actions]
     return decisions._confidences()[:, None] if name == "confidence" else decisions.probabilities
+
+
+def version_of(request: Request) -> str:
+    """Return the version that answers a request, or "" if it is split among several."""
+    return request.parts[0].pipeline.manifest.version if len(request.parts) == 1 else ""

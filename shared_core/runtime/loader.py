@@ -24,6 +24,7 @@ from shared_core.stages.windows.memory_store import MemoryStore
 from shared_core.stages.windows.redis_store import RedisStore
 from shared_core.stages.windows.snapshots import WindowSnapshots
 from shared_core.system import cpus
+from shared_core.system.logs import apply_log_settings
 from shared_core.system.memory import release_freed_memory
 from shared_core.system.redis_connection import RedisConnection
 
@@ -38,6 +39,7 @@ class BundleLoader:
     """Builds pipelines, and owns what outlives a reload: trace, Redis, snapshots and metrics."""
 
     def __init__(self, settings: Settings) -> None:
+        apply_log_settings(settings)
         if settings.pin_cores:
             cpus.pin(settings)
         self._settings = settings

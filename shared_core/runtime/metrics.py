@@ -5,7 +5,7 @@ import weakref
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from shared_core.monitor.catalogue import METRICS, Readings, bounds
 from shared_core.monitor.meter import Meter
 from shared_core.pipeline.executor import run_stages
 from shared_core.pipeline.pipeline import Pipeline
+from shared_core.runtime.rollout import State
 from shared_core.stages.batch import Batch
 from shared_core.system import forks
 
@@ -27,6 +28,11 @@ _CACHE_GAUGES = {
     "examples": "laya_student_examples",
     "disagreement": "laya_cache_disagreement_ratio",
     "max_disagreement": "laya_cache_disagreement_budget_ratio",
+}
+_ROLLOUT_GAUGES = {
+    "share": "laya_rollout_share",
+    "disagreement": "laya_rollout_disagreement_ratio",
+    "errors": "laya_rollout_error_ratio",
 }
 
 
@@ -97,6 +103,14 @@ def _stage_counters(pipeline: Pipeline) -> Readings:
     if tracer := pipeline.recorder.tracer:
         readings["laya_trace_dropped_total",] = tracer.dropped
     return readings
+
+
+def of_rollout(stats: dict[str, Any] | None) -> Readings:
+    """Return the gauges of the current or the last rollout, given its `stats`."""
+    state, is_running = stats and stats["state"], stats and stats["state"] in ("shadow", "canary")
+    figures = stats if stats and is_running else dict.fromkeys(_ROLLOUT_GAUGES, 0.0)
+    states: Readings = {("laya_rollout_state", s): int(s == state) for s in get_args(State)}
+    return states | _as_readings(figures, _ROLLOUT_GAUGES)
 
 
 def recheck(pipeline: Pipeline) -> None:

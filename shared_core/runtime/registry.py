@@ -1,6 +1,7 @@
 """Holds the serving bundle and the candidate. Each is fully loaded before it gets any record."""
 
 import contextlib
+import datetime
 import logging
 import threading
 from collections import Counter
@@ -35,6 +36,8 @@ class BundleRegistry:
         self._change_lock = threading.RLock()
         self._counts = Counter(reloads=0, refused_reloads=0)
         self._last_rollout_stats: dict[str, Any] | None = None
+        self.last_refusal: dict[str, str] | None = None
+        """The time and the error of the latest reload that was refused."""
         self._bundle_watch, self._candidate_watch = (
             self._new_watch(bundle),
             self._new_watch(settings.candidate),
@@ -75,8 +78,8 @@ class BundleRegistry:
             watch = self._new_watch(bundle)
             try:
                 self._swap(self._load(bundle))
-            except BundleError:
-                self._counts["refused_reloads"] += 1
+            except BundleError as error:
+                self._note_refusal(error)
                 raise
             self._bundle_watch = watch
 
@@ -122,10 +125,14 @@ class BundleRegistry:
         current = self.current
         if current is None or not self._settings.metrics:
             return {}
-        return self._loader.readings(current) | {
-            ("laya_reloads_total", "done"): self._counts["reloads"],
-            ("laya_reloads_total", "refused"): self._counts["refused_reloads"],
-        }
+        return (
+            self._loader.readings(current)
+            | metrics.of_rollout(self.stats()["rollout"])
+            | {
+                ("laya_reloads_total", "done"): self._counts["reloads"],
+                ("laya_reloads_total", "refused"): self._counts["refused_reloads"],
+            }
+        )
 
     def recheck(self) -> float | None:
         """One background step: recheck sampled answers. Returns the pause, or None once closed."""
@@ -165,12 +172,17 @@ class BundleRegistry:
                 if (new.bundle.digest, new.bundle.statistics) != self._folder_contents:
                     self._swap(new)
         except Exception as error:
-            self._counts["refused_reloads"] += 1
+            self._note_refusal(error)
             log.error(
                 "the change to %s is refused, and serving continues as before: %s",
                 watch.folder,
                 error,
             )
+
+    def _note_refusal(self, error: Exception) -> None:
+        self._counts["refused_reloads"] += 1
+        now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+        self.last_refusal = {"time": now, "error": str(error)[:2000]}
 
     def _load_candidate(self, folder: BundlePath) -> Pipeline | None:
         """Load the candidate in a folder, or return None if it holds none for this bundle.

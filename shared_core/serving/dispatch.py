@@ -9,17 +9,18 @@ from shared_core.api.errors import LayaError, Unavailable
 from shared_core.explain.explainer import explain_request
 from shared_core.pipeline.executor import execute
 from shared_core.pipeline.request import Request
+from shared_core.serving import outcomes
 from shared_core.serving.lanes import QUICK, lane_of
 
 log = logging.getLogger("laya_plugins")
 
 
 def answer_all(requests: Sequence[Request]) -> list[Decisions | LayaError]:
-    """Return each request's decisions or error, and count it in the metrics. Never raises."""
+    """Return each request's decisions or error, and note it in the metrics. Never raises."""
     started_at = perf_counter()
     answers = _answer_safely(requests)
     for request, answer in zip(requests, answers, strict=True):
-        request.count(answer if isinstance(answer, LayaError) else None, started_at)
+        outcomes.note(request, answer, started_at)
     return answers
 
 
@@ -59,5 +60,6 @@ def _answer_safely(requests: Sequence[Request]) -> list[Decisions | LayaError]:
             return [_answer_safely([request])[0] for request in requests]
         if isinstance(error, LayaError):
             return [error]
-        log.exception("a request could not be decided")
+        fields = {"request_id": requests[0].caller.request_id}
+        log.exception("request %r could not be decided", *fields.values(), extra={"fields": fields})
         return [Unavailable("the request could not be decided; the server's log has the cause")]

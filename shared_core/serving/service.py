@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -26,6 +26,7 @@ from shared_core.monitor.publisher import Publisher, Sink
 from shared_core.pipeline.pipeline import Pipeline
 from shared_core.pipeline.request import Request, RequestPart, Tensors
 from shared_core.runtime.runtime import Runtime
+from shared_core.serving import spans
 from shared_core.serving.limits import RequestLimits
 from shared_core.serving.restart import RestartWatch
 from shared_core.stages.parse import documents, forms
@@ -45,6 +46,9 @@ class Service(RequestLimits):
         if len(self._runtimes) < len(runtimes):
             names = [runtime.name for runtime in runtimes]
             raise BundleError(f"two bundles share a name ({', '.join(names)}); rename one")
+        self.reads_headers = self.needs_key or bool(spans.provider())
+        """Whether a gRPC call's metadata matters. Reading it is slow."""
+        self.is_draining = False
         self._publisher: Publisher | None = None
         self._restart: RestartWatch | None = None
         for name in self._runtimes:
@@ -81,6 +85,11 @@ class Service(RequestLimits):
         """Whether the function given to `call_when_gpu_is_lost` has been called."""
         return self._restart is not None and self._restart.is_needed
 
+    @property
+    def is_ready(self) -> bool:
+        """Whether to send it calls. A service exists only once its bundles are warmed up."""
+        return not (self.is_draining or self.needs_restart)
+
     def publish(self, sink: Sink) -> None:
         """Start copying the metrics to a platform's sink, unless metrics are turned off."""
         if self.settings.metrics:
@@ -88,6 +97,8 @@ class Service(RequestLimits):
             self._publisher = Publisher(readers, sink)
 
     def close(self) -> None:
+        self.is_draining = True
+        spans.flush()
         if self._restart:
             self._restart.stop()
         if self._publisher:
@@ -101,13 +112,9 @@ class Service(RequestLimits):
 
     def runtime(self, model: str | None) -> Runtime:
         """Return the runtime of the named bundle. The name is optional if there is only one."""
-        if runtime := self._runtimes.get(model or ""):
-            return runtime
-        if model:
-            raise UnknownModel(f"no model {show(model)}; {suggest(model, self._runtimes)}")
-        if len(self._runtimes) > 1:
-            raise InvalidInput(f"name a model; {suggest('', self._runtimes)}")
-        return next(iter(self._runtimes.values()))
+        return (
+            self._runtimes.get(model or "") or self._runtimes[choose_model(model, self._runtimes)]
+        )
 
     def pipeline(self, model: str | None) -> Pipeline:
         """Return the pipeline that currently serves the named bundle."""
@@ -154,14 +161,13 @@ class Service(RequestLimits):
             )
         return request
 
-    def admit_to_each(self, models: Sequence[str], record: Any) -> Request:
-        """Build a request that sends one record to several bundles, with one row for each."""
-        runtimes = enumerate(map(self.runtime, models))
-        parts = (
-            runtime._split(RequestPart(runtime._current(), [row], [record], {}))
-            for row, runtime in runtimes
-        )
-        return Request(len(models), RequestOptions(), [part for [part] in parts], {})
+    def admit_to_each(self, models: Sequence[str], records: Sequence[Any]) -> Request:
+        """Build a request that sends the records to each bundle, with the rows in that order."""
+        count, parts = len(records), []
+        for index, runtime in enumerate(map(self.runtime, models)):
+            rows = range(index * count, (index + 1) * count)
+            parts += runtime._split(RequestPart(runtime._current(), rows, records, {}))
+        return Request(len(models) * count, RequestOptions(), parts, {})
 
     def _build_request(
         self,
@@ -215,6 +221,15 @@ class Service(RequestLimits):
             actual = "missing" if name is None else show(name)
             raise InvalidInput(f"field {field!r} is {actual}; expected the name of a model")
         return name
+
+
+def choose_model(model: str | None, names: Collection[str]) -> str:
+    """Return the served name that a caller means. It may name none if there is only one."""
+    if model and model not in names:
+        raise UnknownModel(f"no model {show(model)}; {suggest(model, names)}")
+    if not model and len(names) > 1:
+        raise InvalidInput(f"name a model; {suggest('', names)}")
+    return model or next(iter(names))
 
 
 def _check_reasons(request: Request) -> None:

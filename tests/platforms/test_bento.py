@@ -1,20 +1,23 @@
 import asyncio
 import dataclasses
 import os
+import re
 import shutil
 import subprocess
 import sys
 from collections import Counter
 
 import aiohttp
+import httpx
 from bentoml._internal.marshal.dispatcher import Optimizer
 
 from laya_plugins import Client, Runtime
 from laya_plugins.deploy.serve import bento
 from laya_plugins.deploy.serve.plan import Plan
 from laya_plugins.deploy.serve.server import launch
+from tests import bundles
 from tests.bundles import essence
-from tests.platforms.servers import EXAMPLES, PROGRAM
+from tests.platforms.servers import EXAMPLES, PROGRAM, ROOT
 
 
 def test_none_of_5000_calls_through_depends_is_lost(phishing):
@@ -60,7 +63,9 @@ def test_an_exported_bento_serves_from_another_folder(phishing, tmp_path):
         [sys.executable, "-m", "bentoml", "build"], cwd=project, env=environment, check=True
     )
     shutil.rmtree(project)
-    assert list((tmp_path / "store").glob("bentos/phishing/*/env/python/wheels/laya_plugins-*.whl"))
+    [built] = (tmp_path / "store").glob("bentos/phishing/*/bento.yaml")
+    [wheel] = built.parent.rglob("laya_plugins-*.whl")
+    assert wheel.name in (built.parent / "env/python/requirements.txt").read_text()
 
     def platform(plan, scratch):
         command = bento.command(plan, scratch, "phishing:latest")
@@ -73,3 +78,18 @@ def test_an_exported_bento_serves_from_another_folder(phishing, tmp_path):
         assert essence(client.decide(records[0])) == essence(
             Runtime.load(folder).decide(records[0])
         )
+
+
+def test_the_readmes_service_runs_as_written():
+    [code] = re.findall(
+        r"```python\n(import bentoml.*?)```", (ROOT / "README.md").read_text(), re.S
+    )
+
+    def platform(plan, scratch):
+        bundles.write(scratch / "payments", name="payments")
+        (scratch / "service.py").write_text(code)
+        return bento.command(plan, scratch, "service:Checkout")
+
+    with launch(platform, Plan.on_loopback()) as server:
+        body = {"order": {"amount": 900}}
+        assert httpx.post(f"{server.url}/check", json=body, trust_env=False).text == "block"

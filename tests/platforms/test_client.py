@@ -2,12 +2,15 @@
 
 import asyncio
 import contextlib
+import dataclasses
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from msgspec.structs import replace
 
 from laya_plugins import AsyncClient, Client, InvalidInput, Overloaded, Unavailable
-from laya_plugins.client import retries
+from laya_plugins.client import resolver, retries
 from laya_plugins.deploy.serve.plan import Plan, free_port
 from tests.platforms import faulty
 from tests.platforms.servers import serve
@@ -32,6 +35,34 @@ def test_calls_are_balanced_across_servers_and_survive_one_stopping(bundle):
             stack.close()
             assert {client.decide(RECORD).version for _ in range(6)} == {"a"}
         assert asyncio.run(versions(addresses)) == {"a"}
+
+
+@pytest.mark.parametrize("client_type", [Client, AsyncClient])
+def test_calls_follow_the_addresses_of_a_name(bundle, monkeypatch, client_type):
+    def look_up(host, port, **options):
+        assert host == "laya.test"
+        return [entry for pod in pods for entry in real_look_up(pod, port, **options)]
+
+    def versions():
+        answers = (client.decide(RECORD) for _ in range(12))
+        return {(a if client_type is Client else runner.run(a)).version for a in answers}
+
+    pods, port, real_look_up = ["127.0.0.2", "127.0.0.3"], free_port(), socket.getaddrinfo
+    with contextlib.ExitStack() as stack, asyncio.Runner() as runner:
+        for last in "234":
+            plan = Plan.on_loopback(bundle(version=last))
+            settings = replace(plan.settings, grpc_host=f"127.0.0.{last}", grpc_port=port)
+            stack.enter_context(serve("in-process", dataclasses.replace(plan, settings=settings)))
+        monkeypatch.setattr(resolver, "REFRESH_SECONDS", 0.05)
+        monkeypatch.setattr(socket, "getaddrinfo", look_up)
+        monkeypatch.setenv("no_proxy", "*")
+        client = client_type(f"laya.test:{port}")
+        client._resolvers[f"laya.test:{port}"]._look_up()  # or gRPC would ask the real DNS
+        until(lambda: versions() == {"2", "3"})
+        pods[0] = "127.0.0.4"
+        until(lambda: versions() == {"3", "4"})
+        if closing := client.close():
+            runner.run(closing)
 
 
 def test_invalid_input_is_not_retried_and_unavailable_backs_off_exponentially(bundle, monkeypatch):

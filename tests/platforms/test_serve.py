@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import threading
@@ -245,4 +246,8 @@ def test_tls_with_relative_paths(platform, phishing, tmp_path, monkeypatch):
                 client.decide(records[0])
         with grpc.secure_channel(server.address, trust) as channel:
             health = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
+        context = ssl.create_default_context(cafile=certificate)
+        with httpx.Client(base_url=server.url, verify=context, trust_env=False) as https:
+            reply = https.post("/v1/decide", json={"records": records[:1]})
+            assert (reply.url.scheme, reply.json()["decisions"][0]["action"]) == ("https", "allow")
     assert health.status == health_pb2.HealthCheckResponse.SERVING

@@ -10,8 +10,10 @@ from shared_core.toolkit.records import trim
 from shared_core.toolkit.traces import Entry, chain, encryption, redacted_value
 
 
-def find(reader: TraceReader, search_id: str) -> Iterator[tuple[TraceLocation, Entry]]:
-    """Yield each stored entry with this id. Sensitive ids are found with the reader's keys."""
+def find(
+    reader: TraceReader, search_id: str, by_request: bool = True
+) -> Iterator[tuple[TraceLocation, Entry]]:
+    """Yield each stored entry with this id, or of this request. Sensitive ids need the keys."""
     values = {trim(search_id), redacted_value(trim(search_id), reader.hash_key)} - {None}
     spellings = [b'"encrypted":'] + [
         json.dumps(value, ensure_ascii=is_escaped).encode(errors="replace")
@@ -25,14 +27,19 @@ def find(reader: TraceReader, search_id: str) -> Iterator[tuple[TraceLocation, E
             if isinstance(entry := decode(chain.split(line)[0]), Entry):
                 has_secret_id = not entry.ids.keys().isdisjoint(entry.redacted)
                 ids = (reader.decrypted(entry) if has_secret_id else entry).ids
-                if values & {entry.id, entry.shadow_of, *ids.values()}:
+                if values & {
+                    entry.id,
+                    entry.shadow_of,
+                    by_request and entry.request_id,
+                    *ids.values(),
+                }:
                     yield place, entry
 
 
 def erase(reader: TraceReader, search_id: str) -> dict[str, int]:
     """Make the encrypted values of each decision with this id unreadable, and count them."""
     counts = dict.fromkeys(("decisions", "erased", "not_encrypted"), 0)
-    for place, entry in find(reader, search_id):
+    for place, entry in find(reader, search_id, by_request=False):  # callers choose those ids
         counts["decisions"] += 1
         if not entry.encrypted:
             counts["not_encrypted"] += 1

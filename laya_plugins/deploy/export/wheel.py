@@ -33,7 +33,7 @@ def write_wheel(folder: Path) -> Path:
 
 def extras_for(manifest: Manifest, gpu: bool) -> list[str]:
     """List the extras that a deployment of this bundle needs, besides its platform's."""
-    extras = ["redis", "checkpoint" if manifest.model.question else "text"]
+    extras = ["otel", "redis", "checkpoint" if manifest.model.question else "text"]
     if manifest.model.dtypes:
         extras.append("pack")  # for pandas
     # A checkpoint's PyTorch brings its own CUDA libraries, and a Python model needs its owner's.

@@ -18,6 +18,8 @@ def command(plan: Plan, folder: Path, service: str = "bento_service:LayaService"
         link.symlink_to(bundle)
     arguments = [sys.executable, "-m", "bentoml", "serve", service, "--working-dir", str(folder)]
     arguments += ["--host", plan.host, "--port", str(plan.http_port)]
+    if (certificate := plan.settings.grpc_tls_cert) and (key := plan.settings.grpc_tls_key):
+        arguments += ["--ssl-certfile", certificate, "--ssl-keyfile", key]
     environment = {
         f"{ENV_PREFIX}BUNDLE": ",".join(map(str, links)),
         "BENTOML_DO_NOT_TRACK": "True",

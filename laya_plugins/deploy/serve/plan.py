@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import random
 import socket
+import ssl
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,6 +25,21 @@ def free_port() -> int:
             probe.bind(("127.0.0.1", port))
             return port
     raise LaunchError("no port from 20000 to 29999 is free")
+
+
+def server_tls(settings: Settings) -> ssl.SSLContext | None:
+    """Load the certificate that the settings name, if any. Raises `LaunchError` if that fails."""
+    certificate, key = settings.grpc_tls_cert, settings.grpc_tls_key
+    if not certificate:
+        return None
+    try:
+        (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(certificate, key, "")
+    except OSError as error:
+        raise LaunchError(
+            f"settings grpc_tls_cert and grpc_tls_key: {certificate} and {key} must be a "
+            f"certificate and its unencrypted key, as PEM files ({error.strerror})"
+        ) from None
+    return context
 
 
 @dataclass(frozen=True)
@@ -57,7 +73,11 @@ class Plan:
 
     def responds_ok(self, path: str) -> bool:
         """Return whether a GET of `path` on the server's HTTP port gets status 200."""
-        connection = http.client.HTTPConnection(self.address(self.http_port), timeout=2)
+        connection = http.client.HTTPConnection(address := self.address(self.http_port), timeout=2)
+        if self.settings.grpc_tls_cert:  # the server is our own, and its name may be another
+            context = ssl.create_default_context()
+            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+            connection = http.client.HTTPSConnection(address, timeout=2, context=context)
         try:
             connection.request("GET", path)
             return connection.getresponse().status == 200

@@ -27,6 +27,9 @@ def command(plan: Plan, folder: Path) -> Command:
     environment = local_environment(folder) | tuned_environment(folder)
     manifests = [read_manifest(Folder(bundle)) for bundle in plan.bundles]
     environment[MESSAGE_LIMIT_VARIABLE] = str(message_limit(plan.settings, manifests))
+    if plan.settings.log_json:
+        environment["RAY_DISABLE_WORKER_LOG_PREFIX"] = "1"
+    environment["RAY_DEDUP_LOGS"] = "0"  # it takes lines that differ in a number for repeats
     return Command(arguments, environment, (folder / "started").exists, WARNING)
 
 

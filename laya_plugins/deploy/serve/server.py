@@ -5,7 +5,6 @@ import logging
 import os
 import signal
 import socket
-import ssl
 import sys
 import tempfile
 import threading
@@ -16,10 +15,9 @@ from pathlib import Path
 import psutil
 
 from laya_plugins.deploy.serve.log import PlatformLog
-from laya_plugins.deploy.serve.plan import Command, Plan
+from laya_plugins.deploy.serve.plan import Command, Plan, server_tls
 from laya_plugins.deploy.serve.processes import ProcessTree, executable_name, is_alive
 from laya_plugins.errors import LaunchError
-from shared_core.api.settings import Settings
 
 logger = logging.getLogger("laya_plugins")
 
@@ -35,9 +33,10 @@ class Server:
     def __init__(self, plan: Plan, command: Command, log: PlatformLog, is_quiet: bool) -> None:
         self.plan, self.log = plan, log
         self.address = plan.address(plan.settings.grpc_port)
-        self.url = f"http://{plan.address(plan.http_port)}"
-        port = plan.metrics_port if command.has_metrics_port else plan.http_port
-        self.metrics_url = f"http://{plan.address(port)}/metrics"
+        scheme = "https" if plan.settings.grpc_tls_cert else "http"
+        self.url = f"{scheme}://{plan.address(plan.http_port)}"
+        own_port = f"http://{plan.address(plan.metrics_port)}"
+        self.metrics_url = f"{own_port if command.has_metrics_port else self.url}/metrics"
         self.warning = command.warning
         self._command, self._is_quiet, self._is_ready = command, is_quiet, False
         self._tree: ProcessTree | None = None
@@ -120,7 +119,7 @@ def launch(platform: Platform, plan: Plan, *, quiet: bool = True) -> Iterator[Se
         LaunchError: A port is not free, or the platform exits or is not ready in time.
     """
     _check_ports(plan)
-    _check_certificate(plan.settings)
+    server_tls(plan.settings)
     with _one_interrupt() as ignore_interrupts, contextlib.ExitStack() as stack:
         # Use /tmp, because TMPDIR can be too long a path for the platforms' Unix sockets.
         scratch = tempfile.TemporaryDirectory(
@@ -177,18 +176,6 @@ def _check_ports(plan: Plan) -> None:
             raise LaunchError(
                 f"cannot listen on {plan.host}:{port} ({reason}); change {flag} or --host"
             ) from None
-
-
-def _check_certificate(settings: Settings) -> None:
-    certificate, key = settings.grpc_tls_cert, settings.grpc_tls_key
-    try:
-        if certificate:
-            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
-    except OSError as error:
-        raise LaunchError(
-            f"settings grpc_tls_cert and grpc_tls_key: {certificate} and {key} must be a "
-            f"certificate and its unencrypted key, as PEM files ({error.strerror})"
-        ) from None
 
 
 def _python_path_for_model(plan: Plan) -> dict[str, str]:

@@ -10,7 +10,9 @@ from laya_plugins.deploy.serve import triton_wheel
 from laya_plugins.deploy.serve.plan import Command, Plan, free_port
 from laya_plugins.deploy.serve.triton_proxy import PASS_HEADER, TritonProxy
 from laya_plugins.errors import LaunchError
+from shared_core.api.options import TRACE_HEADERS
 from shared_core.api.settings import Settings
+from shared_core.toolkit.routes import spans
 from triton_backend.model import BUNDLE, KEY_HEADERS, RESTART_FILE, checks_api_keys
 
 WARNING = (
@@ -28,8 +30,10 @@ def command(plan: Plan, folder: Path) -> Command:
         raise LaunchError("route_by does not work on Triton; unset it, or serve on ray or bento")
     on_path = shutil.which("tritonserver")
     program, environment = ([on_path], {}) if on_path else triton_wheel.server_command()
+    names = []
     for bundle in plan.bundles:
         copy = add_version(bundle, folder / "models", settings, "KIND_MODEL") / BUNDLE
+        names.append(copy.parents[1].name)
         if settings.watch:
             shutil.rmtree(copy)
             copy.symlink_to(bundle)
@@ -54,7 +58,7 @@ def command(plan: Plan, folder: Path) -> Command:
         environment | {RESTART_FILE: str(folder / "restart")},
         partial(plan.responds_ok, "/v2/health/ready"),
         warning=None if plan.is_on_loopback else WARNING,
-        proxy=TritonProxy(settings, triton_ports, secret),
+        proxy=TritonProxy(settings, triton_ports, secret, names),
         critical_process="triton_python_backend_stub",
         leftover_files=partial(Path("/dev/shm").glob, f"{folder.name}-*"),
         restart_file=folder / "restart",
@@ -69,8 +73,10 @@ def _security_options(settings: Settings, secret: str) -> dict[str, str]:
         apis = _ADMIN_APIS if checks_api_keys(settings) else f"inference,{_ADMIN_APIS}"
         first_key = (settings.api_key or secret).split()[0]
         options["grpc-restricted-protocol"] = f"{apis}:api-key={first_key}"
-    if checks_api_keys(settings):
-        options["grpc-header-forward-pattern"], options["http-header-forward-pattern"] = KEY_HEADERS
+    for protocol, key_header in zip(("grpc", "http"), KEY_HEADERS, strict=True):
+        headers = [*[key_header] * checks_api_keys(settings), *TRACE_HEADERS * spans.has_endpoint()]
+        if headers:
+            options[f"{protocol}-header-forward-pattern"] = f"^({'|'.join(headers)})$"
     if settings.grpc_tls_cert and settings.grpc_tls_key:
         options["grpc-use-ssl"] = "true"
         options["grpc-server-cert"] = settings.grpc_tls_cert

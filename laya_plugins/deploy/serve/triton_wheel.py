@@ -30,7 +30,7 @@ def server_command() -> tuple[list[str], dict[str, str]]:
     """Return Triton's command line and environment variables, installing it on first use."""
     libpython_folder = _check_machine()
     has_gpu = bool(gpus.count() and importlib.util.find_spec("numba_cuda"))
-    packages = [*requirements("text", "redis", *["gpu"] * has_gpu), "numpy<2"]
+    packages = [*requirements("text", "otel", "redis", *["gpu"] * has_gpu), "numpy<2"]
     # A Python model's library is imported from our environment, and may need our versions of these.
     for name in ("tokenizers", "huggingface-hub"):
         with contextlib.suppress(metadata.PackageNotFoundError):

@@ -164,6 +164,11 @@ def test_a_bad_canary_is_rolled_back_before_it_answers_anyone(bundle, caplog, pa
     assert serve(99) == serve(99) == set()
     assert runtime.stats()["rollout"]["state"] == "rolled back"
     assert f"candidate v2 is rolled back: {reason}" in caplog.text
+    readings = runtime._registry.readings()
+    assert (
+        readings["laya_rollout_state", "rolled back"],
+        readings["laya_rollout_state", "canary"],
+    ) == (1, 0)
 
 
 def test_a_canary_that_turns_slow_is_rolled_back(bundle):

@@ -1,5 +1,6 @@
 """The fixtures that all conformance tests share: one server per platform, with every bundle."""
 
+import contextlib
 import importlib.util
 import json
 import os
@@ -21,7 +22,7 @@ from laya_plugins import Client
 from laya_plugins.deploy.serve.plan import Plan
 from tests import bundles, checkpoints, data, texts
 from tests.bundles import AMOUNT, feature, rule_only
-from tests.platforms import faulty
+from tests.platforms import faulty, otlp
 from tests.platforms.servers import BEARER, KEY, TOKEN, serve
 
 RULES = """
@@ -145,11 +146,16 @@ def folders(tmp_path_factory, table, text_models, converted):
     )
 
 
+@pytest.fixture(scope="package")
+def collector():
+    with otlp.receiver() as receiver:
+        yield receiver
+
+
 @pytest.fixture(scope="package", params=["in-process", "ray", "bento", "triton"])
-def server(request, folders, text_models, tmp_path_factory):
-    # Only the HTTP tests need these question bundles, and on Triton each one would load PyTorch.
-    is_grpc_only = request.param not in ("ray", "bento")
-    excluded = ("urgency", "refund", "bare") if is_grpc_only else ()
+def server(request, folders, text_models, collector, tmp_path_factory):
+    is_real = request.param != "in-process"
+    excluded = () if is_real else ("urgency", "refund", "bare")  # only the HTTP tests need these
     plan = Plan.on_loopback(
         *(folder for name, folder in folders.items() if name not in excluded),
         model=["tests.platforms.faulty:load", text_models[0]],
@@ -167,12 +173,12 @@ def server(request, folders, text_models, tmp_path_factory):
         allow_explain=True,
         stage_budgets_ms={"rules": 1e-9},
         trace_dir=tmp_path_factory.mktemp("trace"),
+        **({"log_level": "info", "log_json": True} if is_real else {}),
     )
     ray_environment = {"RAY_AUTH_TOKEN": TOKEN, "RAY_metrics_report_interval_ms": "1000"}
-    with (
-        mock.patch.dict(os.environ, **ray_environment),
-        serve(request.param, plan) as running,
-    ):
+    with mock.patch.dict(os.environ, **ray_environment), contextlib.ExitStack() as stack:
+        with mock.patch.dict(os.environ, collector.environment if is_real else {}):
+            running = stack.enter_context(serve(request.param, plan))
         running.platform, running.candidate = request.param, Path(plan.settings.candidate)
         running.trace = Path(plan.settings.trace_dir)
         yield running
@@ -191,8 +197,13 @@ def client(server):
 
 
 @pytest.fixture
-def post(server):
-    if server.platform not in ("ray", "bento"):
-        pytest.skip("/v1/decide is served on Ray and BentoML")
+def http(server):
+    if not server.url:
+        pytest.skip("in process there is no HTTP")
     with httpx.Client(base_url=server.url, headers=BEARER, timeout=60, trust_env=False) as http:
-        yield lambda **request: http.post("/v1/decide", **request)
+        yield http
+
+
+@pytest.fixture
+def post(http):
+    return lambda **request: http.post("/v1/decide", **request)

@@ -1,4 +1,4 @@
-"""A packed checkpoint on every platform, and the official client on those that serve HTTP."""
+"""A packed checkpoint and the official client, on every platform."""
 
 import asyncio
 
@@ -29,9 +29,7 @@ def agent(folders):
 
 
 @pytest.fixture
-def options(server):
-    if server.platform not in ("ray", "bento"):
-        pytest.skip("/v1/systemone is served on Ray and BentoML")
+def options(server, http):
     return {"base_url": server.url, "api_key": KEY, "timeout": 60}
 
 
@@ -87,6 +85,19 @@ def test_the_official_async_client_in_mixed_batches(options, agent):
     states = [f"{state} today" for state in STATES[:12]]
     for state, response in zip(states, asyncio.run(ask()), strict=True):
         assert_matches_upstream(agent, state, response)
+
+
+def test_a_batch_has_upstreams_answers_and_token_counts(http, agent):
+    states = STATES[-5:]
+    reply = http.post("/v1/systemone/batch", json={"states": states, "questions": QUESTIONS}).json()
+    expected = [agent.predict(state, QUESTIONS) for state in states]
+    tokens = [result["usage"]["input_tokens"] for result in expected]
+    assert [result["usage"]["input_tokens"] for result in reply["results"]] == tokens
+    assert reply["total_usage"]["input_tokens"] == sum(tokens) > 0
+    for ours, theirs in zip(reply["results"], expected, strict=True):
+        assert ours["answers"]["team"]["choice"] == theirs["answers"]["team"]["choice"]
+        noul = theirs["answers"]["refund"]["noul"]
+        assert ours["answers"]["refund"]["noul"] == pytest.approx(noul, abs=1e-4)
 
 
 def test_the_official_client_raises_its_typed_errors(options):

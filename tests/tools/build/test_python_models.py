@@ -167,12 +167,10 @@ def test_each_export_has_its_files_and_names_its_factory(versions, packed, tmp_p
         assert run("export", platform, folder, tmp_path / platform).exit_code == 0
         [weights] = (tmp_path / platform).rglob("model.joblib")
         assert weights.read_bytes() == (folder / "model.joblib").read_bytes()
-    ray, bento = (
-        yaml.safe_load((tmp_path / file).read_text())
-        for file in ("ray/serve.yaml", "bento/bentofile.yaml")
-    )
+    ray = yaml.safe_load((tmp_path / "ray/serve.yaml").read_text())
+    bento = (tmp_path / "bento/service.py").read_text()
     assert ray["applications"][0]["args"]["model"] == LOAD
-    assert {"name": "LAYA_PLUGINS_MODEL", "value": LOAD} in bento["envs"]
+    assert json.dumps({"name": "LAYA_PLUGINS_MODEL", "value": LOAD}) in bento
     assert json.dumps(LOAD) in (tmp_path / "triton/m/config.pbtxt").read_text()
     monkeypatch.setenv("LAYA_PLUGINS_MODEL", SECOND_LOAD)
     refused = run("export", "triton", packed(model, FRAME, "v3", SECOND_LOAD), tmp_path / "triton")

@@ -10,6 +10,7 @@ applications:
   - name: laya
     route_prefix: /
     import_path: ray_deployment:build_app
+    logging_config: { enable_access_log: false } # a line takes longer than a decision
     args:
       bundle: [$bundle] # version $version, digest $digest$model
       threads: 1 # keep this equal to num_cpus; add any other settings below

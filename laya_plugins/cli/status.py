@@ -1,0 +1,66 @@
+"""`laya-plugins status`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from laya_plugins.cli import tables
+from laya_plugins.cli.options import Json
+
+
+def status(
+    address: Annotated[
+        str, typer.Argument(metavar="ADDRESS", help="The server's gRPC host:port, or its HTTP URL.")
+    ],
+    model: Annotated[
+        list[str] | None, typer.Option(help="A bundle to show. Repeat it for more.  [default: all]")
+    ] = None,
+    tls_cert: Annotated[
+        Path | None,
+        typer.Option(
+            exists=True, help="Use TLS for gRPC, and trust the certificates in this file."
+        ),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Show what a server serves, and the state of each bundle.
+
+    The answer is from one replica. The API key is read from LAYA_PLUGINS_API_KEY.
+    """
+    import grpc
+
+    from laya_plugins import Client
+    from laya_plugins.client import status as query
+
+    if address.startswith(("http://", "https://")):
+        found = [s for s in query.over_http(address) if not model or s["name"] in model]
+    else:
+        tls = grpc.ssl_channel_credentials(tls_cert.read_bytes()) if tls_cert else False
+        with Client(address, retries=1, tls=tls) as client:
+            found = query.over_grpc(client, model or ())
+    if as_json:
+        tables.show({"models": found}, True)
+        return
+    for number, bundle in enumerate(found):
+        print(end="\n" * bool(number))
+        tables.show(_rows(bundle), False)
+
+
+def _rows(bundle: dict[str, Any]) -> dict[str, Any]:
+    cache, rollout, refusal = bundle["cache"], bundle["rollout"], bundle["last_refused_reload"]
+    counts = (f"{cache[key]:,} {key}" for key in ("entries", "hits", "misses") if key in cache)
+    if rollout:
+        rollout = (
+            f"{rollout['version']}: {rollout['state']}, {rollout['share']:.0%} of traffic, "
+            f"{rollout['disagreement']:.1%} disagreement in {rollout['compared']:,} compared"
+            + (f"; {rollout['reason']}" if rollout["reason"] else "")
+        )
+    return {key: bundle[key] for key in ("name", "version", "digest", "replica", "rung")} | {
+        "digest": bundle["digest"][:16],
+        **{f"rung {name}": state for name, state in bundle["rungs"].items()},
+        "cache": ", ".join([cache["mode"], *counts]),
+        "rollout": rollout,
+        "reloads": f"{bundle['reloads']} done, {bundle['refused_reloads']} refused",
+        "last refused reload": refusal and f"{refusal['time']}: {refusal['error']}",
+    }

@@ -1,0 +1,77 @@
+"""OpenTelemetry spans for the requests that come with a `traceparent`.
+
+A span is made after its request has ended, from the times that the stages have already noted.
+OpenTelemetry is imported only if it is configured.
+"""
+
+import os
+import sys
+import time
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from shared_core.api.extras import require
+from shared_core.api.options import TRACE_HEADERS, Caller
+
+ENDPOINTS = "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT"
+PROTOCOLS = "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL"
+FLUSH_MS = 2000
+
+
+def provider() -> Any:
+    """Return the host's tracer provider, or else one for the standard variables, or else None."""
+    if api := sys.modules.get("opentelemetry.trace"):
+        hosts = api.get_tracer_provider()
+        if not isinstance(hosts, api.ProxyTracerProvider | api.NoOpTracerProvider):
+            return hosts
+    return _own_provider()
+
+
+def has_endpoint() -> bool:
+    """Return whether the environment names a collector for spans."""
+    return any(map(os.environ.get, ENDPOINTS)) and os.environ.get("OTEL_TRACES_EXPORTER") != "none"
+
+
+@cache
+def _own_provider() -> Any:
+    if not has_endpoint():
+        return None
+    require("otel", "opentelemetry.sdk", "opentelemetry.exporter.otlp")
+    from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
+    from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
+    from opentelemetry.sdk.resources import Resource
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+    is_named = "service.name" in os.environ.get("OTEL_RESOURCE_ATTRIBUTES", "")
+    name = {"service.name": os.environ.get("OTEL_SERVICE_NAME") or "laya-plugins"}
+    own = TracerProvider(resource=Resource.create(None if is_named else name))
+    protocol = next(filter(None, map(os.environ.get, PROTOCOLS)), "")
+    exporters: Any = over_grpc if protocol == "grpc" else over_http
+    own.add_span_processor(BatchSpanProcessor(exporters.OTLPSpanExporter()))
+    return own
+
+
+def record(caller: Caller, seconds: float, attributes: Mapping[str, Any], error: str) -> None:
+    """Add a span that has just ended to the caller's trace, if OpenTelemetry is configured."""
+    if not (configured := provider()):
+        return
+    from opentelemetry.trace import SpanKind, StatusCode
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+    headers = dict(zip(TRACE_HEADERS, (caller.traceparent, caller.tracestate), strict=True))
+    parent, now = TraceContextTextMapPropagator().extract(headers), time.time_ns()
+    span = configured.get_tracer("laya_plugins").start_span(
+        "laya decide", parent, SpanKind.SERVER, attributes, start_time=now - int(seconds * 1e9)
+    )
+    if error:
+        span.set_attribute("error.type", error)
+        span.set_status(StatusCode.ERROR)
+    span.end(now)
+
+
+def flush() -> None:
+    """Send the spans that are waiting in our own provider, before the process ends."""
+    if own := _own_provider():
+        own.force_flush(FLUSH_MS)
