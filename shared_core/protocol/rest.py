@@ -107,12 +107,6 @@ async def infer(
     return Reply(b"".join([text, *blocks]), 200, headers if blocks else {})
 
 
-def check_request(raw: bytes, json_length: str, limits: RequestLimits) -> None:
-    """Raise `InvalidInput` if a body is not a well-formed request."""
-    body, binary = _parse(raw, json_length)
-    _read_inputs(body.inputs, binary, limits)
-
-
 def _parse(raw: bytes, json_length: str) -> tuple[_Body, bytes]:
     """Return a request's JSON, and the binary data after it."""
     length = open_inference.json_length(json_length, len(raw))

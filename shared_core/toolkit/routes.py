@@ -1,6 +1,6 @@
 """For tools: our HTTP routes, and what they need of bundles that are in another process."""
 
-from shared_core.protocol import http, rest
+from shared_core.protocol import http
 from shared_core.protocol.bundles import Call
 from shared_core.protocol.description import Description, Identity
 from shared_core.protocol.http_request import REQUEST_ID_HEADER, Reply
@@ -17,6 +17,5 @@ __all__ = [
     "Reply",
     "choose_model",
     "http",
-    "rest",
     "spans",
 ]

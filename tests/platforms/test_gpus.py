@@ -13,7 +13,6 @@ import zipfile
 import pytest
 import yaml
 from google.protobuf import text_format
-from packaging.requirements import Requirement
 from tritonclient.grpc.model_config_pb2 import ModelConfig, ModelInstanceGroup
 
 from laya_plugins import Client, Unavailable
@@ -126,12 +125,11 @@ def test_a_bento_for_a_gpu_installs_the_gpu_wheel_last(bundle, tmp_path):
     (built,) = tmp_path.glob("bentos/payments/*/")
     info = yaml.safe_load((built / "bento.yaml").read_text())
     assert info["services"][0]["config"]["resources"] == {"gpu": 1}
-    lines = (built / "env/python/requirements.txt").read_text().splitlines()
-    required = {
-        r.name: r.extras for r in (Requirement(x) for x in lines if re.match(r"\w+\b.*[=\[]", x))
-    }
-    assert (required["numba-cuda"], required["onnxruntime-gpu"]) == ({"cu13"}, {"cuda", "cudnn"})
-    assert REINSTALL in (built / "env/docker/setup_script").read_text()
-    assert re.search(
-        r"(?s)RUN .*install.sh.*RUN \S+setup_script", (built / "env/docker/Dockerfile").read_text()
+    [extras] = re.findall(r"\.whl ?\[(.*)\]", (built / "env/python/requirements.txt").read_text())
+    assert {"bento", "gpu"} <= set(extras.split(","))
+    dockerfile = (built / "env/docker/Dockerfile").read_text()
+    assert (
+        dockerfile.index("COPY --chown=bentoml:bentoml ./src/wheels")
+        < dockerfile.index(" -r $BENTO_PATH")
+        < dockerfile.index(REINSTALL)
     )

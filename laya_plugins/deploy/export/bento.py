@@ -15,7 +15,7 @@ from pathlib import Path
 
 import bentoml
 
-from bento_service import LayaService
+import bento_service  # `bentoml build` needs `Service` to be the only service named here
 
 # The wheel is a copy of the laya-plugins installation that wrote this project.
 image = bentoml.images.Image(lock_python_packages=False).build_include("wheels")
@@ -25,8 +25,8 @@ image.python_packages("./wheels/{wheel}[{extras}]")
 ]
 
 
-@bentoml.service(name="{name}", image=image, envs=envs, {resources}**LayaService.config)
-class Service(LayaService.inner):
+@bentoml.service(name="{name}", image=image, envs=envs, {resources}**bento_service.LayaService.config)
+class Service(bento_service.LayaService.inner):
     bundles = (Path(__file__).parent / "bundle",)
 """
 

@@ -22,7 +22,7 @@ from laya_plugins.deploy.serve.triton_bundles import Catalogue, TritonBundles
 from laya_plugins.deploy.serve.triton_replies import complete
 from shared_core.api.errors import InvalidInput, LayaError, Unauthorized, Unavailable
 from shared_core.api.settings import Settings
-from shared_core.toolkit.routes import REQUEST_ID_HEADER, Reply, http, rest
+from shared_core.toolkit.routes import REQUEST_ID_HEADER, Reply, http
 from shared_core.toolkit.wire import (
     ByteBudget,
     HttpRequest,
@@ -128,8 +128,6 @@ class TritonProxy:
             )
             if reply.status == 403:  # Triton's message would name our header, and not the key
                 incoming.authorize(self._limits)
-            if reply.status == 500 and _INFER_PATH.fullmatch(path):  # also for a malformed body
-                rest.check_request(body, headers.get(JSON_LENGTH, ""), self._limits)
             reply = await complete(reply, path, bundles if PASS_HEADER in headers else None)
         except LayaError as error:
             status = 403 if isinstance(error, Unauthorized) else error.http_status  # as Triton does

@@ -8,6 +8,8 @@ from shared_core.toolkit.routes import Reply
 from shared_core.toolkit.wire import open_inference
 
 _MODEL = r"/v2/models/([^/]+)(?:/versions/\d+)?"
+_MALFORMED = re.compile(rb"(?i:unable|failed) to parse|attempt to (access|get) ")
+"""Triton calls a body that it cannot read a server error."""
 _JSON = {"content-type": "application/json"}
 
 
@@ -18,7 +20,8 @@ async def complete(reply: Reply, path: str, bundles: TritonBundles | None) -> Re
         body = ({"name": probe[1]} if probe[1] else {}) | {probe[2]: reply.status == 200}
         return Reply(json.dumps(body).encode(), reply.status, reply.headers | _JSON)
     if reply.status != 200:
-        return reply
+        status = 400 if reply.status == 500 and _MALFORMED.search(reply.body) else reply.status
+        return Reply(reply.body, status, reply.headers | (_JSON if reply.body else {}))
     if bundles and (model := re.fullmatch(_MODEL, path)) and model[1] in bundles.catalogue.names:
         schemas = {"properties": (await bundles.describe(model[1])).properties}
         return reply._replace(body=json.dumps(json.loads(reply.body) | schemas).encode())

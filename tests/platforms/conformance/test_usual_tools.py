@@ -120,6 +120,12 @@ def test_json_holds_null_where_the_model_did_not_answer(http):
     assert {output["name"]: output["data"] for output in outputs}["confidence"] == [None]
 
 
+@pytest.mark.parametrize("body", [b"\0", b"{}", b'{"inputs": 1}', b'{"inputs": [{"name": 1}]}'])
+def test_a_malformed_body_is_the_callers_error(http, body):
+    reply = http.post("/v2/models/payments/infer", content=body)
+    assert (reply.status_code // 100, list(reply.json())) == (4, ["error"])
+
+
 def test_the_kserve_sdk_and_our_client_in_its_process(server, http, expected, tmp_path):
     arguments = server.url, server.address, KEY, json.dumps(RECORDS[1])
     output = run_outside("python", OUTSIDE / "kserve_client.py", *arguments, cwd=tmp_path)
