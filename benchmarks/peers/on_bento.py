@@ -8,7 +8,7 @@ from bento_service import LayaService
 RESPONSE = response_of("allow").SerializeToString()
 
 
-async def answer(method: str, payload: bytes, api_key: str | None) -> bytes:
+async def answer(method: str, payload: bytes, api_key: str | None, headers: object) -> bytes:
     return RESPONSE
 
 

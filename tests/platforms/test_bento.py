@@ -18,6 +18,7 @@ from laya_plugins.deploy.serve.server import launch
 from tests import bundles
 from tests.bundles import essence
 from tests.platforms.servers import EXAMPLES, PROGRAM, ROOT
+from tests.programs import need_program
 
 
 def test_none_of_5000_calls_through_depends_is_lost(phishing):
@@ -65,7 +66,12 @@ def test_an_exported_bento_serves_from_another_folder(phishing, tmp_path):
     shutil.rmtree(project)
     [built] = (tmp_path / "store").glob("bentos/phishing/*/bento.yaml")
     [wheel] = built.parent.rglob("laya_plugins-*.whl")
-    assert wheel.name in (built.parent / "env/python/requirements.txt").read_text()
+    need_program("uv")
+    install = "uv pip install --dry-run --reinstall --no-deps -r ../env/python/requirements.txt"
+    planned = subprocess.check_output(
+        [*install.split(), "--python", sys.executable], cwd=built.parent / "src", stderr=subprocess.STDOUT, text=True
+    )
+    assert wheel.name in planned, "the image's own command must choose our wheel"
 
     def platform(plan, scratch):
         command = bento.command(plan, scratch, "phishing:latest")

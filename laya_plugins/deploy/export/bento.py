@@ -18,14 +18,17 @@ import bentoml
 import bento_service  # `bentoml build` needs `Service` to be the only service named here
 
 # The wheel is a copy of the laya-plugins installation that wrote this project.
+# Its extras have their own line, because uv cannot read them after a path as BentoML writes it.
 image = bentoml.images.Image(lock_python_packages=False).build_include("wheels")
-image.python_packages("./wheels/{wheel}[{extras}]")
+image.python_packages("./wheels/{wheel}", "laya-plugins[{extras}]")
 {gpu_setup}envs = [
     {{"name": "BENTOML_DO_NOT_TRACK", "value": "True"}},{model}
 ]
 
 
-@bentoml.service(name="{name}", image=image, envs=envs, {resources}**bento_service.LayaService.config)
+@bentoml.service(
+    name="{name}", image=image, envs=envs, {resources}**bento_service.LayaService.config
+)
 class Service(bento_service.LayaService.inner):
     bundles = (Path(__file__).parent / "bundle",)
 """
