@@ -69,7 +69,10 @@ def test_an_exported_bento_serves_from_another_folder(phishing, tmp_path):
     need_program("uv")
     install = "uv pip install --dry-run --reinstall --no-deps -r ../env/python/requirements.txt"
     planned = subprocess.check_output(
-        [*install.split(), "--python", sys.executable], cwd=built.parent / "src", stderr=subprocess.STDOUT, text=True
+        [*install.split(), "--python", sys.executable],
+        cwd=built.parent / "src",
+        stderr=subprocess.STDOUT,
+        text=True,
     )
     assert wheel.name in planned, "the image's own command must choose our wheel"
 

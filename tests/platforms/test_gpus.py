@@ -125,7 +125,9 @@ def test_a_bento_for_a_gpu_installs_the_gpu_wheel_last(bundle, tmp_path):
     (built,) = tmp_path.glob("bentos/payments/*/")
     info = yaml.safe_load((built / "bento.yaml").read_text())
     assert info["services"][0]["config"]["resources"] == {"gpu": 1}
-    [extras] = re.findall(r"laya-plugins\[(.*)\]", (built / "env/python/requirements.txt").read_text())
+    [extras] = re.findall(
+        r"laya-plugins\[(.*)\]", (built / "env/python/requirements.txt").read_text()
+    )
     assert {"bento", "gpu"} <= set(extras.split(","))
     dockerfile = (built / "env/docker/Dockerfile").read_text()
     assert (
