@@ -89,7 +89,7 @@ def find(
         ),
     ] = False,
 ) -> None:
-    """Print each decision that has this id, as a line of JSON."""
+    """Print each decision that has this id or request id, as a line of JSON."""
     import msgspec
 
     from laya_plugins.analysis.audit import lookup

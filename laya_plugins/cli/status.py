@@ -34,7 +34,7 @@ def status(
     from laya_plugins.client import status as query
 
     if address.startswith(("http://", "https://")):
-        found = [s for s in query.over_http(address) if not model or s["name"] in model]
+        found = query.over_http(address, model or ())
     else:
         tls = grpc.ssl_channel_credentials(tls_cert.read_bytes()) if tls_cert else False
         with Client(address, retries=1, tls=tls) as client:

@@ -5,6 +5,7 @@ import os
 import urllib.error
 import urllib.request
 from collections.abc import Sequence
+from http.client import HTTPException
 from typing import Any
 
 from laya_plugins.client.clients import Client
@@ -30,8 +31,8 @@ def over_grpc(client: Client, models: Sequence[str]) -> list[dict[str, Any]]:
     return statuses
 
 
-def over_http(url: str) -> list[dict[str, Any]]:
-    """Return the status of all the bundles. The API key comes from the environment."""
+def over_http(url: str, models: Sequence[str]) -> list[dict[str, Any]]:
+    """Return the status of these bundles, or of all. The API key comes from the environment."""
     request = urllib.request.Request(f"{url.rstrip('/')}/v1/status")
     if key := os.environ.get(f"{ENV_PREFIX}API_KEY", "").partition(" ")[0]:
         request.add_unredirected_header("Authorization", f"Bearer {key}")
@@ -39,9 +40,14 @@ def over_http(url: str) -> list[dict[str, Any]]:
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if is_local else None))
     try:
         with opener.open(request, timeout=TIMEOUT_SECONDS) as reply:
-            return json.load(reply)["models"]  # type: ignore[no-any-return]
+            statuses = {status["name"]: status for status in json.load(reply)["models"]}
     except urllib.error.HTTPError as error:
         known = errors.from_text(error.read().decode(errors="replace").rstrip('"}'))
         raise known or errors.Unavailable(f"{url} answered {error.code}") from None
-    except (OSError, ValueError, KeyError) as error:
-        raise errors.Unavailable(f"{url} is not a server's HTTP address: {error}") from None
+    except (OSError, ValueError, KeyError, HTTPException) as error:
+        raise errors.Unavailable(
+            f"{url} is not a server's HTTP address ({repr(error)[:200]}); for gRPC, give host:port"
+        ) from None
+    for name in set(models) - statuses.keys():
+        raise errors.UnknownModel(f"no model {errors.show(name)}; {errors.suggest(name, statuses)}")
+    return [statuses[name] for name in models or statuses]

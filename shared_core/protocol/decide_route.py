@@ -28,6 +28,8 @@ _decode = msgspec.json.Decoder(_Body[msgspec.Raw]).decode
 async def decide(bundles: Bundles, request: HttpRequest, model: str = "") -> dict[str, Any]:
     """`model` is the name in the path, if it has one."""
     body, size = _parse_body(await request.body(bundles.limits), bundles.limits)
+    if model and body.model not in (None, model):
+        raise InvalidInput("the body names another model than the path; leave `model` out")
     options = RequestOptions.read(lambda name: getattr(body, name, None))
     call = Call(body.records, size, request.caller())
     return {"decisions": await bundles.decide(model or body.model, call, options)}

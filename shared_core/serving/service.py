@@ -247,6 +247,8 @@ def _check_reasons(request: Request) -> None:
 def _check_vectors(pipeline: Pipeline, vectors: Tensors, rows: int) -> None:
     for name, vector in vectors.items():
         field = pipeline.parser.fields.get(name)
+        if field and field.type == "text":
+            raise InvalidInput(f"input {name!r} holds numbers; send its texts as BYTES")
         if field is None or field.type != "vector":
             known = [f.name for f in pipeline.parser.fields.values() if f.type == "vector"]
             hint = suggest(name, ["records", "features", *known])

@@ -17,7 +17,7 @@ _GATE = """
 # A gate runs after the model. `laya-plugins evaluate` suggests a threshold.
 {gate}
 [cache]
-mode = "exact"           # or "off", "similar" or "learned": compare them with `laya-plugins replay`
+mode = "exact"           # `laya-plugins replay` compares off, exact, similar and learned
 """
 _NO_GATE = """\
 # [[gate]]

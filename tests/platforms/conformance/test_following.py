@@ -83,6 +83,8 @@ def test_status(server, folders):
         assert refused.returncode
         assert "Unauthorized" in refused.stderr
         assert not refused.stdout
+        assert "UnknownModel" in command("status", address, "--model", "absent").stderr
+    assert "for gRPC, give host:port" in command("status", f"http://{server.address}").stderr
     assert digest[:16] in command("status", server.address, "--model", "payments").stdout
 
 

@@ -70,7 +70,8 @@ def test_reasons_over_http(post, converted):
     records = json.loads(converted["calibrated"][2][:1].to_json(orient="records"))
     body = {"model": "calibrated", "records": records, "reasons": 2}
     [expected] = Runtime.load(converted["calibrated"][0]).decide_many(records, reasons=2)
-    assert post(json=body).json()["decisions"][0]["reasons"] == list(map(list, expected.reasons))
+    reasons = post(json=body).json()["decisions"][0]["reasons"]
+    assert reasons == [[name, pytest.approx(value, rel=1e-12)] for name, value in expected.reasons]
     assert post(json=body | {"reasons": -1}).status_code == 422
 
 

@@ -126,6 +126,11 @@ def test_a_malformed_body_is_the_callers_error(http, body):
     assert (reply.status_code // 100, list(reply.json())) == (4, ["error"])
 
 
+def test_the_path_and_the_body_cannot_name_different_models(http):
+    reply = http.post("/v1/models/payments/decide", json={"records": RECORDS, "model": "labels"})
+    assert (reply.status_code, "another model" in reply.text) == (422, True)
+
+
 def test_the_kserve_sdk_and_our_client_in_its_process(server, http, expected, tmp_path):
     arguments = server.url, server.address, KEY, json.dumps(RECORDS[1])
     output = run_outside("python", OUTSIDE / "kserve_client.py", *arguments, cwd=tmp_path)
