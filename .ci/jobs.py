@@ -86,6 +86,13 @@ def redis():
         assert runtime.stats()["metrics"]["laya_redis_up"] == [{"value": 0}]
 
 
+def otel():
+    from shared_core.serving import spans
+
+    os.environ["OTEL_EXPORTER_OTLP_ENDPOINT"] = "http://127.0.0.1:4318"  # no span is sent
+    assert spans.provider().resource.attributes["service.name"] == "laya-plugins"
+
+
 def checkpoint():
     import checkpoints
 
@@ -132,7 +139,7 @@ def gpu_libraries():
 JOBS = {
     job.__name__: job for job in (base, demo, pack, text, report, parquet, redis, checkpoint, train)
 }
-JOBS |= {"backfill": backfill, "gpu": gpu, "gpu_libraries": gpu_libraries}
+JOBS |= {"backfill": backfill, "gpu": gpu, "gpu_libraries": gpu_libraries, "otel": otel}
 JOBS |= {platform: partial(served, platform) for platform in ("ray", "bento", "triton")}
 JOBS |= {f"demo,{platform}": partial(demo, platform) for platform in ("ray", "bento")}
 
