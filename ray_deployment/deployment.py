@@ -94,10 +94,11 @@ class Laya(GrpcIngress):
                 )
             for bundle in map(self._unpacked.folder, split_bundles(config.get("bundle") or ())):
                 service.runtime_for(bundle).reload(bundle)
-            if self._candidate_runtime:
-                self._candidate_runtime.roll_out(None)
             candidate = candidate and self._unpacked.folder(candidate)
+            previous = self._candidate_runtime
             self._candidate_runtime = service.runtime_for(candidate) if candidate else None
+            if previous and previous is not self._candidate_runtime:
+                previous.roll_out(None)
             if self._candidate_runtime:
                 self._candidate_runtime.roll_out(candidate)
         except Exception as error:

@@ -26,9 +26,11 @@ from laya_plugins.cli import (
     evaluate,
     explain,
     export,
+    lists,
     pack,
     quantize,
     replay,
+    rollout,
     rules,
     serve,
     status,
@@ -39,18 +41,49 @@ from shared_core.api.errors import LayaError, printable
 from shared_core.api.extras import MissingExtraError
 from shared_core.toolkit.logs import TextFormatter
 
+SUMMARIES = {
+    "Start": {"demo": "Serve an example", "doctor": "Check this machine"},
+    "Build a bundle": {
+        "pack": "From your model",
+        "train": "From labelled data",
+        "backfill": "Add windows to a history",
+        "rules": "Write, test and draw rules",
+        "quantize": "Shrink a network to INT8",
+    },
+    "Test it": {
+        "check": "Find faults before serving",
+        "evaluate": "Backtest on labelled data",
+        "diff": "Compare two bundles",
+        "replay": "Try cache settings",
+        "bench": "Measure speed",
+        "tune": "Fit settings to a machine",
+    },
+    "Decide": {
+        "serve": "On Ray, BentoML or Triton",
+        "stream": "Records from Kafka",
+        "decide": "Records in a file or pipe",
+        "export": "Write deployment files",
+    },
+    "Operate": {
+        "status": "Show a server's state",
+        "rollout": "Pause, promote, roll back",
+        "lists": "Change live lists",
+        "explain": "Explain one decision",
+        "audit": "Verify or search a trace",
+        "drift": "Compare data with training",
+    },
+}
+
 
 class CompactHelpGroup(TyperGroup):
     def format_help(self, ctx: Any, formatter: Any) -> None:
-        """Put the description right under the usage, and leave out the empty lines."""
+        """List the commands in groups and in two columns, so that the help fits one screen."""
         self.format_usage(ctx, formatter)
-        formatter.write_text(self.help or "")
-        formatter.write_paragraph = lambda: None
-        self.format_options(ctx, formatter)
-
-    def format_options(self, ctx: Any, formatter: Any) -> None:
-        """List only the commands, without `--help` and `--version`, so the help fits one screen."""
-        self.format_commands(ctx, formatter)
+        formatter.write(f"{self.help}\n\n")
+        for group, summaries in SUMMARIES.items():
+            cells = [f"  {command:<10}{summary:<27}" for command, summary in summaries.items()]
+            rows = ("".join(cells[start : start + 2]) for start in range(0, len(cells), 2))
+            formatter.write("".join(f"{line.rstrip()}\n" for line in (f"{group}:", *rows)))
 
 
 app = typer.Typer(
@@ -95,6 +128,8 @@ app.command()(serve.serve)
 app.command()(status.status)
 app.command()(doctor.doctor)
 app.add_typer(rules.app, name="rules")
+app.add_typer(lists.app, name="lists")
+app.add_typer(rollout.app, name="rollout")
 app.add_typer(audit.app, name="audit")
 app.add_typer(export.app, name="export")
 

@@ -89,12 +89,15 @@ def find(
         ),
     ] = False,
 ) -> None:
-    """Print each decision that has this id or request id, as a line of JSON."""
+    """Print each decision that has this id or request id, as a line of JSON.
+
+    Changes to a live list's entry of that name are printed too.
+    """
     import msgspec
 
     from laya_plugins.analysis.audit import lookup
     from laya_plugins.analysis.audit.bundles import TraceBundles
-    from laya_plugins.analysis.audit.records import TraceReader, record_of, with_counts
+    from laya_plugins.analysis.audit.records import TraceReader, as_recorded, record_of
     from shared_core.api.settings import Settings
     from shared_core.toolkit.pipelines import explainer
 
@@ -117,9 +120,12 @@ def find(
                     f"the decision's source was {entry.source}; this explains the model's answer"
                 )
             batch = pipeline.parser.records([record])
-            explanation = explainer.explain(with_counts(pipeline, [entry]), batch)
+            explanation = explainer.explain(as_recorded(pipeline, [entry]), batch)
             inputs = explanation.inputs | dict.fromkeys(entry.redacted, "(redacted)")
             print(f"\n{msgspec.structs.replace(explanation, inputs=inputs, flags=entry.flags)}\n")
+    for place, change in lookup.find_list_changes(reader, wanted):
+        count += 1
+        print(json.dumps({**msgspec.to_builtins(change), "place": str(place)}))
     for problem in reader.problems:
         progress(problem)
     if not count:

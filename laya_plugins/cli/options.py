@@ -33,6 +33,10 @@ class PlatformName(enum.StrEnum):
 
 
 Bundle = Annotated[Path, typer.Argument(metavar="BUNDLE", help="The bundle's folder.")]
+ServedBundle = Annotated[
+    Path, typer.Argument(metavar="BUNDLE", help="The folder of the served bundle, or of a copy.")
+]
+Reason = Annotated[str, typer.Option(help="Why, for the record.", show_default=False)]
 PlatformOption = Annotated[PlatformName, typer.Option(help="The serving platform.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 File = Annotated[

@@ -55,6 +55,8 @@ def _rows(bundle: dict[str, Any]) -> dict[str, Any]:
             f"{rollout['version']}: {rollout['state']}, {rollout['share']:.0%} of traffic, "
             f"{rollout['disagreement']:.1%} disagreement in {rollout['compared']:,} compared"
             + (f"; {rollout['reason']}" if rollout["reason"] else "")
+            + (f"; waiting for {rollout['waiting_for']}" if rollout.get("waiting_for") else "")
+            + (f"; WARNING: {rollout['warning']}" if rollout.get("warning") else "")
         )
     return {key: bundle[key] for key in ("name", "version", "digest", "replica", "rung")} | {
         "digest": bundle["digest"][:16],

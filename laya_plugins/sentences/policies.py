@@ -15,6 +15,7 @@ from shared_core.toolkit.records import build_fields
 from shared_core.toolkit.rules import (
     Compiler,
     Lists,
+    LiveSlots,
     Policy,
     Problems,
     Rule,
@@ -102,7 +103,11 @@ class BundleLanguage:
             if (r.sets or r.flags) and not r.is_gate
         ]
         spans = spans_in(set(draft.when.names()), self._manifest.windowed_features, self._fields)
-        compiler = Compiler(self._fields, self._lists, self._settings.max_condition_depth, spans)
+        # A test of a live list can match whatever its file holds. Its slot is never read here.
+        live = LiveSlots.of([draft], self._manifest.live_lists, first=2**20)
+        compiler = Compiler(
+            self._fields, self._lists, self._settings.max_condition_depth, spans, live
+        )
         conditions = compiler.rules(defining + [draft] * (not draft.is_gate))
         conditions += compiler.gates([draft], self._manifest.model) if draft.is_gate else []
         unknown_if = compiler.unknown_if(draft.when)

@@ -10,7 +10,7 @@ import hmac
 from binascii import hexlify
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Final
+from typing import Final, Literal
 
 import msgspec
 
@@ -37,6 +37,19 @@ class Dropped(msgspec.Struct, tag_field="type", tag="dropped"):
     """A line that records how many decisions were left out of the trace."""
 
     decisions: int
+
+
+class ListChange(msgspec.Struct, omit_defaults=True, tag_field="type", tag="list"):
+    """A line that records when a change to a live list took effect in one process."""
+
+    time: str
+    model: str
+    list: str
+    entry: str | None
+    """Redacted, if the list is tested against a sensitive feature."""
+    change: Literal["added", "removed", "expired"]
+    reason: str = ""
+    expires: str | None = None
 
 
 class Seal(msgspec.Struct, tag_field="type", tag="seal"):

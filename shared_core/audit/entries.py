@@ -53,6 +53,8 @@ class Entry(Decision, frozen=True, omit_defaults=True, tag_field="type", tag="de
     """For a sample of the records that a rule forced, what the model would have given."""
     encrypted: str | None = None
     """The sensitive values of `ids`, `inputs` and `counts`."""
+    live: tuple[str, ...] = ()
+    """The tests, such as `card in @stolen`, that an entry of a live list made true."""
 
 
 _encode = msgspec.json.Encoder().encode

@@ -95,6 +95,7 @@ class TraceWriter:
 
             self.encryptor = encryption.Encryptor(self.folder, key)
         self._queue: deque[QueuedBatch] = deque()
+        self._changes: list[bytes] = []
         self._rows = self._dropped = 0
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
@@ -140,6 +141,13 @@ class TraceWriter:
             self._task.start()
         return True
 
+    def put_changes(self, changes: Sequence[chain.ListChange]) -> None:
+        """Queue changes to live lists. They are never dropped, and the caller never waits."""
+        lines = list(map(msgspec.json.encode, changes))
+        with self._lock:
+            self._changes += lines
+        self._task.start()
+
     @property
     def has_spare_room(self) -> bool:
         """Whether entries that no caller received may be queued, without displacing any other."""
@@ -162,7 +170,7 @@ class TraceWriter:
                 self._finish_in_temporary_folder()
 
     def _finish(self) -> None:
-        while self._queue or self._dropped:
+        while self._queue or self._dropped or self._changes:
             self._write_next()
         self._files.seal(continues=False)
 
@@ -211,11 +219,12 @@ class TraceWriter:
         """
         with self._lock:
             waiting, dropped = list(islice(self._queue, STEP_ROWS)), self._dropped
+            changes = list(self._changes)
         items = waiting[
             : bisect_left(list(accumulate(item.rows for item in waiting)), STEP_ROWS) + 1
         ]
         rows = sum(item.rows for item in items)
-        lines = [msgspec.json.encode(chain.Dropped(dropped))] if dropped else []
+        lines = changes + ([msgspec.json.encode(chain.Dropped(dropped))] if dropped else [])
         for encoder, group in groupby(items, attrgetter("encoder")):
             lines += _encode_or_drop(encoder, list(group))
         if lines:
@@ -223,6 +232,7 @@ class TraceWriter:
         with self._changed:
             for _ in items:
                 self._queue.popleft()
+            del self._changes[: len(changes)]
             self._rows, self._dropped = self._rows - rows, self._dropped - dropped
             self._changed.notify_all()
         return rows >= STEP_ROWS

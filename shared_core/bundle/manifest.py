@@ -160,6 +160,8 @@ class Manifest(Section, frozen=True, kw_only=True):
     """Other words for a name, which only the sentences of `rules from-text` and `to-text` use."""
     reasons: dict[Name, Name | Names] = {}  # noqa: RUF012 (msgspec copies it)
     """Maps the wording of a reason to the features whose contributions it adds up."""
+    live_lists: tuple[Name, ...] = ()
+    """The lists that also take entries at run time."""
     rules: RulesSection | None = None
     gate: tuple[Gate, ...] = ()
     cache: CacheSection = CacheSection()

@@ -35,6 +35,7 @@ from shared_core.stages.parse.fields import Field
 from shared_core.stages.parse.layout import build_fields
 from shared_core.stages.parse.parser import Parser
 from shared_core.stages.rules.compiler import SIGNALS
+from shared_core.stages.rules.live import check_live_lists
 from shared_core.stages.rules.policy import Policy
 from shared_core.stages.rules.spans import WindowSlots
 from shared_core.stages.windows.factory import open_windows
@@ -69,8 +70,9 @@ def build_pipeline(
         for field in fields:
             field.disable_strict_checks()
     policy = Policy(folder, manifest, fields, settings)
-    parser = Parser(fields, batch_shape(manifest, fields, policy), settings)
+    parser = Parser(fields, batch_shape(manifest, policy), settings)
     windows = _windows(manifest, fields, policy, resources)
+    check_live_lists(manifest, policy.live.slots if policy.live else None)
 
     self_test = SelfTest(folder, parser, fields)
     examples = self_test.examples(WARM_UP_RECORDS) or parser.examples(WARM_UP_RECORDS)
@@ -107,7 +109,7 @@ def build_pipeline(
     reporter = Reporter(manifest, policy, bundle.digest)
     tracer = None
     if trace := resources.trace:
-        details = TraceDetails(manifest, reasoner, ladder, windows, settings)
+        details = TraceDetails(manifest, reasoner, ladder, windows, policy.live, settings)
         in_record = [field for field in fields if not field.is_window]
         tracer = Tracer(
             trace,
@@ -126,6 +128,7 @@ def build_pipeline(
         parser=parser,
         all_fields=fields,
         windows=windows,
+        live=policy.live,
         policy=policy,
         cache=cache,
         cache_spec=cache_spec,
@@ -139,12 +142,12 @@ def build_pipeline(
     ).fuse()
 
 
-def batch_shape(manifest: Manifest, fields: Sequence[Field], policy: Policy) -> Shape:
+def batch_shape(manifest: Manifest, policy: Policy) -> Shape:
     """Return the widths of a batch's columns."""
     classes = len(manifest.model.classes)
     windows = WindowSlots.after(policy.spans) if policy.spans else None
     return Shape(
-        slots=windows.action + 1 if windows else sum(field.width for field in fields),
+        slots=policy.slots,
         actions=len(manifest.all_actions),
         classes=classes,
         rule_words=policy.program.words,

@@ -24,6 +24,7 @@ from shared_core.stages.cache.factory import CacheState, open_cache
 from shared_core.stages.ladder.ladder import Ladder
 from shared_core.stages.parse.fields import Field
 from shared_core.stages.parse.parser import Parser
+from shared_core.stages.rules.live import LiveMatcher
 from shared_core.stages.rules.policy import Policy
 from shared_core.stages.windows.stage import Windows
 
@@ -33,6 +34,7 @@ def _ordered_stages(pipeline: "Pipeline") -> list[Stage]:
     windows, policy, ladder = pipeline.windows, pipeline.policy, pipeline.ladder
     return [
         *([Stage(Timer.RULES, windows.count)] if windows else []),
+        *([Stage(Timer.RULES, pipeline.live.match)] if pipeline.live else []),
         Stage(Timer.RULES, policy.apply, policy.calls),
         *(
             [Stage(Timer.RULES, windows.withhold_from_model)]
@@ -73,6 +75,7 @@ class Pipeline:
     all_fields: Sequence[Field]
     """`fields`, and the windows that have a name, in manifest order."""
     windows: Windows | None
+    live: LiveMatcher | None
     policy: Policy
     cache: Cache
     cache_spec: CacheSpec
@@ -151,3 +154,8 @@ class Pipeline:
     def with_counts(self, counts: Matrix) -> "Pipeline":
         """Return a dry run for records whose window totals, `[rows, windows]`, are known."""
         return self.dry_run().replace(windows=self.windows and self.windows.with_counts(counts))
+
+    def as_when_decided(self, batch: Batch) -> "Pipeline":
+        """Return a dry run that has the windows and the live matches of a decided batch."""
+        live = self.live and self.live.with_matches(batch.values[:, self.live.slots.columns])
+        return self.with_counts(batch.counts).replace(live=live)

@@ -1,4 +1,4 @@
-"""The parts of a trace's entries that need the model. The trace's writer computes them."""
+"""The parts of a trace's entries that need a stage. The trace's writer computes them."""
 
 import contextlib
 import logging
@@ -14,15 +14,16 @@ from shared_core.audit.sensitive import sensitive_names
 from shared_core.bundle.manifest import Manifest
 from shared_core.reasons.reasoner import PRINCIPAL_REASONS, Reasoner
 from shared_core.stages.arbiter.report import add_reasons
-from shared_core.stages.batch import PENDING, RULE, Batch
+from shared_core.stages.batch import INVALID, PENDING, RULE, Batch
 from shared_core.stages.ladder.ladder import Ladder
+from shared_core.stages.rules.live import LiveMatcher
 from shared_core.stages.windows.stage import Windows
 
 log = logging.getLogger("laya_plugins")
 
 
 class TraceDetails:
-    """Adds what the settings `trace_reasons` and `trace_forced_share` ask for.
+    """Adds the live matches, and what `trace_reasons` and `trace_forced_share` ask for.
 
     Raises:
         BundleError: Reasons are to be traced, and the bundle cannot give them.
@@ -34,8 +35,10 @@ class TraceDetails:
         reasoner: Reasoner,
         ladder: Ladder,
         windows: Windows | None,
+        live: LiveMatcher | None,
         settings: Settings,
     ) -> None:
+        self._live = live
         self._reasoner, self._ladder, self._windows = reasoner, ladder.dry_run(), windows
         self._classes, self._forced_share = manifest.model.classes, settings.trace_forced_share
         self._hidden = sensitive_names(manifest)
@@ -50,6 +53,9 @@ class TraceDetails:
 
     def add(self, batch: Batch, entries: Sequence[Entry]) -> None:
         """Complete the entries of a batch's rows."""
+        for row, tests in self._live.matched_tests(batch).items() if self._live else ():
+            if batch.outcome["state"][row] != INVALID:
+                force_setattr(entries[row], "live", tests)
         if self._actions:
             with contextlib.suppress(Unavailable):  # the decisions must be traced all the same
                 self._add_reasons(batch, entries)

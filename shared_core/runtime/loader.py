@@ -17,6 +17,7 @@ from shared_core.pipeline.pipeline import Pipeline
 from shared_core.pipeline.resources import SharedResources
 from shared_core.runtime.folder_watch import listing
 from shared_core.runtime.history import Archive
+from shared_core.runtime.lists.live_lists import LiveLists
 from shared_core.runtime.metrics import RuntimeMetrics
 from shared_core.stages.cache.factory import CacheState
 from shared_core.stages.cache.snapshots import Snapshots
@@ -47,10 +48,12 @@ class BundleLoader:
         self.has_peers = settings.replicas > 1
         folder = settings.snapshot_dir
         self._snapshots = Snapshots(Path(folder), settings.snapshot_seconds) if folder else None
-        self._redis = RedisConnection(settings) if settings.redis_url else None
-        self._redis_store = RedisStore(self._redis, settings) if self._redis else None
+        self.redis = RedisConnection(settings) if settings.redis_url else None
+        self._redis_store = RedisStore(self.redis, settings) if self.redis else None
         self._memory_store = MemoryStore(settings.max_window_events)
         self._window_snapshots: WindowSnapshots | None = None
+        self.live_lists: dict[str, LiveLists] = {}
+        """By the bundle's name, which a reload can change."""
         self._trace = writer.acquire(settings) if settings.trace_dir else None
         self._archive = Archive(self._trace.folder) if self._trace else None
         self._archived: weakref.WeakKeyDictionary[Pipeline, object] = weakref.WeakKeyDictionary()
@@ -59,7 +62,7 @@ class BundleLoader:
             self._trace.call_after_syncs(self.restore_archive)
         store = self._redis_store or self._memory_store
         self._resources = SharedResources(
-            settings, store, self._trace, self._redis, checks_record_times=True
+            settings, store, self._trace, self.redis, checks_record_times=True
         )
 
     def load(self, bundle: BundlePath, previous_cache: CacheState | None = None) -> Pipeline:
@@ -80,28 +83,35 @@ class BundleLoader:
                     f"setting trace_dir: cannot archive the bundle: {error}"
                 ) from None
             self._archived[pipeline] = before
-        exports_cache = self._snapshots or (self._redis and self._settings.share_cache)
+        exports_cache = self._snapshots or (self.redis and self._settings.share_cache)
         if exports_cache and pipeline.cache_state and not pipeline.bundle.is_pinned:
             name = pipeline.manifest.name
             log.warning(
                 "%s: its cache is neither saved nor shared; give the model a fingerprint", name
             )
         self._restore_windows(pipeline)
+        self._attach_live_lists(pipeline)
         self._metrics.add(pipeline)
         release_freed_memory()
         return pipeline
 
     def check_replicable(self, pipeline: Pipeline) -> None:
         """Raise `BundleError` if several replicas would count windows without Redis."""
-        if pipeline.windows and self.has_peers and not self._redis:
+        if pipeline.windows and self.has_peers and not self.redis:
             raise BundleError(
                 f"{pipeline.manifest.name} has windowed features, and each of several replicas "
                 "would count only its own records; set redis_url, or serve one replica"
             )
 
+    def _attach_live_lists(self, pipeline: Pipeline) -> None:
+        if pipeline.live:
+            if (name := pipeline.manifest.name) not in self.live_lists:
+                self.live_lists[name] = LiveLists(name, self.redis, self._trace)
+            self.live_lists[name].attach(pipeline.live, sensitive_names(pipeline.manifest))
+
     def _restore_windows(self, pipeline: Pipeline) -> None:
         """Fill the memory store from its snapshot, when the first bundle with windows is loaded."""
-        folder = None if self._redis or self._window_snapshots else self._settings.snapshot_dir
+        folder = None if self.redis or self._window_snapshots else self._settings.snapshot_dir
         if folder and pipeline.windows:
             name, store = pipeline.manifest.name, self._memory_store
             self._window_snapshots = WindowSnapshots(Path(folder), name, store)
@@ -133,9 +143,12 @@ class BundleLoader:
         readings = self._metrics.read(current) | {
             ("laya_window_evictions_total",): self._memory_store.evictions
         }
-        if self._redis and (store := self._redis_store):
-            readings["laya_redis_up",] = int(self._redis.is_up)
-            readings["laya_redis_failures_total",] = self._redis.failures
+        for name in current.live.slots.lists if current.live else ():
+            entries = self.live_lists[current.manifest.name].entries[name]
+            readings["laya_live_list_entries", name] = len(entries)
+        if self.redis and (store := self._redis_store):
+            readings["laya_redis_up",] = int(self.redis.is_up)
+            readings["laya_redis_failures_total",] = self.redis.failures
             readings["laya_redis_rollbacks_total",] = store.rollbacks
             readings["laya_window_backlog_events",] = len(store.backlog)
             readings["laya_window_dropped_events_total",] = store.dropped_events
@@ -162,9 +175,11 @@ class BundleLoader:
 
     def close(self) -> None:
         """Release the trace writer and the connection to Redis."""
+        for lists in self.live_lists.values():
+            lists.close()
         trace, self._trace = self._trace, None
         if trace:
             writer.release(trace)
-        if self._redis and self._redis_store:
+        if self.redis and self._redis_store:
             self._redis_store.close()
-            self._redis.close()
+            self.redis.close()

@@ -14,7 +14,7 @@ from shared_core.monitor.catalogue import METRICS, Readings, bounds
 from shared_core.monitor.meter import Meter
 from shared_core.pipeline.executor import run_stages
 from shared_core.pipeline.pipeline import Pipeline
-from shared_core.runtime.rollout import State
+from shared_core.runtime.rollouts.rollout import State
 from shared_core.stages.batch import Batch
 from shared_core.system import forks
 
@@ -120,7 +120,7 @@ def recheck(pipeline: Pipeline) -> None:
 
 def _agrees(pipeline: Pipeline, served: Batch) -> bool:
     repeated = pipeline.parser.fresh_copy(served)
-    run_stages(pipeline.with_counts(served.counts), repeated)
+    run_stages(pipeline.as_when_decided(served), repeated)
     return pipeline.reporter.answer(served, 0) == pipeline.reporter.answer(repeated, 0)
 
 

@@ -16,14 +16,19 @@ from shared_core.monitor.catalogue import Readings
 from shared_core.pipeline.pipeline import Pipeline
 from shared_core.runtime import metrics
 from shared_core.runtime.folder_watch import POLL_SECONDS, FolderWatch
+from shared_core.runtime.lists.editor import ListEditor
 from shared_core.runtime.loader import BundleLoader
-from shared_core.runtime.rollout import Rollout
+from shared_core.runtime.rollouts.commands import Command, apply_command
+from shared_core.runtime.rollouts.coordinator import RolloutCoordinator
+from shared_core.runtime.rollouts.fleet import Fleet
+from shared_core.runtime.rollouts.rollout import Rollout
 from shared_core.system import forks
 from shared_core.system.tasks import PeriodicTask
 
 log = logging.getLogger("laya_plugins")
 
 RECHECK_SECONDS = 2.0
+SYNC_SECONDS = 0.2
 CLOSE_WAIT_SECONDS = 3.0
 """How long `close` waits for a reload. One that hangs must not keep the trace from being sealed."""
 
@@ -34,6 +39,8 @@ class BundleRegistry:
     def __init__(self, bundle: BundlePath, settings: Settings) -> None:
         self._settings = settings
         self._change_lock = threading.RLock()
+        self._swap_lock = forks.work_lock()
+        """Guards which bundles serve. Unlike `_change_lock`, it is not held during a load."""
         self._counts = Counter(reloads=0, refused_reloads=0)
         self._last_rollout_stats: dict[str, Any] | None = None
         self.last_refusal: dict[str, str] | None = None
@@ -44,6 +51,11 @@ class BundleRegistry:
         )
         self.current: Pipeline | None = None
         self.rollout: Rollout | None = None
+        """It is kept after a promotion, with the old bundle, so that it can be rolled back."""
+        self.active_rollout: Rollout | None = None
+        """The rollout, if requests must pass through it."""
+        self._coordinator = RolloutCoordinator(None, settings)
+        self._sync_task = PeriodicTask("laya-rollout", self.sync, delay=SYNC_SECONDS)
         self._loader = BundleLoader(settings)
         self._poll_task = PeriodicTask("laya-watch", self.poll, delay=POLL_SECONDS)
         self._recheck_task = PeriodicTask("laya-rechecks", self.recheck, delay=RECHECK_SECONDS)
@@ -58,6 +70,9 @@ class BundleRegistry:
         settings = self._settings
         self._loader.restore_cache(first := self._load(bundle))
         self._serve(first)
+        if redis := self._loader.redis:
+            fleet = Fleet.in_redis(redis, first.manifest.name)
+            self._coordinator = RolloutCoordinator(fleet, settings)
         self._folder_contents = first.bundle.digest, first.bundle.statistics
         """Identifies the bundle in the folder. After a promotion, a different one is serving."""
         if self._candidate_watch:
@@ -69,6 +84,9 @@ class BundleRegistry:
             except BundleError as error:
                 raise BundleError(f"the candidate, {settings.candidate}: {error.message}") from None
         self._poll_if_needed()
+        if redis:  # even without a candidate, so that the other replicas wait for this one
+            self.sync()
+            self._sync_task.start()
         if settings.metrics and settings.recheck_share:
             self._recheck_task.start()
 
@@ -91,6 +109,19 @@ class BundleRegistry:
             self._candidate_watch = watch
             self._poll_if_needed()
 
+    def control_rollout(self, command: Command, reason: str) -> None:
+        """Apply an operator's command, for every replica. Raises as `apply_command` does."""
+        with self._swap_lock:
+            self._sync()
+            apply_command(self._coordinator.fleet, command, reason)
+            self._sync()
+
+    def list_editor(self, pipeline: Pipeline, name: str) -> ListEditor:
+        """Raises `InvalidInput` unless the pipeline has a live list of this name."""
+        return ListEditor(
+            self._loader.live_lists.get(pipeline.manifest.name), pipeline.policy, name
+        )
+
     def expect_peers(self) -> None:
         """Declare that there are several replicas. Later reloads are checked for this too.
 
@@ -107,12 +138,16 @@ class BundleRegistry:
         """Stop the background tasks, save snapshots, and release the pipelines and resources."""
         self._poll_task.stop(timeout=0)
         self._recheck_task.stop(timeout=0)
+        self._sync_task.stop(timeout=0)
         with contextlib.ExitStack() as locked:
             if self._change_lock.acquire(timeout=CLOSE_WAIT_SECONDS):
                 locked.callback(self._change_lock.release)
             self._loader.save_snapshots(self.current, is_last=True)
             self._loader.restore_archive()
-            self.current = self.rollout = self._bundle_watch = self._candidate_watch = None
+            with self._swap_lock:
+                self._coordinator.leave()
+                self.current = self.rollout = self.active_rollout = None
+            self._bundle_watch = self._candidate_watch = None
             self._loader.close()
 
     def stats(self) -> dict[str, Any]:
@@ -142,7 +177,7 @@ class BundleRegistry:
         return RECHECK_SECONDS
 
     def poll(self) -> float | None:
-        """One background step: follow the folders, advance a rollout, and save snapshots if due.
+        """One background step: follow the folders, compare samples, and save snapshots if due.
 
         Returns:
             The pause before the next step, or None if none is needed.
@@ -151,14 +186,34 @@ class BundleRegistry:
             for watch in (self._bundle_watch, self._candidate_watch):
                 if watch and watch.poll_for_change():
                     self._load_change(watch)
-            if rollout := self.rollout:
-                rollout.advance()
-                if rollout.state in ("promoted", "rolled back"):
-                    if rollout.share:
-                        self._serve(rollout.candidate)
-                    self.rollout, self._last_rollout_stats = None, rollout.stats()
+            if rollout := self.active_rollout:
+                rollout.compare_samples()
+                self.sync()
             self._loader.save_snapshots(self.current, is_last=False)
             return POLL_SECONDS if self._needs_polling() else None
+
+    def sync(self) -> float:
+        """One background step: follow the rollout's shared state. Returns the pause.
+
+        It has a task of its own, because `poll` may spend seconds on a load or a slow model.
+        """
+        with self._swap_lock:
+            self._sync()
+        return SYNC_SECONDS if self.rollout else 5 * SYNC_SECONDS
+
+    def _sync(self) -> None:
+        if not self.current:
+            return
+        self._coordinator.sync(self.current, rollout := self.rollout)
+        if not rollout:
+            self.active_rollout = None
+            return
+        is_promoted = rollout.state == "promoted"
+        if (serving := rollout.candidate if is_promoted else rollout.baseline) is not self.current:
+            self._serve(serving)
+        if rollout.state == "rolled back":
+            self.rollout, self._last_rollout_stats = None, rollout.stats()
+        self.active_rollout = None if is_promoted and not rollout.windows_differ else self.rollout
 
     def _load_change(self, watch: FolderWatch) -> None:
         """Load a watched folder that has changed. A failure is logged, and changes nothing."""
@@ -230,15 +285,14 @@ class BundleRegistry:
 
     def _swap(self, new: Pipeline) -> None:
         """Serve a new bundle. A rollout restarts, because its results were against the old one."""
-        if self.current is None:
-            return
-        candidate = self.rollout.candidate if self.rollout else None
-        self._folder_contents, self.rollout, self._last_rollout_stats = (
-            (new.bundle.digest, new.bundle.statistics),
-            None,
-            None,
-        )
-        self._serve(new)
+        with self._swap_lock:
+            if self.current is None:
+                return
+            rollout = self.rollout
+            candidate = rollout.candidate if rollout and rollout.state != "promoted" else None
+            self.rollout = self.active_rollout = self._last_rollout_stats = None
+            self._serve(new)
+        self._folder_contents = new.bundle.digest, new.bundle.statistics
         self._counts["reloads"] += 1
         log.warning("%s: now serving version %s", new.manifest.name, new.manifest.version)
         try:
@@ -247,11 +301,20 @@ class BundleRegistry:
             log.error("%s: the candidate is dropped: %s", new.manifest.name, error)
 
     def _set_candidate(self, candidate: Pipeline | None) -> None:
-        if self.current and candidate and candidate.bundle.digest != self.current.bundle.digest:
-            self.rollout = Rollout(self.current, candidate, self._settings)
-            self._loader.add_to_history("candidate", candidate)
-        else:
-            self.rollout = None
+        with self._swap_lock:
+            current, previous = self.current, self.rollout
+            is_promoted = previous is not None and previous.state == "promoted"
+            if current and candidate and candidate.bundle.digest != current.bundle.digest:
+                self.rollout = Rollout(current, candidate, self._settings)
+                self._loader.add_to_history("candidate", candidate)
+            elif candidate and is_promoted:  # it is the one that was promoted
+                return
+            else:
+                self.rollout = None
+            if previous and is_promoted:
+                self._last_rollout_stats = previous.stats()
+            self._coordinator.forget_unless_shared()
+            self._sync()  # so that a replica which joins answers at the current step from the start
 
     def _new_watch(self, bundle: BundlePath | None) -> FolderWatch | None:
         if not (self._settings.watch and bundle):
@@ -260,8 +323,9 @@ class BundleRegistry:
         return FolderWatch(path.parent if path.name == MANIFEST else path)
 
     def _needs_polling(self) -> bool:
+        watches = self._bundle_watch or self._candidate_watch
         saves_snapshots = self.current and self._settings.snapshot_dir
-        return bool(self.rollout or self._bundle_watch or self._candidate_watch or saves_snapshots)
+        return bool(self.active_rollout or watches or saves_snapshots)
 
     def _poll_if_needed(self) -> None:
         if self._needs_polling():

@@ -16,8 +16,10 @@ from shared_core.explain.explainer import explain
 from shared_core.pipeline.executor import execute, execute_many, execute_one
 from shared_core.pipeline.pipeline import Pipeline
 from shared_core.pipeline.request import Request, RequestPart
+from shared_core.runtime.lists.editor import Entries
 from shared_core.runtime.metrics import to_plain_data
 from shared_core.runtime.registry import BundleRegistry
+from shared_core.runtime.rollouts.commands import Command
 from shared_core.stages.parse import forms
 
 
@@ -90,7 +92,7 @@ class Runtime:
             BundleError: Reasons are asked for, and the bundle was packed without them.
         """
         registry = self._registry
-        if registry.rollout or reasons:
+        if registry.active_rollout or reasons:
             return self.decide_many(forms.single(record), reasons=reasons)[0]
         return execute_one(registry.current or self._current(), record)
 
@@ -113,7 +115,7 @@ class Runtime:
             ValueError: `errors` is neither "raise" nor "keep".
         """
         registry, is_partial = self._registry, errors != "raise" and keeps_errors(errors)
-        if not (registry.rollout or reasons):
+        if not (registry.active_rollout or reasons):
             return execute_many(registry.current or self._current(), records, is_partial)
         request = self._admit(records, RequestOptions(is_partial, reasons=reason_count(reasons)))
         for part in request.parts if reasons else ():
@@ -183,6 +185,66 @@ class Runtime:
         self._current()
         self._registry.roll_out(candidate)
 
+    def control_rollout(self, command: Command, reason: str = "") -> None:
+        """Pause, resume, promote or roll back the rollout. With `redis_url`, every replica follows.
+
+        Args:
+            command: "pause", "resume", "promote" or "roll-back". The last also undoes a promotion.
+            reason: Why it is promoted or rolled back, for the log and `stats`.
+
+        Raises:
+            InvalidInput: There is no rollout, or the command does not fit its state.
+            Unavailable: Redis is away, or the runtime is closed.
+        """
+        self._current()
+        self._registry.control_rollout(command, reason)
+
+    def add_to_list(
+        self, name: str, entries: Entries, *, expires_in: float | None = None, reason: str = ""
+    ) -> None:
+        """Add entries to a live list. They apply here at once, and on other replicas in a second.
+
+        Args:
+            name: A list in the manifest's `live_lists`.
+            entries: One entry or several, as in the list's file. Adding one again replaces it.
+            expires_in: The seconds after which they leave the list. By default they stay.
+            reason: Why they are added, for the trace.
+
+        Raises:
+            InvalidInput: There is no such live list, or its rules cannot read an entry.
+            Unavailable: Redis is away, or the runtime is closed.
+        """
+        self._registry.list_editor(self._current(), name).add(entries, expires_in, reason)
+
+    def remove_from_list(self, name: str, entries: Entries, *, reason: str = "") -> None:
+        """Remove entries that were added to a live list.
+
+        Args:
+            name: A list in the manifest's `live_lists`.
+            entries: One entry or several, written as they were added.
+            reason: Why they are removed, for the trace.
+
+        Raises:
+            InvalidInput: There is no such live list, or one of the entries is not live in it.
+            Unavailable: Redis is away, or the runtime is closed.
+        """
+        self._registry.list_editor(self._current(), name).remove(entries, reason)
+
+    def list_entries(self, name: str) -> list[dict[str, Any]]:
+        """Report the entries that have been added to a live list, and are still in it.
+
+        Args:
+            name: A list in the manifest's `live_lists`.
+
+        Returns:
+            For each, plain data with the keys "entry", "added", "expires" and "reason".
+
+        Raises:
+            InvalidInput: There is no such live list.
+            Unavailable: Redis has not been reached since the start, or the runtime is closed.
+        """
+        return self._registry.list_editor(self._current(), name).entries()
+
     def close(self) -> None:
         """Seal the trace, save the cache if `snapshot_dir` is set, and release the model."""
         self._registry.close()
@@ -200,13 +262,17 @@ class Runtime:
 
     def _split(self, part: RequestPart) -> list[RequestPart]:
         """Divide a request's rows between the serving version and a canary."""
-        return rollout.split(part) if (rollout := self._registry.rollout) else [part]
+        return rollout.split(part) if (rollout := self._registry.active_rollout) else [part]
 
     def _admit(self, records: Any, options: RequestOptions) -> Request:
-        pipeline, rollout, start = self._current(), self._registry.rollout, perf_counter()
-        candidate_columns = rollout.candidate.parser.columns if rollout else ()
+        pipeline, rollout, start = self._current(), self._registry.active_rollout, perf_counter()
+        other = rollout and (
+            rollout.baseline if pipeline is rollout.candidate else rollout.candidate
+        )
         try:
-            rows = forms.rows(records, pipeline.parser.columns, candidate_columns)
+            rows = forms.rows(
+                records, pipeline.parser.columns, other.parser.columns if other else ()
+            )
             if isinstance(rows, np.ndarray):
                 pipeline.parser.check_array(rows.shape)
         except LayaError as error:

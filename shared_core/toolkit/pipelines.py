@@ -10,7 +10,7 @@ from shared_core.pipeline.pipeline import Pipeline
 from shared_core.pipeline.profiles import Machine, Trial
 from shared_core.pipeline.resources import SharedResources
 from shared_core.protocol.tensors import TensorSpec, inputs_of, outputs_of
-from shared_core.runtime.canary import decisions_differ
+from shared_core.runtime.rollouts.analysis import decisions_differ
 from shared_core.runtime.runtime import Runtime
 from shared_core.serving.service import Service
 from shared_core.system.cpus import threads_for

@@ -8,6 +8,7 @@ from shared_core.stages.rules.functions import LOOKALIKES
 from shared_core.stages.rules.graph import Condition, Operand, Term, intersect_terms
 from shared_core.stages.rules.kernels import SIGNAL
 from shared_core.stages.rules.lists import Lists
+from shared_core.stages.rules.live_slots import LiveSlots
 from shared_core.stages.rules.policy import Policy
 from shared_core.stages.rules.problems import Problems, problems_in
 from shared_core.stages.rules.program import RuleProgram, unpack
@@ -29,6 +30,7 @@ __all__ = [
     "Condition",
     "Duration",
     "Lists",
+    "LiveSlots",
     "Node",
     "Operand",
     "Policy",

@@ -1,6 +1,6 @@
 """For tools: computing windows without a model or a store."""
 
-from shared_core.bundle.features import Number, Windowed, seconds_in
+from shared_core.bundle.features import DURATION, Number, Windowed, seconds_in
 from shared_core.stages.rules.problems import errors_located_at
 from shared_core.stages.rules.spans import WindowSlots, spans_in
 from shared_core.stages.rules.syntax import parse_condition
@@ -15,6 +15,7 @@ from shared_core.stages.windows.store import ADD, EVENT
 __all__ = [
     "ACTION",
     "ADD",
+    "DURATION",
     "EVENT",
     "GroupReader",
     "MemoryStore",

@@ -77,7 +77,7 @@ def rules(folder):
         (folder / "rules.laya").write_bytes(text)
         (folder / "lists/known.txt").write_bytes(entries)
         policy = Policy(bundle, manifest, fields, SETTINGS)
-        batch = Parser(fields, batch_shape(manifest, fields, policy), SETTINGS).examples(2)
+        batch = Parser(fields, batch_shape(manifest, policy), SETTINGS).examples(2)
         batch.counts[:] = 1
         policy.apply(batch)
         msgspec.json.encode([(rule.name, rule.flags) for rule in policy.rules])  # as in a decision

@@ -13,9 +13,9 @@ from typing import NamedTuple
 import msgspec
 
 from laya_plugins.errors import UsageError
-from shared_core.toolkit.traces import Dropped, Entry, Header, Seal, chain
+from shared_core.toolkit.traces import Dropped, Entry, Header, ListChange, Seal, chain
 
-Line = Header | Entry | Dropped | Seal
+Line = Header | Entry | Dropped | ListChange | Seal
 _decode = msgspec.json.Decoder(Line).decode
 
 
@@ -70,7 +70,7 @@ class _FileBoundary(NamedTuple):
 class ChainVerifier:
     """Reads trace files and verifies their hash chains, of which there is one for each writer.
 
-    `breaks`, `notes`, `unsealed` and `dropped` are complete only once `entries()` is exhausted.
+    `breaks`, `notes` and the counts are complete only once `entries()` is exhausted.
     """
 
     files: list[Path]
@@ -80,6 +80,7 @@ class ChainVerifier:
     notes: list[str] = field(default_factory=list)
     unsealed: int = 0
     dropped: int = 0
+    list_changes: int = 0
     _writers: dict[str, list[_FileBoundary]] = field(default_factory=lambda: defaultdict(list))
 
     def entries(self) -> Iterator[tuple[TraceLocation, Entry]]:
@@ -118,6 +119,8 @@ class ChainVerifier:
                 yield place, decoded
             elif isinstance(decoded, Dropped):
                 self.dropped += decoded.decisions
+            elif isinstance(decoded, ListChange):
+                self.list_changes += 1
             elif isinstance(decoded, Seal):
                 seal = decoded
             else:

@@ -90,8 +90,15 @@ def record_of(pipeline: Pipeline, entry: Entry) -> dict[str, Any] | None:
     return record
 
 
-def with_counts(pipeline: Pipeline, entries: Sequence[Entry]) -> Pipeline:
-    """Return a pipeline whose windows report the totals and flags that `entries` recorded."""
+def as_recorded(pipeline: Pipeline, entries: Sequence[Entry]) -> Pipeline:
+    """Return a pipeline whose windows and live lists give what `entries` recorded."""
+    if live := pipeline.live:
+        unread = {f"incomplete:@{name}" for name in live.slots.lists}
+        matches = [
+            [*(label in entry.live for label in live.labels), not unread.isdisjoint(entry.flags)]
+            for entry in entries
+        ]
+        pipeline = pipeline.replace(live=live.with_matches(np.array(matches, np.float64)))
     if not (spans := pipeline.policy.spans):
         return pipeline
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from laya_plugins.analysis.audit.bundles import TraceBundles
 from laya_plugins.analysis.audit.chains import ChainVerifier, TraceLocation
-from laya_plugins.analysis.audit.records import ERASED, TraceReader, record_of, with_counts
+from laya_plugins.analysis.audit.records import ERASED, TraceReader, as_recorded, record_of
 from shared_core.api.decision import ESTIMATED_REASONS, Decision
 from shared_core.toolkit.batches import Batch, KnownScores
 from shared_core.toolkit.pipelines import Pipeline, run_stages
@@ -50,6 +50,7 @@ def verify(chains: ChainVerifier, bundles: TraceBundles, reader: TraceReader) ->
         "decisions": counts.total(),
         "dropped": chains.dropped,
         "erased": erased,
+        "list_changes": chains.list_changes,
         "decided_again": dict(counts),
         "breaks": [{"what": text} for text in chains.breaks[:MAX_LISTED]],
         "differences": [row for kind in reversed(KINDS) for row in listed[kind]],
@@ -75,8 +76,8 @@ def _classify(pipeline: Pipeline | None, entries: Sequence[Entry]) -> Iterator[t
         yield from [("no_bundle", "")] * len(entries)
         return
     records = [record_of(pipeline, entry) for entry in entries]
-    pipeline, fresh = with_counts(pipeline, entries), pipeline.parser.records(records)
-    as_recorded = _with_recorded_scores(pipeline, pipeline.parser.records(records), entries)
+    pipeline, fresh = as_recorded(pipeline, entries), pipeline.parser.records(records)
+    from_scores = _with_recorded_scores(pipeline, pipeline.parser.records(records), entries)
     run_stages(pipeline, fresh)
     sensitive = {field.name for field in pipeline.fields if field.feature.sensitive}
     for row, (entry, record) in enumerate(zip(entries, records, strict=True)):
@@ -94,7 +95,7 @@ def _classify(pipeline: Pipeline | None, entries: Sequence[Entry]) -> Iterator[t
         elif record is None:
             yield "erased" if entry.encrypted == ERASED else "redacted", ""
         else:
-            decisions = (pipeline.reporter.decision(b, row, "", 0) for b in (as_recorded, fresh))
+            decisions = (pipeline.reporter.decision(b, row, "", 0) for b in (from_scores, fresh))
             yield _compare(entry, *decisions)
 
 

@@ -120,7 +120,7 @@ class Source:
         while part := list(itertools.islice(wanted, chunks.CHUNK_ROWS)):
             entries = [reader.decrypted(entry) for _, entry in part]
             yield _Part(
-                [traced.with_counts(pipeline, entries) for pipeline in self.pipelines],
+                [traced.as_recorded(pipeline, entries) for pipeline in self.pipelines],
                 [[traced.record_of(p, entry) for entry in entries] for p in self.pipelines],
                 [str(place) for place, _ in part],
                 {row: text for row, text in enumerate(map(self._problem_of, entries)) if text},

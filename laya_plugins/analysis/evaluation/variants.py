@@ -22,7 +22,7 @@ class Variant:
             manifest = replace(manifest, model=replace(manifest.model, threshold=threshold))
         self._policy = pipeline.policy.with_rules(written)
         self._arbiter = Arbiter(manifest, self._policy, pipeline.ladder.ends_in_rules)
-        self._shape = batch_shape(manifest, pipeline.all_fields, self._policy)
+        self._shape = batch_shape(manifest, self._policy)
         self._ladder = pipeline.ladder
 
     def outcome(self, scored: Batch, rows: Rows) -> NDArray[np.void]:

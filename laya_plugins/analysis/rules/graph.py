@@ -17,6 +17,7 @@ from shared_core.toolkit.rules import (
     Region,
     RuleProgram,
     Term,
+    Value,
     formatter,
     kernels,
 )
@@ -47,6 +48,10 @@ class DotGraph:
         conditions = compiler.rules(rules)
         names = list(compiler.names.values())
         conditions += compiler.gates(gates, pipeline.manifest.model)
+        names += [
+            Value("bool", f"live entry: {formatter.condition(test)}", operand)
+            for test, operand in compiler.live_tests.items()
+        ]
         self._labels = NodeLabels(
             [*compiler.calls.values(), *names, *compiler.names.values()], policy.lists
         )

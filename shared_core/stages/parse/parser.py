@@ -135,7 +135,7 @@ class Parser:
         """Finish parsing a batch, if it has a `pending_input`."""
         if (source := batch.pending_input) is not None:
             if source is not batch.values:
-                batch.values[:] = source
+                batch.values[:, : self.width] = source
             batch.pending_input = None
             self._validate(batch)
         return batch
@@ -176,12 +176,13 @@ class Parser:
         for array in arrays:
             self.check_array(array.shape)
         batch = Batch(sum(map(len, arrays)), self.shape)
+        values = batch.values[:, : self.width]
         if len(arrays) == 1:
-            batch.values[:] = arrays[0]
+            values[:] = arrays[0]
         else:
-            np.concatenate(arrays, out=batch.values)
+            np.concatenate(arrays, out=values)
         if self._per_second is not None:
-            batch.values /= self._per_second
+            values /= self._per_second
         return self._validate(batch)
 
     def fresh_copy(self, parsed: Batch) -> Batch:
@@ -241,9 +242,10 @@ class Parser:
                 values.T[field.slots] = field.numbers(column)
             return
         try:  # several times faster than NumPy's own conversion, but it fails on None
-            values.ravel()[:] = np.frombuffer(b"".join(starmap(self._row_struct.pack, cells)))
+            numbers = np.frombuffer(b"".join(starmap(self._row_struct.pack, cells)))
+            values[:, : self.width] = numbers.reshape(-1, self.width)
         except struct.error:
-            values[:] = cells
+            values[:, : self.width] = cells
 
     def _validate(self, batch: Batch) -> Batch:
         if self._validate_rows(batch.values, batch.outcome, batch.faults):

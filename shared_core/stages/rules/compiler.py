@@ -12,8 +12,9 @@ from shared_core.stages.parse.vocabulary import UNLISTED
 from shared_core.stages.rules import functions, kernels
 from shared_core.stages.rules.atoms import AtomCompiler
 from shared_core.stages.rules.conditions import ConditionCompiler
-from shared_core.stages.rules.graph import ALWAYS, NEVER, Condition, ConditionGraph, key_of
+from shared_core.stages.rules.graph import ALWAYS, NEVER, Condition, ConditionGraph, Operand, key_of
 from shared_core.stages.rules.lists import Lists
+from shared_core.stages.rules.live_slots import LiveSlots
 from shared_core.stages.rules.problems import Problems
 from shared_core.stages.rules.region import MISSING, Region
 from shared_core.stages.rules.spans import Span, WindowSlots
@@ -38,12 +39,20 @@ class Compiler:
     """Compiles rules, and then gates, to conditions over one shared graph."""
 
     def __init__(
-        self, fields: Sequence[Field], lists: Lists, max_depth: int, spans: Sequence[Span]
+        self,
+        fields: Sequence[Field],
+        lists: Lists,
+        max_depth: int,
+        spans: Sequence[Span],
+        live: LiveSlots | None = None,
     ) -> None:
         self._graph = ConditionGraph()
         self._scope = Scope(self._graph, fields, spans, partial(functions.call, lists))
         self._atoms = AtomCompiler(self._scope, lists)
-        self._conditions = ConditionCompiler(self._graph, self._atoms)
+        self._live = live
+        self.live_tests = {n: self._bool_at(s) for n, s in live.tests.items()} if live else {}
+        """For each test of a live list, whether a live entry matches."""
+        self._conditions = ConditionCompiler(self._graph, self._atoms, self.live_tests)
         self._fields, self._spans, self._features = fields, spans, dict(self._scope.names)
         self.flags_read: list[str] = []
         self._flagged_by: dict[str, list[Condition]] = defaultdict(list)
@@ -94,7 +103,7 @@ class Compiler:
         return dict(groups.values())
 
     def built_in_flags(self) -> dict[str, Condition]:
-        """Return the conditions of the flags for unlisted values and for unreliable windows."""
+        """Return the conditions of the flags for unlisted values, live lists and windows."""
 
         def test(name: str, region: Region) -> Condition:
             return Condition(self._graph.test(self._features[name].operand, region))
@@ -106,6 +115,9 @@ class Compiler:
 
         unlisted = Region.codes([UNLISTED])
         flags = {f"unlisted:{f.name}": test(f.name, unlisted) for f in self._fields if f.listed}
+        if live := self._live:
+            is_unread = self._graph.test(self._bool_at(live.unread), Region.codes([1]))
+            flags |= {f"incomplete:@{name}": Condition(is_unread) for name in live.lists}
         if not self._spans:
             return flags
         slots = WindowSlots.after(self._spans)
@@ -143,6 +155,9 @@ class Compiler:
                 conditions.append(self._compile(gate))
         problems.raise_any()
         return conditions
+
+    def _bool_at(self, slot: int) -> Operand:
+        return self._graph.operand(kernels.FEATURE, (slot,), Region.codes([0, 1]))
 
     def _define_flags(self, wanted: set[str], class_count: int) -> None:
         """Define the wanted flags as bools, unless something else has their name."""

@@ -5,6 +5,7 @@ matches when it is not false. Once every `!` has been pushed down to the atoms, 
 treating each unknown atom as false in the first case and as true in the second.
 """
 
+from collections.abc import Mapping
 from itertools import starmap
 
 from shared_core.stages.rules.atoms import AtomCompiler
@@ -19,7 +20,10 @@ from shared_core.stages.rules.values import DIVISION
 class ConditionCompiler:
     """Compiles the `when` of rules and gates into one graph."""
 
-    def __init__(self, graph: ConditionGraph, atoms: AtomCompiler) -> None:
+    def __init__(
+        self, graph: ConditionGraph, atoms: AtomCompiler, live_tests: Mapping[Node, Operand]
+    ) -> None:
+        self._live_tests = live_tests
         self._graph = graph
         self._atoms = atoms
 
@@ -84,7 +88,11 @@ class ConditionCompiler:
             self._graph.test(name, NUMBERS if expected else MISSING)
             for name in atom.required_set_names
         ]
-        return (self._graph.all_of if expected else self._graph.any_of)(tests), set(atom.unknown_if)
+        formula = (self._graph.all_of if expected else self._graph.any_of)(tests)
+        if self._live_tests and node in self._live_tests:  # the file matches, or a live entry does
+            is_live = self._graph.test(self._live_tests[node], Region.codes([expected]))
+            formula = (self._graph.any_of if expected else self._graph.all_of)([formula, is_live])
+        return formula, set(atom.unknown_if)
 
 
 def _describe_absence(name: str) -> str:

@@ -21,10 +21,12 @@ from shared_core.stages.rules.compiler import TRUNCATED, Compiler, by_precedence
 from shared_core.stages.rules.formatter import clauses
 from shared_core.stages.rules.graph import NEVER, Condition
 from shared_core.stages.rules.lists import Lists
+from shared_core.stages.rules.live import LiveMatcher
+from shared_core.stages.rules.live_slots import LiveSlots
 from shared_core.stages.rules.problems import Problems
 from shared_core.stages.rules.program import RuleProgram
 from shared_core.stages.rules.reader import read_rules
-from shared_core.stages.rules.spans import spans_in
+from shared_core.stages.rules.spans import WindowSlots, spans_in
 from shared_core.stages.rules.tree import Node, Rule
 
 log = logging.getLogger("laya_plugins")
@@ -43,15 +45,22 @@ class Policy:
         """Every name that a rule or gate reads."""
         self.spans = spans_in(self.names, manifest.windowed_features, fields)
         self.lists = Lists(folder)
-        self.new_compiler = partial(
-            Compiler, fields, self.lists, settings.max_condition_depth, spans=self.spans
+        windows = WindowSlots.after(self.spans) if self.spans else None
+        first_free = windows.action + 1 if windows else sum(field.width for field in fields)
+        live = LiveSlots.of(written, manifest.live_lists, first_free)
+        self.slots = live.columns.stop if live else first_free
+        """The width of `Batch.values`."""
+        for_lists = partial(
+            Compiler, fields, max_depth=settings.max_condition_depth, spans=self.spans
         )
+        self.new_compiler = partial(for_lists, self.lists, live=live)
         self._compile(written, problems)
+        self.live = LiveMatcher(live, for_lists) if live else None
         for rule in self.never_match:
             log.warning("%s: %s can never match, and is left out", manifest.name, rule.place)
 
     def with_rules(self, written: Sequence[Rule]) -> "Policy":
-        """Return a policy with other rules and gates, which read no new window."""
+        """Return a policy with other rules and gates, which read no new window or live list."""
         variant = copy.copy(self)
         variant._compile(written, Problems())
         return variant

@@ -6,7 +6,7 @@ import pytest
 
 from laya_plugins import Runtime, Unavailable
 from shared_core.runtime.folder_watch import FolderWatch
-from shared_core.runtime.rollout import Rollout
+from shared_core.runtime.rollouts.rollout import Rollout
 from shared_core.stages.cache.snapshots import Snapshots
 from shared_core.system import tasks
 from tests.bundles import write
@@ -61,7 +61,7 @@ def test_a_reload_that_hangs_does_not_keep_close_from_sealing_the_trace(
 
 
 def test_a_canary_continues_after_an_exception(bundle, fail_once):
-    fail_once(Rollout, "advance")
+    fail_once(Rollout, "compare_samples")
     settings = {"rollout": "canary", "canary_steps": [0.5], "canary_hold_seconds": 0.01}
     records = [{"amount": amount} for amount in range(64)]
     with Runtime.load(

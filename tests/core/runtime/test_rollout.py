@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from laya_plugins import BundleError, InvalidInput, Runtime
-from shared_core.runtime import canary as analysis
 from shared_core.runtime import folder_watch, loader, registry
+from shared_core.runtime.rollouts import analysis
 from tests.bundles import AMOUNT, constant, feature, fragile, linear, rung, write
 
 RULE = "rule r { when: amount > 500 then: force block }"
@@ -123,7 +123,7 @@ def canary(bundle, parts, **settings):
         "canary_hold_seconds": 10,
     } | settings
     runtime, now = Runtime.load(bundle(**USERS), **all_settings), [0.0]
-    runtime._registry.rollout._clock, runtime._registry.rollout._step_ends_at = lambda: now[0], 0
+    runtime._registry._coordinator.fleet.shared.clock = lambda: now[0]
 
     def serve(seconds=0):
         """Send traffic, advance the clock and poll. Return the users that the canary answered."""
@@ -176,7 +176,7 @@ def test_a_canary_that_turns_slow_is_rolled_back(bundle):
     serve()
     rollout, now = runtime._registry.rollout, [0.0]
     top_rung = rollout.candidate.ladder.breaker.rungs[0]
-    rollout._analysis._clock, score = lambda: now[0], top_rung.score
+    rollout.analysis._clock, score = lambda: now[0], top_rung.score
     top_rung.score = lambda *arguments: (now.append(now.pop() + 0.01), score(*arguments))[1]
     assert serve()
     serve()
@@ -189,7 +189,7 @@ def test_a_canary_is_not_blamed_for_a_busy_machine(bundle, monkeypatch):
     monkeypatch.setattr(analysis, "random", random.Random(0))
     runtime, serve = canary(bundle, {}, canary_steps=[0.5], shadow_share=1)
     readings = itertools.accumulate(itertools.cycle([0, 0.001, 0, 0.02]))
-    runtime._registry.rollout._analysis._clock = readings.__next__
+    runtime._registry.rollout.analysis._clock = readings.__next__
     for _ in range(20):
         if runtime.stats()["rollout"]["state"] == "canary":
             serve(99)
@@ -198,7 +198,7 @@ def test_a_canary_is_not_blamed_for_a_busy_machine(bundle, monkeypatch):
 
 def test_a_canary_step_is_not_judged_on_earlier_traffic(bundle):
     runtime, serve = canary(bundle, {}, canary_steps=[0.5], shadow_share=1, canary_hold_seconds=0)
-    canary_analysis = runtime._registry.rollout._analysis
+    canary_analysis = runtime._registry.rollout.analysis
     compare = canary_analysis.compare
     canary_analysis.compare = lambda *sample: (compare(*sample), runtime.decide_many(TRAFFIC[:50]))
     serve()
@@ -247,7 +247,7 @@ def test_a_broken_watched_candidate_allows_a_start_and_an_unused_file_keeps_a_pr
     assert runtime.stats()["refused_reloads"] == 1
     write(candidate, version="v2")
     poll(runtime)
-    runtime._registry.rollout.state, runtime._registry.rollout.share = "promoted", 1
+    runtime.control_rollout("promote")
     (folder / "notes.txt").touch()
     assert poll(runtime, 10) == "v2"
     with pytest.raises(BundleError, match=r"the candidate, .*: model.onnx"):

@@ -267,6 +267,7 @@ def test_a_candidates_new_windows_count_all_the_traffic(load, bundle, settings, 
             candidate := bundle(**PARTS | {"features": [*PARTS["features"], *added]}, version="v2")
         )
         runtime._registry._poll_task.stop()
+        runtime._registry._sync_task.stop()
         runtime._registry.rollout.share = share
         decisions = runtime.decide_many([login(amount=amount) for amount in range(40, 0, -1)])
         assert {d.version for d in decisions} == ({"v1", "v2"} if share else {"v1"})
@@ -347,6 +348,7 @@ def test_listing_a_value_keeps_its_totals(load, bundle):
 
 def test_the_shared_cache_leaves_room_for_windows(load, redis, monkeypatch):
     monkeypatch.setattr("shared_core.system.redis_connection.PROBE_SECONDS", 0)
+    load(redis.settings).close()  # Redis takes some memory for each command that it first sees
     redis.client.config_set("maxmemory", 2 * redis.client.info("memory")["used_memory"] + 500_000)
     with load(redis.settings, cache={"bypass": "never"}) as caching_runtime:
         for part in np.split(np.arange(40_000.0)[:, None], 200):

@@ -1,0 +1,1 @@
+"""The entries that live lists get at run time."""

@@ -1,0 +1,1 @@
+"""Shadows and canaries, and the one state that all replicas follow."""

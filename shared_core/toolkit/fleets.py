@@ -1,0 +1,7 @@
+"""For tools: changing a running fleet's rollout and live lists."""
+
+from shared_core.runtime.lists.editor import ListEditor
+from shared_core.runtime.operator import Operator
+from shared_core.runtime.rollouts.commands import Command, apply_command, describe
+
+__all__ = ["Command", "ListEditor", "Operator", "apply_command", "describe"]
