@@ -86,6 +86,19 @@ def redis():
         assert runtime.stats()["metrics"]["laya_redis_up"] == [{"value": 0}]
 
 
+def kafka():
+    from confluent_kafka import Producer
+
+    laya.Runtime.load("payments").close()  # compile the kernels first
+    owner = Producer({"test.mock.num.brokers": 1, "enable.metrics.push": False})
+    [broker] = owner.list_topics().brokers.values()
+    owner.produce("in", json.dumps(RECORDS[0]))
+    owner.flush()
+    command = ["timeout", "--preserve-status", "30", "laya-plugins", "stream", "payments", "--json"]
+    command += ["--from", "in", "--to", "out", "--brokers", f"{broker.host}:{broker.port}"]
+    assert json.loads(subprocess.check_output(command))["decided"] == 1
+
+
 def otel():
     from shared_core.serving import spans
 
@@ -140,6 +153,7 @@ JOBS = {
     job.__name__: job for job in (base, demo, pack, text, report, parquet, redis, checkpoint, train)
 }
 JOBS |= {"backfill": backfill, "gpu": gpu, "gpu_libraries": gpu_libraries, "otel": otel}
+JOBS |= {"kafka": kafka}
 JOBS |= {platform: partial(served, platform) for platform in ("ray", "bento", "triton")}
 JOBS |= {f"demo,{platform}": partial(demo, platform) for platform in ("ray", "bento")}
 

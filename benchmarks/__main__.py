@@ -23,7 +23,7 @@ MODULES = [
 MODULES += ["reuse", "classifier", "lookups", "oversight", "capacity", "questions"]
 MODULES += ["learned", "router", "tail"]
 MODULES += ["training", "faults", "windows", "window_cost", "backfill"]
-MODULES += ["request_memory", "soak", "chaos"]
+MODULES += ["kafka", "fleet", "request_memory", "soak", "chaos"]
 
 
 def main(data: Path, work: Path) -> None:

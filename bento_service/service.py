@@ -41,6 +41,10 @@ class LayaService:
     bundles: ClassVar[Sequence[BundlePath]] = ()
     """A subclass of `LayaService.inner` may list bundles here, in place of the variable."""
 
+    def __init_subclass__(cls) -> None:
+        """Give an exported service the HTTP routes, which BentoML lets no class inherit."""
+        bentoml.asgi_app(Starlette(routes=_ROUTES))(cls)
+
     def __init__(self) -> None:
         env_bundles = os.environ.get(f"{ENV_PREFIX}BUNDLE", "")
         if not (self.bundles or env_bundles):

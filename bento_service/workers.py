@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import bentoml
 
-from bento_service.metrics import BentoSink
+from bento_service.metrics import open_sink
 from shared_core.api.settings import Settings
 from shared_core.bundle.folder import BundlePath
 from shared_core.serving.service import Service
@@ -23,7 +23,7 @@ def attach(service: Service) -> None:
     # A user can set BentoML's `workers` without setting `replicas`.
     if _worker_index():
         service.expect_peers()
-    service.publish(BentoSink(service.settings))
+    service.publish(open_sink(service.settings))
     # The worker finishes its calls and ends, and BentoML then starts another.
     service.call_when_gpu_is_lost(lambda: os.kill(os.getpid(), signal.SIGTERM))
 

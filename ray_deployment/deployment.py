@@ -43,6 +43,14 @@ def reject_tls(settings: Settings) -> Settings:
     return settings
 
 
+def limit_to_assigned_gpus(settings: dict[str, Any]) -> dict[str, Any]:
+    """Hide the GPUs from an actor that was given none. Ray would let it see all of its node's."""
+    if ray.get_gpu_ids():
+        return settings
+    os.environ[gpus.VISIBLE_DEVICES] = ""
+    return settings | {"device": gpus.NO_DEVICE}
+
+
 class Laya(GrpcIngress):
     """Decides records with one or more bundles. gRPC, HTTP and handle calls share one batcher."""
 
@@ -59,9 +67,7 @@ class Laya(GrpcIngress):
         """
         from shared_core.serving.service import Service  # slow, and only replicas need it
 
-        if not ray.get_gpu_ids():  # Ray would let the replica see every GPU of its node
-            os.environ[gpus.VISIBLE_DEVICES] = ""
-            settings |= {"device": gpus.NO_DEVICE}
+        settings = limit_to_assigned_gpus(settings)
         resolved, self._unpacked = reject_tls(Settings.resolve(**settings)), UnpackedBundles()
         service = Service.load(list(map(self._unpacked.folder, bundles)), resolved)
         self._endpoint = self._start_serving(service)

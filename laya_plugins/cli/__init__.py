@@ -34,6 +34,7 @@ from laya_plugins.cli import (
     rules,
     serve,
     status,
+    stream,
     train,
     tune,
 )
@@ -125,6 +126,7 @@ app.command()(bench.bench)
 app.command()(tune.tune)
 app.command()(quantize.quantize)
 app.command()(serve.serve)
+app.command()(stream.stream)
 app.command()(status.status)
 app.command()(doctor.doctor)
 app.add_typer(rules.app, name="rules")

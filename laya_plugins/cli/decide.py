@@ -1,12 +1,10 @@
 """`laya-plugins decide`."""
 
-import csv
-import io
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO, Annotated, Literal
 
 import typer
 
@@ -17,24 +15,25 @@ from laya_plugins.cli.options import (
     Delimiter,
     Encoding,
     File,
+    Keep,
+    check_report_path,
     progress,
     read_options,
 )
-from laya_plugins.io.cells import as_text_cell
-
-if TYPE_CHECKING:
-    from shared_core.api.decision import Decision
 
 ERRORS_SHOWN = 20
+FORMATS = {".jsonl": "json", ".json": "json", ".csv": "csv", ".parquet": "parquet"}
 
 
 def decide(
     bundle: Bundle,
     file: File,
     output: Annotated[
-        Literal["json", "csv"],
-        typer.Option("--format", help="The output format. Each decision is one line."),
-    ] = "json",
+        Literal["json", "csv", "parquet"] | None,
+        typer.Option("--format", help="The output's format.  [default: that of --out, or json]"),
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="The file to write.  [default: stdout]")] = None,
+    keep: Keep = None,
     encoding: Encoding = None,
     delimiter: Delimiter = None,
     decimal: Decimal = None,
@@ -44,56 +43,66 @@ def decide(
 
     An invalid record is reported and the rest are still decided, but the exit status is then 1.
     """
-    import msgspec
-
+    from laya_plugins.io import outputs
     from laya_plugins.io.chunks import decide_file
+    from laya_plugins.io.reader import parquet_types
     from shared_core.api.settings import ANY_TIME, Settings
     from shared_core.toolkit.bundles import Folder, read_manifest
     from shared_core.toolkit.pipelines import Runtime
 
-    def write_json(line: int, decision: "Decision") -> None:
-        sys.stdout.buffer.write(msgspec.json.encode(decision) + b"\n")
-
     failed = 0
+
+    def write_and_count(chunk: outputs.Chunk) -> None:
+        nonlocal failed
+        write(chunk)
+        for error in (decision.error for _, decision in chunk if decision.error):
+            if (failed := failed + 1) <= ERRORS_SHOWN:
+                progress(error)
+
+    check_report_path(out, file)
+    if not (form := output or (FORMATS.get(out.suffix.lower()) if out else "json")):
+        raise typer.BadParameter(
+            f"end it with {', '.join(FORMATS)}, or give --format", param_hint="--out"
+        )
+    if form == "parquet" and not out:
+        raise typer.BadParameter("Parquet is written to a file; name one with --out")
+    options, columns = (
+        read_options(encoding, delimiter, decimal, date_order),
+        [*dict.fromkeys(keep or ())],
+    )
+    kept_types = parquet_types(file, columns) if form == "parquet" else {}
     # Accept historical timestamps, unless the records would be counted in a live server's Redis.
     skew = None if (settings := Settings.resolve()).redis_url else ANY_TIME
-    # Nor may they reach the windows that a server has saved.
-    has_saved_windows = settings.snapshot_dir and read_manifest(Folder(bundle)).windowed_features
-    with (
-        tempfile.TemporaryDirectory() if has_saved_windows else nullcontext() as snapshot_dir,
-        Runtime.load(bundle, max_skew_seconds=skew, snapshot_dir=snapshot_dir) as runtime,
-    ):
-        model = runtime._current().manifest.model
-        write = (
-            _csv_writer(model.classes, "score" if model.kind == "scores" else "p")
-            if output == "csv"
-            else write_json
+    with ExitStack() as stack:
+        snapshot_dir = None  # nor may they reach the windows that a server has saved
+        if settings.snapshot_dir and read_manifest(Folder(bundle)).windowed_features:
+            snapshot_dir = stack.enter_context(tempfile.TemporaryDirectory())
+        runtime = Runtime.load(bundle, max_skew_seconds=skew, snapshot_dir=snapshot_dir)
+        model, target = (
+            stack.enter_context(runtime)._current().manifest.model,
+            _open_output(out, stack),
         )
-        options = read_options(encoding, delimiter, decimal, date_order)
-        for row, decision in decide_file(runtime, file, options):
-            write(row.line, decision)
-            failed += bool(decision.error)
-            if decision.error and failed <= ERRORS_SHOWN:
-                progress(decision.error)
+        if form == "json":
+            writer = outputs.json_writer(target, columns)
+        elif form == "csv":
+            writer = outputs.csv_writer(target, columns, model)
+        else:
+            writer = outputs.parquet_writer(target, kept_types, model)
+        write = stack.enter_context(writer)
+        decide_file(runtime, file, options, columns, write_and_count)
     if failed:
         progress(f"{failed:,} record(s) could not be decided; each has an `error` in the output")
         raise typer.Exit(1)
 
 
-def _csv_writer(classes: Sequence[str], prefix: str) -> Callable[[int, "Decision"], None]:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8-sig", newline="")  # the BOM tells Excel it is UTF-8
-    writer = csv.writer(sys.stdout)
-    names = ["action", "labels", "confidence", "source", "rung", "gated", "rules", "flags"]
-    names += ["version", "id", "error"]
-    writer.writerow(["line", *names, *(f"{prefix}.{name}" for name in classes)])
+def _open_output(out: Path | None, stack: ExitStack) -> IO[bytes]:
+    """Return stdout, or a draft that replaces `out` if the stack closes without an error."""
+    if not out:
+        return sys.stdout.buffer
 
-    def write(line: int, decision: "Decision") -> None:
-        scores = decision.probabilities or decision.scores or dict.fromkeys(classes)
-        writer.writerow([line, *(_cell(getattr(decision, n)) for n in names), *scores.values()])
+    def finish(error_type: object, *_: object) -> None:
+        draft.unlink() if error_type else draft.replace(out)
 
-    return write
-
-
-def _cell(value: Any) -> Any:
-    return as_text_cell(" ".join(value) if isinstance(value, tuple) else value)
+    file = (draft := out.with_name(f".{out.name}.part")).open("wb")
+    stack.push(finish)
+    return stack.enter_context(file)

@@ -11,6 +11,8 @@ app = typer.Typer(
     help="Write deployment files for Ray Serve, BentoML or Triton.", no_args_is_help=True
 )
 
+Image = Annotated[str | None, typer.Option(help="The tag that you will give the Docker image.")]
+
 
 @app.command()
 def ray(
@@ -21,9 +23,7 @@ def ray(
     gpus: Annotated[
         float, typer.Option(min=0, max=1, help="The share of a GPU for each replica, such as 0.25.")
     ] = 0,
-    image: Annotated[
-        str | None, typer.Option(help="The tag that you will give the Docker image.")
-    ] = None,
+    image: Image = None,
     uri: Annotated[
         str | None,
         typer.Option(
@@ -50,11 +50,12 @@ def bento(
     gpu: Annotated[
         bool, typer.Option("--gpu", help="Ask for a GPU, and install its libraries.")
     ] = False,
+    image: Image = None,
 ) -> None:
-    """Write a project for `bentoml build`, in a new folder."""
+    """Write a project for `bentoml build`, and Kubernetes manifests, in a new folder."""
     from laya_plugins.deploy.export.bento import export
 
-    export(bundle, folder, gpu)
+    export(bundle, folder, gpu, image)
     print(folder)
 
 
@@ -72,9 +73,10 @@ def triton(
             "repository, configure GPU instances.",
         ),
     ] = False,
+    image: Image = None,
 ) -> None:
-    """Add the bundle to a model repository, as its next version."""
+    """Add the bundle to a model repository as its next version, with Kubernetes manifests."""
     from laya_plugins.deploy.export.triton import export
     from shared_core.api.settings import Settings
 
-    print(export(bundle, repository, Settings.resolve(), gpu))
+    print(export(bundle, repository, Settings.resolve(), gpu, image))

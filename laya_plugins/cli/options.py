@@ -37,6 +37,12 @@ ServedBundle = Annotated[
     Path, typer.Argument(metavar="BUNDLE", help="The folder of the served bundle, or of a copy.")
 ]
 Reason = Annotated[str, typer.Option(help="Why, for the record.", show_default=False)]
+Keep = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="COLUMN", help="An input column to copy to the output. Repeat it for more."
+    ),
+]
 PlatformOption = Annotated[PlatformName, typer.Option(help="The serving platform.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 File = Annotated[

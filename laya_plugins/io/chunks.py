@@ -2,7 +2,8 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -117,20 +118,44 @@ def decide_batches(pipeline: Pipeline, rows: Iterator[Row]) -> Iterator[Batch]:
 
 
 def decide_file(
-    runtime: Runtime, path: Path, options: ReadOptions
-) -> Iterator[tuple[Row, Decision]]:
-    """Do `decide_rows` in order of time, and yield the results in the order of the file.
+    runtime: Runtime,
+    path: Path,
+    options: ReadOptions,
+    keep: Sequence[str],
+    write: Callable[[list[tuple[Row, Decision]]], None],
+) -> None:
+    """Do `decide_rows` in order of time, and pass chunks to `write` in the order of the file.
 
-    Standard input may never end, so it is decided as it comes.
+    The columns in `keep` are read too. Standard input may never end, so it is decided as it comes,
+    and what has come is written whenever the next line must be waited for.
     """
     windows = (pipeline := runtime._current()).windows
     has_times, is_stream = bool(windows and windows.times), str(path) == "-"
-    if has_times and is_stream:
+    columns = dict.fromkeys(keep, "text")
+    if has_times and not is_stream:
+        decided = decide_rows(runtime, rows_for(pipeline, path, options, columns))
+        in_order = sort_on_disk((row.position, (row, decision)) for row, decision in decided)
+        while chunk := list(islice(in_order, CHUNK_ROWS)):
+            write(chunk)
+        return
+    if has_times:
         log.warning("windows count the records of stdin as they come; send them oldest first")
-    decided = decide_rows(runtime, rows_for(pipeline, path, options, by_time=not is_stream))
-    if is_stream or not has_times:
-        return decided
-    return sort_on_disk((row.position, (row, decision)) for row, decision in decided)
+    pending: list[Row] = []
+
+    def write_pending() -> None:
+        rows, pending[:] = pending[:], []
+        write(list(decide_rows(runtime, iter(rows))))
+
+    options = dataclasses.replace(options, before_waiting=write_pending)
+    try:
+        for row in rows_for(pipeline, path, options, columns, by_time=False):
+            pending.append(row)
+            if len(pending) == CHUNK_ROWS:
+                write_pending()
+    except UsageError:
+        write_pending()
+        raise
+    write_pending()
 
 
 def decide_rows(runtime: Runtime, rows: Iterator[Row]) -> Iterator[tuple[Row, Decision]]:

@@ -24,10 +24,10 @@ HEADER_WITHIN_ROWS = 30
 csv.field_size_limit(MAX_LINE_CHARS)
 
 
-def read(text: TextIO, options: ReadOptions) -> Iterator[Row]:
+def read(text: TextIO, options: ReadOptions, sample_lines: int | None = None) -> Iterator[Row]:
     """Yield each data row. A row that cannot be read has a `problem` and no record."""
     lines = bounded_lines(text)
-    head = _sample_lines(lines)
+    head = _sample_lines(itertools.islice(lines, sample_lines))
     delimiter, header_index, sample = _detect_layout(head, options)
     names = _column_names(sample[header_index], options)
     body = [cells for cells in sample[header_index + 1 :] if len(cells) >= len(names)]

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -20,6 +20,8 @@ class ReadOptions:
     required: frozenset[str] = frozenset()
     missing_values: Mapping[str, frozenset[str]] = field(default_factory=dict)
     """For each category column, the words that mean a missing value in a CSV file."""
+    before_waiting: Callable[[], None] | None = None
+    """If this is set, an open pipe's rows are read as they come, and it is called in each pause."""
 
 
 class Row(NamedTuple):

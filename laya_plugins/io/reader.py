@@ -7,7 +7,7 @@ import shutil
 import sys
 import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,6 +17,7 @@ from rich.progress import wrap_file
 from laya_plugins.errors import UsageError
 from laya_plugins.io import delimited, documents, encodings
 from laya_plugins.io.options import ReadOptions, Row, column_renamer
+from laya_plugins.io.pipes import OpenPipe
 from shared_core.api.extras import require
 
 HEAD_BYTES = 1 << 18
@@ -31,14 +32,17 @@ def read_rows(path: Path, options: ReadOptions) -> Iterator[Row]:
     name = "stdin" if str(path) == "-" else path
     try:
         with contextlib.ExitStack() as stack:
-            head, stream = _peek(stack.enter_context(_open(path)))
+            head, stream = _peek(source := stack.enter_context(_open(path, options)))
+            is_paused = isinstance(source, OpenPipe) and source.has_paused
             if head.startswith(b"\x1f\x8b"):
-                head, stream = _peek(gzip.GzipFile(fileobj=stream))
+                (head, stream), is_paused = _peek(gzip.GzipFile(fileobj=stream)), False
             yield from (
                 _read_parquet(stream, options)
                 if head[:4] == b"PAR1"
-                else _read_text(head, stream, options)
+                else _read_text(head, stream, options, is_paused)
             )
+    except BrokenPipeError:  # from `before_waiting`
+        raise
     except UsageError as error:
         raise UsageError(f"{name}: {error}") from None
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
@@ -47,7 +51,9 @@ def read_rows(path: Path, options: ReadOptions) -> Iterator[Row]:
         ) from None
 
 
-def _read_text(head: bytes, stream: IO[bytes], options: ReadOptions) -> Iterator[Row]:
+def _read_text(
+    head: bytes, stream: IO[bytes], options: ReadOptions, is_paused: bool
+) -> Iterator[Row]:
     if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise UsageError("this is a workbook or an archive; save the sheet as CSV")
     encoding = encodings.detect(head, options.encoding)
@@ -55,7 +61,8 @@ def _read_text(head: bytes, stream: IO[bytes], options: ReadOptions) -> Iterator
     start = head.decode(encoding, "ignore")
     if documents.is_json(start):
         return documents.read(text, start, options)
-    return delimited.read(text, options)
+    # The head of a pipe that has paused is all that there is, so the sample must end with it.
+    return delimited.read(text, options, start.count("\n") if is_paused else None)
 
 
 def _read_parquet(stream: IO[bytes], options: ReadOptions) -> Iterator[Row]:
@@ -75,10 +82,26 @@ def _read_parquet(stream: IO[bytes], options: ReadOptions) -> Iterator[Row]:
             raise UsageError(f"not a readable Parquet file: {error}") from None
 
 
+def parquet_types(path: Path, names: Sequence[str]) -> dict[str, Any]:
+    """Return the Arrow type of each column, or None unless it is in a Parquet file at `path`."""
+    require("parquet", "pyarrow")
+    import pyarrow.parquet
+
+    types: dict[str, Any] = dict.fromkeys(names)
+    with contextlib.suppress(pyarrow.ArrowException, OSError):  # reading its rows reports these
+        rename, schema = (
+            column_renamer(types),
+            pyarrow.parquet.read_schema(path) if path.is_file() else (),
+        )
+        types |= {rename(column.name): column.type for column in schema}
+    return {name: types[name] for name in names}
+
+
 @contextlib.contextmanager
-def _open(path: Path) -> Iterator[Any]:
+def _open(path: Path, options: ReadOptions) -> Iterator[Any]:
     if str(path) == "-":
-        yield sys.stdin.buffer
+        pipe = options.before_waiting and OpenPipe.of(sys.stdin.buffer, options.before_waiting)
+        yield pipe or sys.stdin.buffer
         return
     size = path.stat().st_size
     quiet = size < PROGRESS_FROM_BYTES or not sys.stderr.isatty()
@@ -106,5 +129,5 @@ class _PrefixedStream(io.RawIOBase):
 
 
 def _peek(stream: Any) -> tuple[bytes, IO[bytes]]:
-    head = stream.read(HEAD_BYTES)
+    head = stream.read_head(HEAD_BYTES) if isinstance(stream, OpenPipe) else stream.read(HEAD_BYTES)
     return head, io.BufferedReader(_PrefixedStream(head, stream), 1 << 16)

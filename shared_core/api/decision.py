@@ -139,6 +139,10 @@ class Decisions(Sequence[Decision]):
     def _ids(self) -> Iterator[str]:
         return (decision.id for decision in self)
 
+    def _json_members(self) -> Iterator[bytes]:
+        """Yield each decision's JSON after its opening brace, so that members can go before."""
+        return (msgspec.json.encode(decision)[1:] for decision in self)
+
     def _confidences(self) -> NDArray[np.float32]:
         return np.array([decision.confidence for decision in self], np.float32)
 

@@ -86,6 +86,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     redis_ttl_seconds: AboveZero = 3600.0
     share_cache: bool = True
     max_skew_seconds: Annotated[float, msgspec.Meta(gt=0, le=ANY_TIME)] = 300.0
+    late_records: Literal["refuse", "flag"] | None = None
     max_window_events: Positive = 2_000_000
     max_request_bytes: Positive = 16 * 1024 * 1024
     max_records: Positive = 4096

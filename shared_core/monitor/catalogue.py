@@ -64,6 +64,7 @@ METRICS = {
     "laya_rollout_disagreement_ratio": Metric("gauge", "Share on which a candidate differs."),
     "laya_rollout_error_ratio": Metric("gauge", "Share on which only a candidate fails."),
     "laya_live_list_entries": Metric("gauge", "Live entries that are in effect.", ("list",)),
+    "laya_stream_lag_records": Metric("gauge", "Records that wait in this consumer's partitions."),
     "laya_shared_cache_hit_total": Metric("counter", "Exact hits that came from Redis."),
     "laya_redis_up": Metric("gauge", "0 while Redis is being skipped."),
     "laya_redis_failures_total": Metric("counter", "Times that Redis was found to be down."),

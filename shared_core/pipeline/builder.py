@@ -86,6 +86,7 @@ def build_pipeline(
     cache, cache_state = _cache(manifest, cache_spec, model, resources, previous_cache)
     if windows and resources.checks_record_times:
         parser.check_times_of(windows.times)
+        windows.late_after = settings.max_skew_seconds if settings.late_records == "flag" else None
 
     reasoner = Reasoner(
         folder, manifest, fields, ladder, typical_records(examples, fields, statistics)

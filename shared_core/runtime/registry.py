@@ -150,6 +150,13 @@ class BundleRegistry:
             self._bundle_watch = self._candidate_watch = None
             self._loader.close()
 
+    def is_impaired(self) -> bool:
+        """Return whether records may lack an answer because the model, or Redis, is down."""
+        if not (current := self.current):
+            return True
+        lacks_windows = current.windows and (redis := self._loader.redis) and not redis.is_up
+        return bool(lacks_windows) or "up" not in current.ladder.status.values()
+
     def stats(self) -> dict[str, Any]:
         """Return the reload counts, and the state of the current or the last rollout."""
         rollout = self.rollout

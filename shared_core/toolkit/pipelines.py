@@ -2,6 +2,7 @@
 
 from shared_core.explain import explainer
 from shared_core.monitor.drift import MIN_DRIFT_RECORDS, Baseline, Drift
+from shared_core.monitor.prometheus import PrometheusSink
 from shared_core.monitor.samples import DriftWindow
 from shared_core.pipeline import profiles
 from shared_core.pipeline.builder import batch_shape, build_pipeline
@@ -9,6 +10,7 @@ from shared_core.pipeline.executor import run_stages
 from shared_core.pipeline.pipeline import Pipeline
 from shared_core.pipeline.profiles import Machine, Trial
 from shared_core.pipeline.resources import SharedResources
+from shared_core.protocol.arrow import to_arrow
 from shared_core.protocol.tensors import TensorSpec, inputs_of, outputs_of
 from shared_core.runtime.rollouts.analysis import decisions_differ
 from shared_core.runtime.runtime import Runtime
@@ -22,6 +24,7 @@ __all__ = [
     "DriftWindow",
     "Machine",
     "Pipeline",
+    "PrometheusSink",
     "Runtime",
     "Service",
     "SharedResources",
@@ -36,4 +39,5 @@ __all__ = [
     "profiles",
     "run_stages",
     "threads_for",
+    "to_arrow",
 ]

@@ -91,7 +91,7 @@ def test_a_rolling_update_and_a_dead_node_fail_no_caller(bundle, tmp_path, store
 def test_the_exported_rayservice_follows_the_flags(bundle, tmp_path):
     flags = ["--min-replicas", 3, "--max-replicas", 9, "--gpus", 0.5, "--image", "ours:1"]
     assert run("export", "ray", bundle(name="支付: v"), tmp_path / "out", *flags).exit_code == 0
-    service, grpc = yaml.safe_load_all((tmp_path / "out/rayservice.yaml").read_text())
+    service, budget = yaml.safe_load_all((tmp_path / "out/rayservice.yaml").read_text())
     config = ServeDeploySchema(**yaml.safe_load(service["spec"]["serveConfigV2"]))
     [application], [group] = (
         config.applications,
@@ -105,7 +105,11 @@ def test_the_exported_rayservice_follows_the_flags(bundle, tmp_path):
     )
     [container] = group["template"]["spec"]["containers"]
     assert (container["image"], container["resources"]["limits"]["nvidia.com/gpu"]) == ("ours:1", 1)
-    assert grpc["spec"]["selector"] == group["template"]["metadata"]["labels"]
+    assert budget["spec"]["selector"]["matchLabels"] == group["template"]["metadata"]["labels"]
+    cluster = service["spec"]["rayClusterConfig"]
+    [head] = cluster["headGroupSpec"]["template"]["spec"]["containers"]
+    assert {"name": "serve-grpc", "containerPort": config.grpc_options.port} in head["ports"]
+    assert (cluster["authOptions"], budget["spec"]["minAvailable"]) == ({"mode": "token"}, 1)
     [copy] = application.args["bundle"]
     assert Runtime.load(tmp_path / "out" / copy).name == "支付: v"
     assert f"COPY {copy}/" in (tmp_path / "out/Dockerfile").read_text()

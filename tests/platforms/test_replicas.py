@@ -1,4 +1,4 @@
-"""Replicas on two platforms share one real Redis, which is killed while they serve."""
+"""Replicas on two platforms share one real Redis."""
 
 import itertools
 import json
@@ -10,6 +10,7 @@ from laya_plugins import Client
 from laya_plugins.deploy.serve.plan import Plan
 from tests.commands import report
 from tests.core.stages.test_windows import PARTS, login
+from tests.platforms.fleet import Fleet, run_scenario
 from tests.platforms.servers import serve
 from tests.waiting import until
 
@@ -65,3 +66,11 @@ def test_replicas_share_hits_and_counts_and_survive_a_redis_outage(bundle, redis
     audit = report("audit", "verify", trace, "--sealed")
     assert (audit["passed"], audit["decided_again"]["same"]) == (True, audit["decisions"])
     assert (tmp_path / "snapshots/payments.npz").exists()
+
+
+def test_three_replicas_follow_one_rollout_and_one_live_list(tmp_path, monkeypatch):
+    with Fleet(tmp_path, monkeypatch.setenv) as fleet:
+        run_scenario(fleet)
+    audit = report("audit", "verify", fleet.trace)
+    assert (audit["passed"], audit["decided_again"]["same"]) == (True, audit["decisions"])
+    assert audit["list_changes"] >= 2 * 2 * 3

@@ -12,7 +12,7 @@ from typing import Any
 
 from laya_plugins.analysis.audit.records import ERASED, TraceReader
 from laya_plugins.errors import UsageError
-from laya_plugins.io.cells import as_text_cell
+from laya_plugins.io.cells import as_text, as_text_cell
 from laya_plugins.io.outcomes import Outcomes
 from shared_core.api.errors import suggest
 from shared_core.api.extras import require
@@ -153,11 +153,6 @@ def _shadow_of(entry: Entry, shadows: sqlite3.Connection) -> dict[str, Any]:
     return json.loads(found[0]) if found else {}
 
 
-def _as_text(value: Any) -> str | None:
-    text = value if value is None or isinstance(value, str) else json.dumps(value)
-    return text and text.encode(errors="replace").decode()
-
-
 def _write_parquet(path: Path, columns: Columns, chunks: Chunks) -> int:
     require("parquet", "pyarrow")
     import pyarrow.parquet
@@ -174,7 +169,7 @@ def _write_parquet(path: Path, columns: Columns, chunks: Chunks) -> int:
     with pyarrow.parquet.ParquetWriter(path, schema) as writer:
         for rows in chunks:
             table = {name: [row.get(name) for row in rows] for name in columns}
-            table |= {n: list(map(_as_text, table[n])) for n in columns if columns[n] not in types}
+            table |= {n: list(map(as_text, table[n])) for n in columns if columns[n] not in types}
             writer.write_table(pyarrow.table(table, schema))
             count += len(rows)
     return count

@@ -4,11 +4,14 @@ import json
 from pathlib import Path
 
 from bento_service.names import service_name
+from laya_plugins.deploy.export import kubernetes
 from laya_plugins.deploy.export.files import copy_bundle, model_setting, new_folder
 from laya_plugins.deploy.export.wheel import extras_for, write_wheel
 from laya_plugins.offline import load_on_cpu
 from shared_core.toolkit.bundles import Folder
 from shared_core.toolkit.models import gpu_libraries
+
+BENTO_USER = 1034
 
 _SERVICE = """\
 from pathlib import Path
@@ -39,9 +42,9 @@ image.run({json.dumps(f"uv pip install {gpu_libraries.REINSTALL}")})
 """
 
 
-def export(bundle: Path, target: Path, gpu: bool = False) -> None:
+def export(bundle: Path, target: Path, gpu: bool = False, image: str | None = None) -> None:
     """Write the BentoML project for `bundle` to the new folder `target`."""
-    manifest = load_on_cpu(bundle).manifest
+    manifest = (pipeline := load_on_cpu(bundle)).manifest
     with new_folder(target) as draft:
         copy_bundle(Folder(bundle).root, draft / "bundle")
         extras, factories = ["bento", *extras_for(manifest, gpu)], model_setting(manifest)
@@ -55,3 +58,11 @@ def export(bundle: Path, target: Path, gpu: bool = False) -> None:
             resources='resources={"gpu": 1}, ' * gpu,
         )
         (draft / "service.py").write_text(service, encoding="utf-8")
+        container = kubernetes.Container(
+            image,
+            BENTO_USER,
+            {"args": ["serve", "--host", "0.0.0.0", "--port", "8000"]},
+            {"LAYA_PLUGINS_GRPC_HOST": "0.0.0.0"},
+            metrics_port=8000,
+        )
+        kubernetes.write_deployment(draft, pipeline, container, gpu)

@@ -5,8 +5,10 @@ import json
 import logging
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from importlib import resources
 from pathlib import Path
+from string import Template
 
 from laya_plugins.errors import UsageError
 from shared_core.api.settings import Settings
@@ -67,3 +69,9 @@ def copy_bundle(bundle: Path, target: Path) -> None:
     if target.resolve().is_relative_to(bundle.resolve()):
         raise UsageError(f"cannot export into the bundle itself; name a folder outside {bundle}")
     shutil.copytree(bundle, target, ignore=NOT_COPIED, dirs_exist_ok=True)
+
+
+def render(name: str, values: Mapping[str, object]) -> str:
+    """Fill in one of the files in `templates/`."""
+    template = resources.files("laya_plugins.deploy.export") / "templates" / name
+    return Template(template.read_text()).substitute(values)

@@ -2,23 +2,23 @@
 
 import json
 import math
-import re
 import textwrap
 from collections.abc import Sequence
-from importlib import metadata, resources
+from importlib import metadata
 from pathlib import Path
-from string import Template
 from typing import NamedTuple
 
 from laya_plugins import offline
-from laya_plugins.deploy.export.files import copy_bundle, model_setting, new_folder
+from laya_plugins.deploy.export.files import copy_bundle, model_setting, new_folder, render
+from laya_plugins.deploy.export.kubernetes import kubernetes_name, security_contexts
 from laya_plugins.deploy.export.wheel import extras_for, install_command, write_wheel
 from shared_core.api.extras import require
 from shared_core.api.settings import Settings
-from shared_core.toolkit.bundles import Manifest, archive, digest_of
+from shared_core.toolkit.bundles import Manifest, archive
 from shared_core.toolkit.wire import transport_limit
 
 MESSAGE_LIMIT_VARIABLE = "RAY_SERVE_GRPC_MAX_MESSAGE_SIZE"
+RAY_USER = 1000
 
 
 class Autoscaling(NamedTuple):
@@ -39,7 +39,7 @@ def export(
     require("ray", "ray")
     pipeline = offline.load_on_cpu(bundle)
     manifest, digest = pipeline.manifest, pipeline.bundle.digest[:12]
-    name = _kubernetes_name(manifest.name)
+    name = kubernetes_name(manifest.name)
     factories = model_setting(manifest)
     replicas_per_pod = int(1 / autoscaling.gpus) if autoscaling.gpus else 1
     limits = {"cpu": replicas_per_pod + 1, "memory": f"{2 * replicas_per_pod + 1}Gi"}
@@ -51,26 +51,35 @@ def export(
         else:
             copy_bundle(pipeline.bundle.root, draft / f"{name}-{digest}")
         bundle_location = f"{uri.rstrip('/')}/{name}-{digest}.zip" if uri else f"{name}-{digest}"
-        values = autoscaling._asdict() | {
-            "name": name,
-            "version": json.dumps(manifest.version),
-            "digest": digest,
-            "model": factories and f"\n      model: {factories}",
-            "bundle": json.dumps(bundle_location),
-            "image": json.dumps(image or f"{name}:{'latest' if uri else digest}"),
-            "ray": metadata.version("ray"),
-            "replicas_per_pod": replicas_per_pod,
-            "min_pods": math.ceil(autoscaling.min_replicas / replicas_per_pod),
-            "max_pods": math.ceil(autoscaling.max_replicas / replicas_per_pod),
-            "resources": json.dumps(limits | ({"nvidia.com/gpu": 1} if autoscaling.gpus else {})),
-            "install": install_command(f"/tmp/dist/{write_wheel(draft / 'dist').name}", extras),
-            "message_limit": message_limit(Settings.resolve(), [manifest]),
-            "copy": "" if uri else f"COPY {bundle_location}/ {bundle_location}/",
-        }
-        pod_serve_config = _render("serve.yaml", values | {"host": "0.0.0.0"})
+        min_pods = math.ceil(autoscaling.min_replicas / replicas_per_pod)
+        values = (
+            autoscaling._asdict()
+            | security_contexts(RAY_USER)
+            | {
+                "name": name,
+                "version": json.dumps(manifest.version),
+                "digest": digest,
+                "model": factories and f"\n      model: {factories}",
+                "bundle": json.dumps(bundle_location),
+                "image": json.dumps(image or f"{name}:{'latest' if uri else digest}"),
+                "ray": metadata.version("ray"),
+                "replicas_per_pod": replicas_per_pod,
+                "min_pods": min_pods,
+                "min_available": min_pods - 1,
+                "max_pods": math.ceil(autoscaling.max_replicas / replicas_per_pod),
+                "resources": json.dumps(
+                    limits | ({"nvidia.com/gpu": 1} if autoscaling.gpus else {})
+                ),
+                "install": install_command(f"/tmp/dist/{write_wheel(draft / 'dist').name}", extras),
+                "message_limit": message_limit(Settings.resolve(), [manifest]),
+                "copy": "" if uri else f"COPY {bundle_location}/ {bundle_location}/",
+            }
+        )
+        pod_serve_config = render("serve.yaml", values | {"host": "0.0.0.0"})
         values |= {"host": "127.0.0.1", "serve": textwrap.indent(pod_serve_config, "    ").rstrip()}
-        for file_name in ("serve.yaml", "rayservice.yaml", "Dockerfile"):
-            (draft / file_name).write_text(_render(file_name, values), encoding="utf-8")
+        for file_name in ("serve.yaml", "rayservice.yaml"):
+            (draft / file_name).write_text(render(file_name, values), encoding="utf-8")
+        (draft / "Dockerfile").write_text(render("ray.Dockerfile", values), encoding="utf-8")
 
 
 def message_limit(settings: Settings, manifests: Sequence[Manifest]) -> int:
@@ -82,14 +91,3 @@ def message_limit(settings: Settings, manifests: Sequence[Manifest]) -> int:
     score_bytes = max((sum(len(name.encode()) + 32 for name in c) for c in classes), default=0)
     answer_bytes = settings.max_records * (2048 + score_bytes)
     return min(max(transport_limit(settings), answer_bytes), 2**31 - 1)
-
-
-def _kubernetes_name(name: str) -> str:
-    """Return a valid Kubernetes name. If `name` had to change, a hash keeps it unique."""
-    label = re.sub(r"[^a-z0-9]+", "-", name.lower())[:31].strip("-")
-    return "-".join(filter(None, ["laya", label, digest_of(name)[:8] * (label != name)]))
-
-
-def _render(name: str, values: dict[str, object]) -> str:
-    template = resources.files("laya_plugins.deploy.export") / "ray_templates" / name
-    return Template(template.read_text()).substitute(values)

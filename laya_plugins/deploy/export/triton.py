@@ -7,13 +7,14 @@ from typing import Any
 from google.protobuf import text_format
 from tritonclient.grpc.model_config_pb2 import TYPE_STRING, ModelConfig
 
+from laya_plugins.deploy.export import kubernetes
 from laya_plugins.deploy.export.files import copy_bundle, model_setting, new_folder
 from laya_plugins.deploy.export.wheel import extras_for, install_command, write_wheel
 from laya_plugins.errors import UsageError
 from shared_core.api.settings import Settings
-from shared_core.toolkit.bundles import Folder, read_manifest
 from shared_core.toolkit.models import gpus
 from shared_core.toolkit.pipelines import (
+    Pipeline,
     SharedResources,
     TensorSpec,
     build_pipeline,
@@ -63,26 +64,52 @@ model_warmup [{{
 
 _DOCKERFILE = """\
 # Written by `laya-plugins export triton`: a Triton that can run this version of the model.
-# The wheel is a copy of the installation that wrote it. Mount the repository when you run it.
+# The wheel is a copy of the installation that wrote it.
+# Mount the repository when you run it. kubernetes.yaml serves the copy of the bundle instead.
 FROM nvcr.io/nvidia/tritonserver:26.12-py3
 COPY dist/ /tmp/dist/
 RUN {install}
+COPY {bundle}/ {copy}/
 """
 
 
-def export(bundle: Path, repository: Path, settings: Settings, gpu: bool = False) -> Path:
-    """Add the bundle as its model's next version, with a Dockerfile. Returns the new folder."""
-    version = add_version(bundle, repository, settings, "KIND_GPU" if gpu else "KIND_CPU")
-    extras = extras_for(read_manifest(Folder(bundle)), gpu)
+TRITON_USER = 1000
+_BUNDLE_IN_IMAGE = "/opt/laya/bundle"
+_METRICS_PORT = 8002
+
+
+def export(
+    bundle: Path, repository: Path, settings: Settings, gpu: bool = False, image: str | None = None
+) -> Path:
+    """Add the bundle as its model's next version, with a Dockerfile and Kubernetes manifests.
+
+    Returns:
+        The version's folder.
+    """
+    pipeline = load(bundle, settings)
+    version = add_version(pipeline, repository, settings, "KIND_GPU" if gpu else "KIND_CPU")
+    extras = extras_for(pipeline.manifest, gpu)
     install = install_command(f"/tmp/dist/{write_wheel(version / 'dist').name}", extras)
-    (version / "Dockerfile").write_text(_DOCKERFILE.format(install=install))
+    dockerfile = _DOCKERFILE.format(install=install, bundle=BUNDLE, copy=_BUNDLE_IN_IMAGE)
+    (version / "Dockerfile").write_text(dockerfile)
+    # Unlike a bare Triton, `serve` applies the API key, limits bodies and restarts a dead backend.
+    command = ["laya-plugins", "serve", _BUNDLE_IN_IMAGE, "--on", "triton", "--host", "0.0.0.0"]
+    command += ["--metrics-port", str(_METRICS_PORT)]
+    factories = () if pipeline.manifest.model.path else settings.model or ()
+    environment = {"LAYA_PLUGINS_MODEL": ",".join(factories)} if factories else {}
+    container = kubernetes.Container(
+        image, TRITON_USER, {"command": command}, environment, _METRICS_PORT
+    )
+    kubernetes.write_deployment(version, pipeline, container, gpu)
     return version
 
 
-def add_version(bundle: Path, repository: Path, settings: Settings, kind: str) -> Path:
+def load(bundle: Path, settings: Settings) -> Pipeline:
+    return build_pipeline(bundle, SharedResources.offline(gpus.without_gpu(settings.offline())))
+
+
+def add_version(pipeline: Pipeline, repository: Path, settings: Settings, kind: str) -> Path:
     """Add the bundle as its model's next version. A new model gets instances of this `kind`."""
-    on_cpu = gpus.without_gpu(settings.offline())
-    pipeline = build_pipeline(bundle, SharedResources.offline(on_cpu))
     config = _CONFIG.format(
         name=json.dumps(pipeline.manifest.name, ensure_ascii=False),
         inputs=_format_tensors(inputs_of(pipeline), ", optional: true"),
@@ -102,7 +129,7 @@ def add_version(bundle: Path, repository: Path, settings: Settings, kind: str) -
     versions = [int(path.name) for path in model_folder.glob("*") if path.name.isdecimal()]
     version = model_folder / str(max(versions, default=0) + 1)
     with new_folder(version) as draft:
-        copy_bundle(Folder(bundle).root, draft / BUNDLE)
+        copy_bundle(pipeline.bundle.root, draft / BUNDLE)
         (draft / "model.py").write_text(_MODEL)
         if not config_file.exists():
             config_file.write_text(config, encoding="utf-8")

@@ -5,7 +5,7 @@ import shutil
 from functools import partial
 from pathlib import Path
 
-from laya_plugins.deploy.export.triton import add_version
+from laya_plugins.deploy.export.triton import add_version, load
 from laya_plugins.deploy.serve import triton_wheel
 from laya_plugins.deploy.serve.plan import Command, Plan, free_port
 from laya_plugins.deploy.serve.triton_proxy import PASS_HEADER, TritonProxy
@@ -32,7 +32,9 @@ def command(plan: Plan, folder: Path) -> Command:
     program, environment = ([on_path], {}) if on_path else triton_wheel.server_command()
     names = []
     for bundle in plan.bundles:
-        copy = add_version(bundle, folder / "models", settings, "KIND_MODEL") / BUNDLE
+        copy = (
+            add_version(load(bundle, settings), folder / "models", settings, "KIND_MODEL") / BUNDLE
+        )
         names.append(copy.parents[1].name)
         if settings.watch:
             shutil.rmtree(copy)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from shared_core.api.decision import Decision, Decisions, Reason, Source
 from shared_core.api.errors import LayaError, at_row
 from shared_core.stages import batch as states
+from shared_core.stages.arbiter.json_writer import json_members
 from shared_core.stages.arbiter.report import SOURCES, Reporter, add_reasons
 from shared_core.stages.batch import Batch
 
@@ -51,6 +52,17 @@ class BatchDecisions(Decisions):
         return self._reporter.decisions(
             Decision, self._batch, self._rows, self._ids(), repeat(None)
         )
+
+    def _json_members(self) -> Iterator[bytes]:
+        reporter = self._reporter
+        if (
+            len(self) < MIN_ROWS_BY_COLUMN
+            or self._batch.failures
+            or self.reasons
+            or reporter.has_labels
+        ):
+            return super()._json_members()
+        return json_members(reporter, self._batch, self._rows, self._id)
 
     def _ids(self) -> Iterator[str]:
         return map(f"{self._id}-%d".__mod__, range(self._rows.start, self._rows.stop))

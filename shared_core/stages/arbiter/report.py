@@ -119,7 +119,7 @@ def _explain_codes(policy: Policy, actions: Sequence[str | None], codes: bytes) 
     )
 
 
-def _codes(batch: Batch, rows: slice) -> list[bytes]:
+def codes_of(batch: Batch, rows: slice) -> list[bytes]:
     """Return each row's rule bits, gate bits and outcome without its confidence, as bytes."""
     outcome = batch.outcome[rows, None].view(np.uint8)[:, : _OUTCOME_CODES.size]
     joined = np.hstack(
@@ -135,6 +135,8 @@ class Reporter:
         self.actions = [*manifest.all_actions, None]  # NO_ACTION is -1
         self._classes = manifest.model.classes
         self._kind = manifest.model.kind
+        self.has_labels = self._kind == "labels"
+        self.json_templates: dict[bytes, bytes] = {}
         self._thresholds = manifest.model.label_thresholds
         self._version = manifest.version
         self._digest = digest
@@ -183,7 +185,7 @@ class Reporter:
         *later_fields: Iterable[Any],
     ) -> Iterator[AnyDecision]:
         """Build what `decision` gives for many rows. `later_fields` start with `error`."""
-        explained = map(self._explain_codes, _codes(batch, rows))
+        explained = map(self._explain_codes, codes_of(batch, rows))
         actions, are_scored, unknown, sources, *reasons = zip(*explained, strict=True)
         scores: list[Any] = list(
             map(dict, map(zip, repeat(self._classes), batch.scores[rows].tolist()))

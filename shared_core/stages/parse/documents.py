@@ -1,7 +1,8 @@
 """Parses callers' JSON with a limit on nesting depth, and looks up dotted names in it."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from shared_core.api.errors import InvalidInput, too_large
 _NON_DELIMITERS = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_CHANGES = np.zeros(256, np.int8)
 _DEPTH_CHANGES[list(b"[{")], _DEPTH_CHANGES[list(b"]}")] = 1, -1
+_CASE_BIT = ord("{") - ord("[")
+MIN_COUNTED_TOGETHER = 16
 _BLOCK_BYTES = 256 * 1024
 
 
@@ -20,6 +23,17 @@ def is_too_deep(document: bytes, limit: int) -> bool:
     if document.count(b"{") + document.count(b"[") <= limit:
         return False
     return any(depths.max(initial=0) > limit for _, depths in _delimiters(document))
+
+
+def is_any_too_deep(objects: Sequence[bytes], limit: int) -> bool:
+    """Do `is_too_deep` for JSON objects. Many flat ones are cleared by one count."""
+    if len(objects) > MIN_COUNTED_TOGETHER:
+        openers = np.count_nonzero(
+            np.frombuffer(b"".join(objects), np.uint8) | _CASE_BIT == ord("{")
+        )
+        if openers == len(objects) and all(map(bytes.startswith, objects, repeat(b"{"))):
+            return False
+    return any(map(is_too_deep, objects, repeat(limit)))
 
 
 def count_items(document: bytes, depth: int) -> int:

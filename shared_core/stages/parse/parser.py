@@ -80,6 +80,7 @@ class Parser:
         self._native_row_shape = (self.width,) if is_copied_as_it_is else None
         self._clock_checked_fields: Sequence[Field] = ()
         self._max_skew, self._clock = settings.max_skew_seconds, time.time
+        self._accepts_late = settings.late_records == "flag"
 
     def check_times_of(self, fields: Sequence[Field]) -> None:
         """From now on, reject records whose time fields are not within `max_skew_seconds`."""
@@ -253,7 +254,8 @@ class Parser:
                 batch.problems[row] = self._value_problem(batch, row)
         for field in self._clock_checked_fields:
             skews = batch.values[:, field.slot] - self._clock()
-            for row in np.flatnonzero(np.abs(skews) > self._max_skew).tolist():
+            is_refused = (skews if self._accepts_late else np.abs(skews)) > self._max_skew
+            for row in np.flatnonzero(is_refused).tolist():
                 batch.problems.setdefault(row, self._skew_problem(field, skews[row]))
                 batch.mark_invalid(row)
         return batch

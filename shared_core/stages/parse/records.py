@@ -7,7 +7,6 @@ Python. That slow path defines what is valid, and produces the error messages.
 
 import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import repeat
 from operator import attrgetter
 from typing import Any
 
@@ -152,7 +151,7 @@ class RecordReader:
         as_json = bool(records) and type(records[0]) is bytes
         for decoder in self._decoders:
             try:
-                if as_json and any(map(documents.is_too_deep, records, repeat(self._max_depth))):
+                if as_json and documents.is_any_too_deep(records, self._max_depth):
                     return None
                 return decoder.read(records, as_json)
             except (*_DECODE_ERRORS, TypeError, AttributeError, LookupError):  # mixed record types

@@ -38,6 +38,8 @@ class Windows:
         """The windows without which the model cannot score a record."""
         self.is_remote, self._mode = store.is_remote, ADD
         self._known_counts: Matrix | None = None
+        self.late_after: float | None = None
+        """A record older than this, in seconds, is flagged: its key's events may have expired."""
         self.clock: Callable[[], float] = time.time
         for reader in readers:
             store.prepare(reader.group)
@@ -155,3 +157,6 @@ class Windows:
             if (lost_at := self._store.lost_at) > -np.inf:
                 since_loss = np.minimum(events.records["time"], batch.counted_at) - lost_at
                 values[rows, slots.since_loss] = np.fmin(values[rows, slots.since_loss], since_loss)
+            if self.late_after is not None:
+                is_late = events.records["time"] < batch.counted_at - self.late_after
+                values[rows[is_late], slots.since_loss] = 0

@@ -156,7 +156,7 @@ def test_an_operator_pauses_promotes_and_rolls_back(start, folders):
     sync(a, b)
     assert (a.version, b.version) == ("v2", "v2")
     report("rollout", "roll-back", folders[0], "--reason", "complaints")
-    sync(a, b)
+    sync(a, b, a, b)
     assert (on_candidate(a), on_candidate(b), start().version) == (set(), set(), "v1")
     assert rollout(b)["reason"] == "by an operator: complaints"
     status = report("rollout", "status", folders[0])

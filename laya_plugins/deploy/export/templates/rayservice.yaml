@@ -1,4 +1,5 @@
-# Written by `laya-plugins export ray`, for KubeRay. It has not been tried on a Kubernetes cluster.
+# Written by `laya-plugins export ray`, for KubeRay 1.6 or later. No pod has been run from it.
+# KubeRay makes the Service $name-serve-svc, with HTTP on port 8000 and gRPC on 8001.
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
@@ -8,14 +9,20 @@ spec:
 $serve
   rayClusterConfig:
     rayVersion: "$ray"
+    authOptions: { mode: token } # Ray's head does not start without a token
     enableInTreeAutoscaling: true
+    autoscalerOptions:
+      securityContext: $container_security
     headGroupSpec:
       rayStartParams: { num-cpus: "0" } # no replica runs here
       template:
         spec:
+          securityContext: $pod_security
+          terminationGracePeriodSeconds: 60
           containers:
             - name: head
               image: $image
+              securityContext: $container_security
               env: [{ name: RAY_SERVE_GRPC_MAX_MESSAGE_SIZE, value: "$message_limit" }]
               envFrom: [{ secretRef: { name: $name-settings, optional: true } }]
               resources:
@@ -25,7 +32,21 @@ $serve
                 - { name: gcs, containerPort: 6379 }
                 - { name: dashboard, containerPort: 8265 }
                 - { name: serve, containerPort: 8000 }
+                - { name: serve-grpc, containerPort: 8001 } # KubeRay's Service takes its ports from here
                 - { name: metrics, containerPort: 8080 }
+              readinessProbe:
+                httpGet: { path: /api/gcs_healthz, port: 8265 }
+                timeoutSeconds: 5
+                periodSeconds: 5
+              livenessProbe:
+                httpGet: { path: /api/gcs_healthz, port: 8265 }
+                initialDelaySeconds: 30
+                timeoutSeconds: 5
+                periodSeconds: 5
+                failureThreshold: 120
+              lifecycle:
+                preStop:
+                  exec: { command: [sleep, "5"] }
     workerGroupSpecs:
       - groupName: replicas
         replicas: $min_pods
@@ -36,6 +57,7 @@ $serve
           metadata:
             labels: { app.kubernetes.io/name: $name }
           spec:
+            securityContext: $pod_security
             terminationGracePeriodSeconds: 60
             topologySpreadConstraints:
               - maxSkew: 1
@@ -49,6 +71,7 @@ $serve
             containers:
               - name: worker
                 image: $image
+                securityContext: $container_security
                 # Ray refuses a larger gRPC message unread. Raise it with max_request_bytes.
                 env: [{ name: RAY_SERVE_GRPC_MAX_MESSAGE_SIZE, value: "$message_limit" }]
                 # For LAYA_PLUGINS_API_KEY, LAYA_PLUGINS_REDIS_URL and the like.
@@ -58,7 +81,7 @@ $serve
                   limits: $resources
                 ports:
                   - { name: serve, containerPort: 8000 }
-                  - { name: grpc, containerPort: 8001 }
+                  - { name: serve-grpc, containerPort: 8001 }
                   - { name: metrics, containerPort: 8080 }
                 readinessProbe: # the proxy has a replica to send to, and is not draining
                   httpGet: { path: /-/healthz, port: 8000 }
@@ -69,11 +92,16 @@ $serve
                   initialDelaySeconds: 30
                   periodSeconds: 5
                   failureThreshold: 24
+                lifecycle:
+                  preStop: # time to leave the Service, before Ray drains the node
+                    exec: { command: [sleep, "5"] }
 ---
-apiVersion: v1
-kind: Service
+apiVersion: policy/v1
+kind: PodDisruptionBudget
 metadata:
-  name: $name-grpc
+  name: $name
 spec:
-  selector: { app.kubernetes.io/name: $name }
-  ports: [{ name: grpc, port: 8001, appProtocol: grpc }]
+  minAvailable: $min_available # the only form that works for pods which a RayCluster owns
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: { app.kubernetes.io/name: $name }

@@ -1,0 +1,1 @@
+"""`laya-plugins stream`: deciding the records of a Kafka topic."""
