@@ -92,3 +92,13 @@ def test_the_sentences_mean_what_the_table_says(tmp_path):
     )
     lines = [f"payments\t{sentence}\t{when} => {then}" for sentence, when, then in rows]
     assert [result[0] for result in sentences.outcomes(tmp_path, lines)] == ["understood"] * 10
+
+
+def test_the_example_of_kafkas_properties_is_valid(tmp_path):
+    from confluent_kafka import Producer
+
+    from laya_plugins.stream import config
+
+    (file := tmp_path / "kafka.properties").write_text(*blocks("properties"))
+    properties = config.read_properties(file) | {"bootstrap.servers": "", "log_level": 0}
+    assert len(Producer(config.for_producer(properties))) == 0

@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec.inspect
 import typer.main
 
-from laya_plugins.cli import app
+from laya_plugins.cli import SUMMARIES, app
 from shared_core.api.options import RequestOptions
 from shared_core.api.rungs import RUNGS
 from shared_core.api.settings import Settings
@@ -101,6 +101,11 @@ def test_each_key_and_metric_is_in_the_docs():
     assert [
         name for name in [*names, *METRICS] if not re.search(rf"[`\[\n ]{name}(`| =|\])", docs)
     ] == []
+
+
+def test_help_lists_every_command_once():
+    listed = [name for summaries in SUMMARIES.values() for name in summaries]
+    assert sorted(listed) == sorted(typer.main.get_command(app).commands)
 
 
 def test_help_fits_one_screen():

@@ -106,7 +106,7 @@ class RedisConnection:
         self._server = None
 
     def _report_down(self, error: Exception) -> None:
-        log.error("Redis is down, so windows are missing and no cache is shared: %s", error)
+        log.error("Redis is down, so windows are missing and nothing is shared: %s", error)
         self.failures += 1
         self._task.start()
 

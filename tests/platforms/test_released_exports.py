@@ -2,6 +2,7 @@
 
 import shutil
 
+import httpx
 import pytest
 import yaml
 
@@ -46,4 +47,5 @@ def test_an_export_of_the_release_serves(platform):
         Client(server.address, "payments", timeout=60) as client,
     ):
         decision = client.decide({"amount": 150, "country": "US"})
+        assert httpx.get(f"{server.url}/v2/health/ready", trust_env=False, timeout=60).is_success
     assert (decision.action, decision.digest[:12]) == ("block", "f9f1387125bd")
