@@ -42,19 +42,23 @@ def decide(
     """Print a decision for each record in a file.
 
     An invalid record is reported and the rest are still decided, but the exit status is then 1.
+    With LAYA_PLUGINS_REDIS_URL set, the records are counted in the servers' windows.
     """
     from laya_plugins.io import outputs
     from laya_plugins.io.chunks import decide_file
     from laya_plugins.io.reader import parquet_types
-    from shared_core.api.settings import ANY_TIME, Settings
+    from shared_core.api.settings import ANY_TIME, ENV_PREFIX, Settings
     from shared_core.toolkit.bundles import Folder, read_manifest
     from shared_core.toolkit.pipelines import Runtime
 
-    failed = 0
+    decided = failed = 0
 
     def write_and_count(chunk: outputs.Chunk) -> None:
-        nonlocal failed
+        nonlocal decided, failed
+        if chunk and not decided:
+            outputs.warn_of_absent_columns(chunk[0][0].record, kept)
         write(chunk)
+        decided += len(chunk)
         for error in (decision.error for _, decision in chunk if decision.error):
             if (failed := failed + 1) <= ERRORS_SHOWN:
                 progress(error)
@@ -66,11 +70,7 @@ def decide(
         )
     if form == "parquet" and not out:
         raise typer.BadParameter("Parquet is written to a file; name one with --out")
-    options, columns = (
-        read_options(encoding, delimiter, decimal, date_order),
-        [*dict.fromkeys(keep or ())],
-    )
-    kept_types = parquet_types(file, columns) if form == "parquet" else {}
+    options = read_options(encoding, delimiter, decimal, date_order)
     # Accept historical timestamps, unless the records would be counted in a live server's Redis.
     skew = None if (settings := Settings.resolve()).redis_url else ANY_TIME
     with ExitStack() as stack:
@@ -78,18 +78,28 @@ def decide(
         if settings.snapshot_dir and read_manifest(Folder(bundle)).windowed_features:
             snapshot_dir = stack.enter_context(tempfile.TemporaryDirectory())
         runtime = Runtime.load(bundle, max_skew_seconds=skew, snapshot_dir=snapshot_dir)
-        model, target = (
-            stack.enter_context(runtime)._current().manifest.model,
-            _open_output(out, stack),
+        pipeline, target = stack.enter_context(runtime)._current(), _open_output(out, stack)
+        if settings.redis_url and pipeline.windows:
+            progress(
+                "WARNING: these records are counted in the windows in Redis, as if they were "
+                f"served, and old ones are refused. For a trial, unset {ENV_PREFIX}REDIS_URL."
+            )
+        model, kept = (
+            pipeline.manifest.model,
+            outputs.kept_columns(keep or (), pipeline.parser.fields),
         )
+        keys = list(kept.values())
         if form == "json":
-            writer = outputs.json_writer(target, columns)
+            writer = outputs.json_writer(target, kept)
         elif form == "csv":
-            writer = outputs.csv_writer(target, columns, model)
+            writer = outputs.csv_writer(target, kept, model)
         else:
-            writer = outputs.parquet_writer(target, kept_types, model)
+            types = parquet_types(file, keys)
+            writer = outputs.parquet_writer(target, kept, types, model)
         write = stack.enter_context(writer)
-        decide_file(runtime, file, options, columns, write_and_count)
+        decide_file(runtime, file, options, keys, write_and_count)
+    if out:
+        progress(f"Wrote {decided:,} decision(s) to {out}")
     if failed:
         progress(f"{failed:,} record(s) could not be decided; each has an `error` in the output")
         raise typer.Exit(1)
@@ -101,7 +111,11 @@ def _open_output(out: Path | None, stack: ExitStack) -> IO[bytes]:
         return sys.stdout.buffer
 
     def finish(error_type: object, *_: object) -> None:
-        draft.unlink() if error_type else draft.replace(out)
+        if error_type:
+            draft.unlink()
+            progress(f"{out} was not written")
+        else:
+            draft.replace(out)
 
     file = (draft := out.with_name(f".{out.name}.part")).open("wb")
     stack.push(finish)

@@ -20,7 +20,7 @@ app = typer.Typer(
 
 Name = Annotated[str, typer.Argument(metavar="LIST", help="A list in the manifest's live_lists.")]
 Entries = Annotated[
-    list[str], typer.Argument(metavar="ENTRY...", help="Each as on a line of the list's file.")
+    list[str], typer.Argument(metavar="ENTRY...", help="One or more, separated by spaces.")
 ]
 
 
@@ -43,6 +43,7 @@ def add(
         raise typer.BadParameter("write it as 90s, 15m, 24h or 30d", param_hint="--expires-in")
     with _editing(bundle, name, as_json) as editor:
         editor.add(entries, seconds_in(expires_in) if expires_in else None, reason)
+        progress(f"Added {_quoted(entries)}" + (f", for {expires_in}" if expires_in else ""))
 
 
 @app.command()
@@ -52,6 +53,7 @@ def remove(
     """Remove entries that were added to a live list."""
     with _editing(bundle, name, as_json) as editor:
         editor.remove(entries, reason)
+        progress(f"Removed {_quoted(entries)}")
 
 
 @app.command()
@@ -63,6 +65,12 @@ def show(bundle: ServedBundle, name: Name, as_json: Json = False) -> None:
     with closing(Operator(bundle, Settings.resolve())) as operator:
         entries = operator.list_editor(name).entries()
     tables.show({"live_entries": len(entries), "entries": entries}, as_json, 100)
+
+
+def _quoted(entries: list[str]) -> str:
+    return ", ".join(map(repr, entries[:5])) + f" and {len(entries) - 5:,} more" * (
+        len(entries) > 5
+    )
 
 
 @contextmanager

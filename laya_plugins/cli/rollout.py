@@ -1,5 +1,6 @@
 """`laya-plugins rollout`."""
 
+import time
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,6 +12,9 @@ from laya_plugins.cli.options import Json, Reason, ServedBundle, progress
 
 if TYPE_CHECKING:
     from shared_core.toolkit.fleets import Command
+
+FOLLOW_SECONDS = 1.5
+"""How long replicas get to follow a command and report, before their state is shown."""
 
 app = typer.Typer(
     help="Show, pause, promote or roll back the rollout of every replica, through Redis.",
@@ -50,10 +54,14 @@ def roll_back(bundle: ServedBundle, reason: Reason = "", as_json: Json = False) 
 
 def _run(bundle: Path, command: "Command | None", as_json: bool, reason: str = "") -> None:
     from shared_core.api.settings import Settings
-    from shared_core.toolkit.fleets import Operator, apply_command, describe
+    from shared_core.toolkit.fleets import Operator, apply_command, describe, reached
 
     with closing(Operator(bundle, Settings.resolve())) as operator:
-        state = apply_command(operator.fleet, command, reason) if command else operator.state
+        state = operator.state
+        if command:
+            apply_command(operator.fleet, command, reason)
+            time.sleep(FOLLOW_SECONDS)
+            state = reached(operator.fleet.read())
     report = describe(state)
     if as_json:
         tables.show(report, True)
@@ -61,7 +69,9 @@ def _run(bundle: Path, command: "Command | None", as_json: bool, reason: str = "
         for rollout in report["rollouts"]:
             tables.show({key: value for key, value in rollout.items() if value is not None}, False)
             print()
-        tables.show({"name": operator.name, "replicas": report["replicas"] or None}, False, 1000)
+        summary = {"name": operator.name} | ({} if report["rollouts"] else {"rollout": None})
+        lists = {"replicas": report["replicas"] or None, "rolled_back": report["rolled_back"]}
+        tables.show(summary | lists, False, 1000)
     if stranded := state.unable_to_roll_back():
         progress(
             f"WARNING: {', '.join(stranded)} cannot leave the version that was rolled back, as "

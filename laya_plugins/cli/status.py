@@ -1,5 +1,6 @@
 """`laya-plugins status`."""
 
+import textwrap
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -60,8 +61,9 @@ def _rows(bundle: dict[str, Any]) -> dict[str, Any]:
         )
     return {key: bundle[key] for key in ("name", "version", "digest", "replica", "rung")} | {
         "digest": bundle["digest"][:16],
-        **{f"rung {name}": state for name, state in bundle["rungs"].items()},
+        **{f"rung {name}": textwrap.shorten(state, 150) for name, state in bundle["rungs"].items()},
         "cache": ", ".join([cache["mode"], *counts]),
+        "redis": bundle.get("redis"),
         "rollout": rollout,
         "reloads": f"{bundle['reloads']} done, {bundle['refused_reloads']} refused",
         "last refused reload": refusal and f"{refusal['time']}: {refusal['error']}",

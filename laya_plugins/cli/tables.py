@@ -1,6 +1,7 @@
 """Printing a command's report, as JSON or as tables."""
 
 import json
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,7 +18,8 @@ def show(report: Mapping[str, Any], as_json: bool, max_rows: int = 20) -> None:
     from rich.table import Table
     from rich.text import Text
 
-    console = Console(highlight=False, markup=False, emoji=False)
+    width = None if sys.stdout.isatty() else 1000  # so that no cell is cut short in a pipe
+    console = Console(highlight=False, markup=False, emoji=False, width=width)
     part: Any
     figures = {key: value for key, value in report.items() if not isinstance(value, list | dict)}
     for title, part in [

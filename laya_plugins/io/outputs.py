@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import csv
 import json
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
@@ -11,14 +12,19 @@ import msgspec
 import numpy as np
 
 from laya_plugins.io.cells import as_text, as_text_cell
-from laya_plugins.io.options import Row
+from laya_plugins.io.options import Row, column_renamer
 from shared_core.api.decision import Decision, Decisions
+from shared_core.api.errors import suggest
 from shared_core.toolkit.bundles import ModelSection
 from shared_core.toolkit.pipelines import to_arrow
 from shared_core.toolkit.records import documents
 
+log = logging.getLogger("laya_plugins")
+
 Chunk = Sequence[tuple[Row, Decision]]
 Write = Callable[[Chunk], None]
+Kept = Mapping[str, str]
+"""For each kept column's name in the output, its key in a record."""
 
 ROW_GROUP_ROWS = 65_536
 _CSV_FIELDS = ["action", "labels", "confidence", "source", "rung", "gated", "rules", "flags"]
@@ -27,12 +33,28 @@ _CSV_FIELDS += ["version", "id", "error"]
 _encode = msgspec.json.Encoder(enc_hook=str).encode
 
 
-def kept_values(record: Any, names: Sequence[str]) -> dict[str, Any]:
-    """Return a record's values for these names, in which dots may stand for nested objects."""
-    return {name: next(documents.find_values(record, name), None) for name in names}
+def kept_columns(names: Iterable[str], features: Iterable[str]) -> Kept:
+    """Find the record's key for each name. "Amount" is the feature `amount`, as in a header."""
+    kept, known = {}, dict.fromkeys(features, "")
+    for name in names:
+        kept[name] = key = column_renamer(known)(name)
+        known[key] = ""
+    return kept
 
 
-def record_member(record: Any, names: Sequence[str]) -> bytes:
+def kept_values(record: Any, names: Kept) -> dict[str, Any]:
+    """Return a record's kept values. Dots in a key may stand for nested objects."""
+    return {name: next(documents.find_values(record, key), None) for name, key in names.items()}
+
+
+def warn_of_absent_columns(first_record: Any, names: Kept) -> None:
+    """JSON has no header, so a misspelt name would give only nulls."""
+    for name, key in names.items() if isinstance(first_record, dict) else ():
+        if not list(documents.find_values(first_record, key)):
+            log.warning("--keep: the first record has no %r; %s", name, suggest(name, first_record))
+
+
+def record_member(record: Any, names: Kept) -> bytes:
     """Return `"record":{...},` with the kept values, or nothing if there are no names."""
     if not names:
         return b""
@@ -44,7 +66,7 @@ def record_member(record: Any, names: Sequence[str]) -> bytes:
 
 
 @contextlib.contextmanager
-def json_writer(file: IO[bytes], keep: Sequence[str]) -> Iterator[Write]:
+def json_writer(file: IO[bytes], keep: Kept) -> Iterator[Write]:
     def write(chunk: Chunk) -> None:
         for row, decision in chunk:
             file.write(b"{%b%b\n" % (record_member(row.record, keep), _encode(decision)[1:]))
@@ -54,7 +76,7 @@ def json_writer(file: IO[bytes], keep: Sequence[str]) -> Iterator[Write]:
 
 
 @contextlib.contextmanager
-def csv_writer(file: IO[bytes], keep: Sequence[str], model: ModelSection) -> Iterator[Write]:
+def csv_writer(file: IO[bytes], keep: Kept, model: ModelSection) -> Iterator[Write]:
     text = codecs.getwriter("utf-8-sig")(file, "replace")  # the BOM tells Excel that it is UTF-8
     writer, prefix = csv.writer(text), "score" if model.kind == "scores" else "p"
     names = [*_CSV_FIELDS, *(f"{prefix}.{name}" for name in model.classes)]
@@ -75,19 +97,20 @@ def csv_writer(file: IO[bytes], keep: Sequence[str], model: ModelSection) -> Ite
 
 @contextlib.contextmanager
 def parquet_writer(
-    file: IO[bytes], kept_types: Mapping[str, Any], model: ModelSection
+    file: IO[bytes], keep: Kept, kept_types: Mapping[str, Any], model: ModelSection
 ) -> Iterator[Write]:
-    """`kept_types` has the Arrow type of each kept column, or None to write it as text."""
+    """`kept_types` has the Arrow type of each kept key, or None to write it as text."""
     import pyarrow.parquet
 
     def table_of(chunk: Chunk) -> Any:
         decisions, blank = [decision for _, decision in chunk], dict.fromkeys(model.classes)
         scores = [[*(d.probabilities or d.scores or blank).values()] for d in decisions]
         results = to_arrow(Decisions(decisions, np.array(scores, np.float32)), model)
-        records = [kept_values(row.record, list(kept_types)) for row, _ in chunk]
+        records = [kept_values(row.record, keep) for row, _ in chunk]
         columns = {"line": pyarrow.array([row.line for row, _ in chunk], pyarrow.int64())}
-        names = _kept_names(kept_types, [*columns, *results])
-        for output_name, (name, kind) in zip(names, kept_types.items(), strict=True):
+        names = _kept_names(keep, [*columns, *results])
+        for output_name, (name, key) in zip(names, keep.items(), strict=True):
+            kind = kept_types[key]
             values = [record[name] if kind else as_text(record[name]) for record in records]
             columns[output_name] = pyarrow.array(values, kind or pyarrow.string())
         return pyarrow.table(columns | results)

@@ -1,12 +1,13 @@
 """Reading a pipe whose writer may pause, and wait for the answers to what it has written."""
 
-import codecs
 import io
 import os
 import select
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import IO, Any
+
+from laya_plugins.io.options import normalize_column_name
 
 FIRST_PAUSE_SECONDS = 0.2
 """A writer that is silent for less is still waited for, so that detection has more to go by."""
@@ -35,11 +36,11 @@ class OpenPipe(io.RawIOBase):
             self._before_waiting()
         return os.readv(self._descriptor, [buffer])
 
-    def read_head(self, size: int) -> bytes:
+    def read_head(self, size: int, columns: Collection[str]) -> bytes:
         """Read `size` bytes, or fewer if the writer pauses after a whole record."""
         head = b""
         while len(head) < size:
-            self.has_paused = not self._has_data(FIRST_PAUSE_SECONDS) and _has_record(head)
+            self.has_paused = not self._has_data(FIRST_PAUSE_SECONDS) and _has_record(head, columns)
             if self.has_paused or not (more := os.read(self._descriptor, size - len(head))):
                 break
             head += more
@@ -49,7 +50,10 @@ class OpenPipe(io.RawIOBase):
         return bool(select.select([self._descriptor], [], [], seconds)[0])
 
 
-def _has_record(head: bytes) -> bool:
-    """Return whether there is a line of JSON, or else a header and a row."""
-    lines = [line for line in head.removeprefix(codecs.BOM_UTF8).split(b"\n")[:-1] if line.strip()]
-    return len(lines) > 1 or any(line.lstrip().startswith(b"{") for line in lines)
+def _has_record(head: bytes, columns: Collection[str]) -> bool:
+    """Return whether there is a line of JSON, or else a row after one that names a column."""
+    text = head.decode("utf-8-sig", "replace")
+    lines = [normalize_column_name(line) for line in text.split("\n")[:-1] if line.strip()]
+    names = list(map(normalize_column_name, columns))
+    has_header = any(name in line for line in lines[:-1] for name in names)
+    return has_header or any(line.startswith("{") for line in lines)

@@ -32,10 +32,10 @@ def read_rows(path: Path, options: ReadOptions) -> Iterator[Row]:
     name = "stdin" if str(path) == "-" else path
     try:
         with contextlib.ExitStack() as stack:
-            head, stream = _peek(source := stack.enter_context(_open(path, options)))
+            head, stream = _peek(source := stack.enter_context(_open(path, options)), options)
             is_paused = isinstance(source, OpenPipe) and source.has_paused
             if head.startswith(b"\x1f\x8b"):
-                (head, stream), is_paused = _peek(gzip.GzipFile(fileobj=stream)), False
+                (head, stream), is_paused = _peek(gzip.GzipFile(fileobj=stream), options), False
             yield from (
                 _read_parquet(stream, options)
                 if head[:4] == b"PAR1"
@@ -128,6 +128,10 @@ class _PrefixedStream(io.RawIOBase):
         return self._head.readinto(buffer) or self._rest.readinto(buffer)
 
 
-def _peek(stream: Any) -> tuple[bytes, IO[bytes]]:
-    head = stream.read_head(HEAD_BYTES) if isinstance(stream, OpenPipe) else stream.read(HEAD_BYTES)
+def _peek(stream: Any, options: ReadOptions) -> tuple[bytes, IO[bytes]]:
+    head = (
+        stream.read_head(HEAD_BYTES, options.types)
+        if isinstance(stream, OpenPipe)
+        else stream.read(HEAD_BYTES)
+    )
     return head, io.BufferedReader(_PrefixedStream(head, stream), 1 << 16)

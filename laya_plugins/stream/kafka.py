@@ -72,17 +72,28 @@ class Topics:
             raise UsageError(f"Kafka's client has failed: {self._client_error.str()}")
         return messages  # type: ignore[no-any-return]
 
-    def write_decisions(self, keys: Sequence[bytes | None], values: Sequence[bytes]) -> None:
-        batch: list[dict[str, Any]] = [
+    def write_decisions(self, keys: Sequence[bytes | None], values: Sequence[bytes]) -> list[int]:
+        """Give decisions to the producer, and return the positions of any that are too large."""
+        messages: list[dict[str, Any]] = [
             {"key": key, "value": value} for key, value in zip(keys, values, strict=True)
         ]
-        topic, on_delivery = self._names.decisions, self._note_delivery
-        while self._producer.produce_batch(topic, batch, on_delivery=on_delivery) < len(batch):
-            batch = [message for message in batch if "_error" in message]
-            for error in (message.pop("_error") for message in batch):
-                if error.code() != KafkaError._QUEUE_FULL:
+        topic, positions, too_large = self._names.decisions, list(range(len(messages))), []
+        while self._producer.produce_batch(topic, messages, on_delivery=self._note_delivery) < len(
+            messages
+        ):
+            waiting = {}
+            for position, message in zip(positions, messages, strict=True):
+                if not (error := message.pop("_error", None)):
+                    continue
+                if error.code() == KafkaError.MSG_SIZE_TOO_LARGE:
+                    too_large.append(position)
+                elif error.code() == KafkaError._QUEUE_FULL:
+                    waiting[position] = message
+                else:
                     raise UsageError(f"a decision cannot be written to {topic}: {error.str()}")
+            positions, messages = list(waiting), list(waiting.values())
             self._flush()
+        return too_large
 
     def write_dead_letter(self, message: Message, error: str) -> None:
         """Copy a message that has no decision, with headers that say why and where it was."""

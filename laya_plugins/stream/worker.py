@@ -5,13 +5,12 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
-from itertools import compress
 
 import msgspec
 from confluent_kafka import TIMESTAMP_NOT_AVAILABLE, Message
 
 from laya_plugins.errors import UsageError
-from laya_plugins.io.outputs import record_member
+from laya_plugins.io.outputs import record_member, warn_of_absent_columns
 from laya_plugins.stream.kafka import Topics
 from shared_core.api.decision import Decisions
 from shared_core.api.errors import LayaError, Overloaded, Unavailable, at_place, suggest
@@ -42,8 +41,9 @@ class StreamWorker:
         self, runtime: Runtime, topics: Topics, keep: Sequence[str], time_feature: str | None
     ) -> None:
         self._runtime, self._topics = runtime, topics
-        self._keep, self._time_feature = keep, time_feature
+        self._keep, self._time_feature = {name: name for name in keep}, time_feature
         self._batch_rows = min(FIRST_BATCH_ROWS, runtime._settings.max_records)
+        self._has_seen_record = False
         self.decided = self.dead_letters = 0
 
     def run(self, stop: threading.Event, report_lag: Callable[[int], object]) -> None:
@@ -80,11 +80,12 @@ class StreamWorker:
     def _decide(self, records: list[bytes], stop: threading.Event) -> Decisions | None:
         """Decide a batch, and try again while the fault is not its records'. None means stopped."""
         for attempt in range(MAX_TRIES):
+            is_outage = self._runtime._registry.outage_check()
             try:
                 decisions = self._runtime.decide_many(records, "keep")
                 errors = decisions._errors().values()
                 fault = next((error for error in errors if isinstance(error, Unavailable)), None)
-                if not (fault and self._runtime._registry.is_impaired()):
+                if not (fault and is_outage()):
                     return decisions
                 cause: LayaError = fault
             except (Overloaded, Unavailable) as error:
@@ -107,26 +108,29 @@ class StreamWorker:
             members = map(bytes.__add__, map(self._record_member, records), members)
         parts = zip(partitions, offsets, members, strict=True)
         values = list(map(b'{"partition":%d,"offset":%d,%b'.__mod__, parts))
-        if errors := decisions._errors():
-            for row, error in errors.items():
-                self._topics.write_dead_letter(messages[row], str(at_place(error, None)))
-            if not self.dead_letters:  # its error is not logged, as it may quote a sensitive value
-                log.warning("a record went to the dead letters; later ones are only counted")
-            is_decided = [row not in errors for row in range(len(messages))]
-            keys, values = list(compress(keys, is_decided)), list(compress(values, is_decided))
-        if values:
-            self._topics.write_decisions(keys, values)
+        errors = {row: str(at_place(error, None)) for row, error in decisions._errors().items()}
+        rows: Sequence[int] = range(len(messages))
+        if errors:
+            rows = [row for row in rows if row not in errors]
+            keys, values = [keys[row] for row in rows], [values[row] for row in rows]
+        for index in self._topics.write_decisions(keys, values):
+            errors[rows[index]] = "its decision is larger than message.max.bytes; keep fewer fields"
+        for row, error in errors.items():
+            self._topics.write_dead_letter(messages[row], error)
+        if errors and not self.dead_letters:  # the error may quote a sensitive value
+            log.warning("a record went to the dead letters; later ones are only counted")
         self._topics.mark_done(partitions, offsets)
-        self.decided, self.dead_letters = (
-            self.decided + len(values),
-            self.dead_letters + len(errors),
-        )
+        self.decided += len(messages) - len(errors)
+        self.dead_letters += len(errors)
 
     def _record_member(self, record: bytes) -> bytes:
         try:
             parsed = documents.load(record, self._runtime._settings.max_json_depth)
         except LayaError:  # it goes to the dead letters
             return b""
+        if not self._has_seen_record:
+            self._has_seen_record = True
+            warn_of_absent_columns(parsed, self._keep)
         return record_member(parsed, self._keep)
 
 

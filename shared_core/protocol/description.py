@@ -61,6 +61,7 @@ def describe(runtime: Runtime) -> Description:
         "rungs": dict(pipeline.ladder.status),
         "cache": {"mode": manifest.cache.mode} | pipeline.cache.stats(),
         **registry.stats(),
+        "redis": registry.redis_state(),
         "last_refused_reload": registry.last_refusal,
     }
     both = {"record": record, "decision": schemas.decision_schema(manifest)}

@@ -103,6 +103,16 @@ class BundleLoader:
                 "would count only its own records; set redis_url, or serve one replica"
             )
 
+    def check_keeps_live_entries(self, new: Pipeline) -> None:
+        """Raise `BundleError` if a bundle reads a list's file and would ignore its live entries."""
+        lists = self.live_lists.get(new.manifest.name)
+        for name in new.policy.lists.entries.keys() - new.manifest.live_lists:
+            if lists and lists.entries.get(name):
+                raise BundleError(
+                    f"@{name} has live entries, which this bundle would ignore; add it to "
+                    "live_lists, or remove the entries first"
+                )
+
     def _attach_live_lists(self, pipeline: Pipeline) -> None:
         if pipeline.live:
             if (name := pipeline.manifest.name) not in self.live_lists:

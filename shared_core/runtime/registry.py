@@ -5,6 +5,7 @@ import datetime
 import logging
 import threading
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -70,9 +71,7 @@ class BundleRegistry:
         settings = self._settings
         self._loader.restore_cache(first := self._load(bundle))
         self._serve(first)
-        if redis := self._loader.redis:
-            fleet = Fleet.in_redis(redis, first.manifest.name)
-            self._coordinator = RolloutCoordinator(fleet, settings)
+        self._join_fleet(first.manifest.name)
         self._folder_contents = first.bundle.digest, first.bundle.statistics
         """Identifies the bundle in the folder. After a promotion, a different one is serving."""
         if self._candidate_watch:
@@ -84,11 +83,20 @@ class BundleRegistry:
             except BundleError as error:
                 raise BundleError(f"the candidate, {settings.candidate}: {error.message}") from None
         self._poll_if_needed()
-        if redis:  # even without a candidate, so that the other replicas wait for this one
+        if (
+            self._loader.redis
+        ):  # even without a candidate, so that the other replicas wait for this one
             self.sync()
             self._sync_task.start()
         if settings.metrics and settings.recheck_share:
             self._recheck_task.start()
+
+    def _join_fleet(self, bundle_name: str) -> None:
+        if redis := self._loader.redis:
+            self._coordinator.leave()
+            self._coordinator = RolloutCoordinator(
+                Fleet.in_redis(redis, bundle_name), self._settings
+            )
 
     def reload(self, bundle: BundlePath) -> None:
         """Load a bundle and serve it. If that raises `BundleError`, the old one keeps serving."""
@@ -150,12 +158,19 @@ class BundleRegistry:
             self._bundle_watch = self._candidate_watch = None
             self._loader.close()
 
-    def is_impaired(self) -> bool:
-        """Return whether records may lack an answer because the model, or Redis, is down."""
-        if not (current := self.current):
-            return True
-        lacks_windows = current.windows and (redis := self._loader.redis) and not redis.is_up
-        return bool(lacks_windows) or "up" not in current.ladder.status.values()
+    def outage_check(self) -> Callable[[], bool]:
+        """Return a test of whether Redis, or a model that now serves, is down at a later time."""
+        rollout, redis = self.active_rollout, self._loader.redis
+        pipelines = list(filter(None, [self.current, rollout.candidate if rollout else None]))
+        return lambda: any(
+            "up" not in pipeline.ladder.status.values()
+            or (pipeline.windows and redis and not redis.is_up)
+            for pipeline in pipelines
+        )
+
+    def redis_state(self) -> str | None:
+        """Return "up" or "down", or None if there is no Redis."""
+        return ("up" if redis.is_up else "down") if (redis := self._loader.redis) else None
 
     def stats(self) -> dict[str, Any]:
         """Return the reload counts, and the state of the current or the last rollout."""
@@ -292,9 +307,12 @@ class BundleRegistry:
 
     def _swap(self, new: Pipeline) -> None:
         """Serve a new bundle. A rollout restarts, because its results were against the old one."""
+        self._loader.check_keeps_live_entries(new)
         with self._swap_lock:
             if self.current is None:
                 return
+            if new.manifest.name != self.current.manifest.name:
+                self._join_fleet(new.manifest.name)
             rollout = self.rollout
             candidate = rollout.candidate if rollout and rollout.state != "promoted" else None
             self.rollout = self.active_rollout = self._last_rollout_stats = None

@@ -2,6 +2,6 @@
 
 from shared_core.runtime.lists.editor import ListEditor
 from shared_core.runtime.operator import Operator
-from shared_core.runtime.rollouts.commands import Command, apply_command, describe
+from shared_core.runtime.rollouts.commands import Command, apply_command, describe, reached
 
-__all__ = ["Command", "ListEditor", "Operator", "apply_command", "describe"]
+__all__ = ["Command", "ListEditor", "Operator", "apply_command", "describe", "reached"]

@@ -14,6 +14,8 @@ import psutil
 
 from laya_plugins import Client, Unavailable
 from laya_plugins.deploy.serve.plan import Plan
+from shared_core.api.settings import Settings
+from shared_core.toolkit.fleets import Operator, apply_command
 from tests import bundles
 from tests.bundles import AMOUNT, feature
 from tests.commands import report
@@ -129,7 +131,7 @@ def run_scenario(fleet):
     fleet.wait_for_all("first step of a bad candidate", lambda r: fleet.cards(r, version="v3"))
     fleet.traffic = LARGE_PAYMENTS
     fleet.wait_for_all("automatic rollback", lambda r: not fleet.cards(r, version="v3"))
-    [rolled_back] = command("rollout", "status")["rollouts"]
+    [rolled_back] = command("rollout", "status")["rolled_back"]
     assert rolled_back["reason"].startswith("disagreement")
 
     fleet.traffic = PAYMENTS
@@ -151,6 +153,7 @@ def run_scenario(fleet):
     assert same_on_all(version="v2") != set(CARDS)
     fleet.end_hold()
     fleet.wait_for_all("promotion", lambda r: not fleet.cards(r, version="v1"))
-    command("rollout", "roll-back")
+    with contextlib.closing(Operator(fleet.served, Settings.resolve())) as operator:
+        apply_command(operator.fleet, "roll-back")  # the command line would wait for the replicas
     fleet.wait_for_all("an operator's rollback", lambda r: not fleet.cards(r, version="v2"))
     fleet.stop_load()

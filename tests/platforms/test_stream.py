@@ -213,16 +213,24 @@ def test_nothing_is_committed_unless_it_was_delivered(cluster, load):
 
 def test_a_full_queue_loses_no_decision(cluster):
     with topics_of(cluster, **{"queue.buffering.max.messages": 7}) as topics:
-        topics.write_decisions([b"k"] * 50, [b"%d" % n for n in range(50)])
+        values = [b"%d" % n for n in range(50)]
+        values.insert(30, b"x" * 2_000_000)
+        assert topics.write_decisions([b"k"] * 51, values) == [30], "it is too large"
+        assert topics.write_decisions([], []) == []
         topics.commit()
     until(lambda: len(cluster.received("out")) >= 50)
     assert [int(message.value()) for message in cluster.received("out")] == list(range(50))
 
 
-def test_records_wait_while_the_model_is_down(cluster, load, monkeypatch):
+@pytest.mark.parametrize("is_canary", [False, True])
+def test_records_wait_while_a_model_is_down(cluster, load, bundle, monkeypatch, is_canary):
     monkeypatch.setattr(worker, "RETRY_SECONDS", 0)
-    runtime = load({"rungs": ["cpu"]})
-    bundles.rung(runtime).score = lambda *_: 1 / 0
+    pipeline = (runtime := load({"rungs": ["cpu"]}))._current()
+    if is_canary:
+        runtime._registry._poll_task.stop()
+        runtime.roll_out(bundle(version="v2"))
+        runtime._registry.rollout.share, pipeline = 0.5, runtime._registry.rollout.candidate
+    pipeline.ladder.breaker.rungs[0].score = lambda *_: 1 / 0
     cluster.send("in", [{"key": "k", "value": json.dumps({"amount": n})} for n in range(200)])
     with topics_of(cluster) as topics, pytest.raises(UsageError, match="is not committed"):
         worker.StreamWorker(runtime, topics, (), None).run(threading.Event(), print)

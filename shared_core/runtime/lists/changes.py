@@ -82,12 +82,18 @@ class ChangeStream:
         self._last_id, self.read_at = items[-1][0] if items else None, now
         return [change for _, change in items]
 
+    def rewind(self) -> None:
+        """Make the next `read` return all the changes."""
+        self._last_id = None
+
     def compact(self, server: RedisServer, now: float) -> None:
         """Delete the changes that have had no effect for `KEEP_SECONDS`."""
         items = list(self._items(server, b"-"))
         latest = _latest(items)
         ids = []
-        for item_id, change in items[:-1]:  # readers find their place by the last one
+        for item_id, change in items:
+            if change.entry == items[-1][1].entry:  # readers find their place by the last item
+                continue
             latest_id, last = latest[change.list, change.entry]
             is_replaced = item_id != latest_id and last.time < now - KEEP_SECONDS
             if is_replaced or last.is_forgettable(now):

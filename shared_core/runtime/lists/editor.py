@@ -7,6 +7,7 @@ from shared_core.api.errors import InvalidInput, show, suggest
 from shared_core.runtime.lists.changes import Change
 from shared_core.runtime.lists.live_lists import LiveLists, iso_time
 from shared_core.stages.parse import scalars
+from shared_core.stages.rules.lists import COMMENT, warn_about_ip_ranges
 from shared_core.stages.rules.policy import Policy
 
 Entries = str | int | Iterable[str | int]
@@ -35,6 +36,10 @@ class ListEditor:
             raise InvalidInput(
                 f"the expiry is {show(expires_in)} seconds; give 100 years at most, and more than 0"
             )
+        for text in filter(COMMENT.search, texts):
+            raise InvalidInput(f"{show(text)} ends in a comment; give that as the reason instead")
+        if not self._file.is_read_as_addresses(self._name):
+            warn_about_ip_ranges(f"@{self._name}", dict(enumerate(texts, start=1)))
         for entry, problem in self._matcher.problems(self._name, texts).items():
             raise InvalidInput(f"the rules cannot read {show(entry)} in @{self._name}: {problem}")
         expires_at, reason = expires_in and now + expires_in, _checked_reason(reason)

@@ -48,6 +48,7 @@ class LiveLists:
         self._matchers: weakref.WeakSet[LiveMatcher] = weakref.WeakSet()
         self._public_lists: dict[str, bool] = {}
         """For each list that a version reads, whether the trace may show its entries."""
+        self._is_refreshing = False
         self._lock = forks.work_lock()
         self._task = PeriodicTask("laya-lists", self.poll, delay=POLL_SECONDS)
 
@@ -105,18 +106,22 @@ class LiveLists:
 
     def _refresh(self, changes: Sequence[Change] = ()) -> None:
         now, was_unread = self.clock(), self._is_unread
+        was_interrupted, self._is_refreshing = self._is_refreshing, True
+        if was_interrupted:  # by an exception, or by a fork whose child this is
+            self._stream.rewind()
         if self._redis:
             read = partial(self._stream.read, known=self._latest, now=now)
             changes = self._redis.call(read) or ()
         newer = [change for change in changes if self._note(change)]
-        if was_unread:  # only the outcome of the past matters
+        if was_unread or was_interrupted:  # only the outcome of the past matters
             newer = list(self._latest.values())
         applied = [change for change in newer if self._apply(change, now)]
         expired = self._remove_expired(now) if now >= self._next_expiry else []
-        if applied or expired or was_unread != self._is_unread:
+        if applied or expired or was_interrupted or was_unread != self._is_unread:
             self._record(applied, expired, now)
             for matcher in self._matchers:
                 self._publish_to(matcher)
+        self._is_refreshing = False
 
     def _note(self, change: Change) -> bool:
         """Keep a change if it is its entry's latest, and return whether it is."""

@@ -9,8 +9,8 @@ from shared_core.runtime.rollouts.results import measurements
 Command = Literal["pause", "resume", "promote", "roll-back"]
 
 
-def apply_command(fleet: Fleet, command: Command, reason: str = "") -> FleetState:
-    """Change the rollout that the running replicas hold, and return the state after that.
+def apply_command(fleet: Fleet, command: Command, reason: str = "") -> None:
+    """Change the rollout that the running replicas hold.
 
     Raises:
         InvalidInput: The command is unknown, or does not fit the rollout's state.
@@ -21,15 +21,14 @@ def apply_command(fleet: Fleet, command: Command, reason: str = "") -> FleetStat
     state = reached(fleet.read())
     if not (rollouts := _held_rollouts(state)):
         raise InvalidInput(
-            "no running replica has a candidate, or still holds the bundle that one replaced; "
-            "to change what they serve, reload them"
+            "no running replica has a candidate. To try one that was rolled back, change its "
+            "version; to leave one that is now in the served folder, put the old bundle there"
         )
     for rollout in rollouts:
         changed = None
         while state.progress[rollout] != changed:  # again, if a replica took a step meanwhile
             changed = _changed(state, rollout, command, reason)
             state = reached(fleet.save(state, rollout, changed))
-    return state
 
 
 def reached(state: FleetState | None) -> FleetState:
@@ -39,9 +38,13 @@ def reached(state: FleetState | None) -> FleetState:
 
 
 def describe(state: FleetState) -> dict[str, list[dict[str, Any]]]:
-    """Return the replicas, and the rollouts that they hold or have rolled back, as plain data."""
-    ended = [rollout for rollout, p in state.progress.items() if p.outcome == "rolled back"]
-    rollouts = dict.fromkeys([*_held_rollouts(state), *ended])
+    """Return the rollouts that replicas hold, the replicas, and past rollbacks, as plain data."""
+    rollouts = [r for r in _held_rollouts(state) if state.progress[r].outcome != "rolled back"]
+    rolled_back = [
+        {"version": progress.version, "reason": progress.reason}
+        for progress in state.progress.values()
+        if progress.outcome == "rolled back"
+    ]
     replicas = [
         {
             "replica": name,
@@ -51,7 +54,8 @@ def describe(state: FleetState) -> dict[str, list[dict[str, Any]]]:
         }
         for name, replica in state.replicas.items()
     ]
-    return {"rollouts": [_describe(state, rollout) for rollout in rollouts], "replicas": replicas}
+    described = [_describe(state, rollout) for rollout in rollouts]
+    return {"rollouts": described, "replicas": replicas, "rolled_back": rolled_back}
 
 
 def _describe(state: FleetState, rollout: str) -> dict[str, Any]:
@@ -67,7 +71,7 @@ def _describe(state: FleetState, rollout: str) -> dict[str, Any]:
         **measurements(tally, tally),
         "waiting_for": None if progress.outcome else holders[0].waiting_for,
         "reason": progress.reason,
-        "warning": holders[0].warning if holders else None,
+        "warning": holders[0].warning,
     }
 
 

@@ -84,7 +84,8 @@ class RolloutCoordinator:
     def _restore_lost_progress(self, state: FleetState) -> FleetState | None:
         for rollout_id, known in self._known.items():
             stored = state.progress.get(rollout_id)
-            if stored is None or stored.revision < known.revision:
+            is_lost = stored is None or stored.revision < known.revision
+            if is_lost or (stored and known.outcome == "rolled back" != stored.outcome):
                 if not (saved := self.fleet.save(state, rollout_id, known)):
                     return None
                 state = saved
@@ -99,7 +100,9 @@ class RolloutCoordinator:
             log.error("%s gets no traffic here until Redis is back: %s", rollout.label, reason)
 
     def _advance(self, rollout: Rollout, tally: Tally, state: FleetState, is_settled: bool) -> None:
-        stored = state.rollback_of(candidate_of(rollout.id)) or state.progress.get(rollout.id)
+        stored = state.progress.get(rollout.id)
+        if not (stored and stored.outcome):
+            stored = state.rollback_of(candidate_of(rollout.id)) or stored
         progress = stored or Progress(rollout.candidate.manifest.version)
         rollout.tally_of_others = state.tally(rollout.id, without=self._name)
         if not rollout.results.totals:  # a replica that joins judges the current step alone
@@ -108,7 +111,9 @@ class RolloutCoordinator:
 
         obstacle = self._obstacle(rollout, progress, state, is_settled)
         proposed = progress
-        if reason := self._reason_to_roll_back(rollout, progress):
+        # A replica with another bundle than the rest must not rule the candidate out for all.
+        may_judge = progress.share or not state.lacking(rollout.id)
+        if may_judge and (reason := self._reason_to_roll_back(rollout, progress)):
             proposed = progress.revised(outcome="rolled back", share=0.0, reason=reason)
         elif not progress.outcome and not obstacle:
             proposed = self._next_step(progress, rollout.results.totals, state.now)
@@ -163,11 +168,8 @@ class RolloutCoordinator:
     def _warn_of_missed_promotion(
         self, serving: Pipeline, own: str | None, state: FleetState
     ) -> None:
-        for rollout_id in {replica.rollout for replica in state.replicas.values()} - {own}:
-            progress = state.progress.get(rollout_id or "")
-            if not (rollout_id and progress and progress.outcome == "promoted"):
-                continue
-            is_behind = rollout_id.startswith(serving.bundle.digest)
+        for rollout_id, progress in state.served_promotions().items():
+            is_behind = rollout_id.startswith(serving.bundle.digest) and rollout_id != own
             if is_behind and rollout_id != self._missed_promotion:
                 self._missed_promotion = rollout_id
                 log.error(

@@ -85,6 +85,15 @@ class FleetState:
         found = (p for rollout, p in self.progress.items() if candidate_of(rollout) == candidate)
         return next((progress for progress in found if progress.outcome == "rolled back"), None)
 
+    def served_promotions(self) -> dict[str, Progress]:
+        """Return the promoted rollouts whose candidate some replica is serving."""
+        served = {replica.serving for replica in self.replicas.values()}
+        return {
+            rollout: progress
+            for rollout, progress in self.progress.items()
+            if progress.outcome == "promoted" and candidate_of(rollout) in served
+        }
+
     def lacking(self, rollout: str) -> list[str]:
         """Name the replicas that have not loaded both of a rollout's bundles."""
         return [name for name, replica in self.replicas.items() if replica.rollout != rollout]
@@ -97,6 +106,7 @@ class FleetState:
     def abandoned_fields(self) -> list[str]:
         """Return the fields of replicas and rollouts that are long gone. Rollbacks are kept."""
         gone = {name for name, age in self._ages.items() if age > ABANDONED_SECONDS}
+        gone -= self.served_promotions().keys()
         kept = {f"progress {r}" for r, p in self.progress.items() if p.outcome == "rolled back"}
         return [field for field in self.fields.keys() - kept if field.split(" ")[1] in gone]
 

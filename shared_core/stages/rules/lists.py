@@ -17,7 +17,7 @@ log = logging.getLogger("laya_plugins")
 
 Item = TypeVar("Item")
 
-_COMMENT = re.compile(r"(\s#\s+[^\W\d]|(?<!\s)(\s\s|\t)\s*#).*")
+COMMENT = re.compile(r"(\s#\s+[^\W\d]|(?<!\s)(\s\s|\t)\s*#).*")
 """A trailing comment in a list file.
 
 Its `#` follows two spaces or a tab, or else stands between spaces and before a word. An entry such
@@ -55,11 +55,11 @@ class Lists:
                 }
                 _warn_about_unclear_comments(file, self.entries[name])
             if convert is not range_of:
-                _warn_about_ip_ranges(file, self.entries[name])
+                warn_about_ip_ranges(file, self.entries[name])
             items = set()
             for line_number, entry in self.entries[name].items():
                 try:
-                    items.add(convert(_COMMENT.sub("", entry) if "#" in entry else entry))
+                    items.add(convert(COMMENT.sub("", entry) if "#" in entry else entry))
                 except RuleError as error:
                     raise RuleError(f"{file}:{line_number}: {error}") from None
                 except ValueError:
@@ -78,7 +78,10 @@ class Lists:
     def values(self, name: str) -> list[str]:
         """Return the entries of a list that has been read, or the keys of such a table."""
         keys = [row.key for row in self.tables[name].rows] if name in self.tables else []
-        return [_COMMENT.sub("", entry) for entry in self.entries.get(name, {}).values()] + keys
+        return [COMMENT.sub("", entry) for entry in self.entries.get(name, {}).values()] + keys
+
+    def is_read_as_addresses(self, name: str) -> bool:
+        return (name, range_of) in self._sets
 
     def name_of(self, entries: frozenset[Any]) -> str:
         """Return the name of the list for which `read` returned these entries."""
@@ -91,11 +94,11 @@ class Lists:
         raise RuleError(f"@{name} has no file; add lists/{name}.{suffix}, with {line} on each line")
 
 
-def _warn_about_ip_ranges(file: str, entries: dict[int, str]) -> None:
+def warn_about_ip_ranges(file: str, entries: dict[int, str]) -> None:
     for line_number, entry in entries.items():
         if "/" in entry:
             with contextlib.suppress(ValueError):
-                network = ipaddress.ip_network(_COMMENT.sub("", entry), strict=False)
+                network = ipaddress.ip_network(COMMENT.sub("", entry), strict=False)
                 log.warning(
                     "%s:%d: %s is a range, and an entry matches only its own text, so no address "
                     'in it will match; give the feature `type = "ip"`',
@@ -108,7 +111,7 @@ def _warn_about_ip_ranges(file: str, entries: dict[int, str]) -> None:
 
 def _warn_about_unclear_comments(file: str, entries: dict[int, str]) -> None:
     for line_number, entry in entries.items():
-        if " #" in entry and not _COMMENT.search(entry):
+        if " #" in entry and not COMMENT.search(entry):
             log.warning(
                 "%s:%d: all of %s is taken as the entry; for a comment, put two spaces before #",
                 file,

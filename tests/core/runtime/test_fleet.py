@@ -28,6 +28,7 @@ def by_hand(monkeypatch):
     monkeypatch.setattr(registry.BundleRegistry, "_poll_if_needed", lambda _: None)
     monkeypatch.setattr(registry, "SYNC_SECONDS", 1e6)
     monkeypatch.setattr(coordinator, "SETTLE_SECONDS", 0)
+    monkeypatch.setattr("laya_plugins.cli.rollout.FOLLOW_SECONDS", 0)
     monkeypatch.setattr(fleet, "SILENT_SECONDS", 1e6)
 
 
@@ -124,7 +125,9 @@ def test_a_replica_that_joins_or_restarts_takes_up_the_state(start, caplog):
     b = start()
     assert on_candidate(b) == users != set()
     b.control_rollout("promote")
-    assert start().version == "v2"
+    with start() as joined:
+        assert joined.version == "v2"
+    b.roll_out(None)
     assert start(None).version == "v1"
     assert "the other replicas have promoted version v2, and this one still" in caplog.text
 
@@ -160,7 +163,7 @@ def test_an_operator_pauses_promotes_and_rolls_back(start, folders):
     assert (on_candidate(a), on_candidate(b), start().version) == (set(), set(), "v1")
     assert rollout(b)["reason"] == "by an operator: complaints"
     status = report("rollout", "status", folders[0])
-    assert [(r["version"], r["state"]) for r in status["rollouts"]] == [("v2", "rolled back")]
+    assert (status["rollouts"], status["rolled_back"][0]["version"]) == ([], "v2")
     assert [replica["serving"] for replica in status["replicas"]] == ["v1"] * 3
     with pytest.raises(InvalidInput, match="no running replica has a candidate"):
         a.control_rollout("promote")
@@ -171,6 +174,35 @@ def test_an_operator_is_told_of_replicas_that_cannot_go_back(start, folders):
     start(None, folders[1])
     result = run("rollout", "roll-back", folders[0])
     assert (result.exit_code, "put the old bundle there" in result.stderr) == (1, True)
+
+
+def test_a_replica_with_another_bundle_cannot_undo_the_others_rollout(start, bundle):
+    (promoted := start()).control_rollout("promote")
+    send(stale := start(served=bundle(version="v0", **USERS | BAD)))
+    sync(promoted)
+    assert (promoted.version, rollout(stale)["state"], rollout(stale)["share"]) == (
+        "v2",
+        "canary",
+        0,
+    )
+
+
+def test_a_rollback_that_a_failover_loses_is_written_again(start, redis):
+    a, b = start(), start()
+    before = redis.client.hgetall(key := "laya:rollout:1:payments")
+    a.control_rollout("roll-back")
+    redis.client.hset(key, mapping=before)
+    send(b)
+    assert rollout(b)["share"] == 0.2
+    sync(a, b)
+    assert rollout(b)["state"] == "rolled back"
+
+
+def test_a_reload_under_another_name_leaves_the_fleet(start, bundle):
+    a, renamed = start(), start(None)
+    renamed.reload(bundle(name="other"))
+    send(a)
+    assert rollout(a)["share"] == 0.2
 
 
 def test_a_paused_canary_is_still_rolled_back(start, folders):

@@ -106,6 +106,26 @@ def test_entries_expire_and_outlive_a_reload(bundle):
     assert runtime.stats()["metrics"]["laya_live_list_entries"] == [{"list": "stolen", "value": 2}]
 
 
+def test_a_reload_cannot_drop_live_entries_unnoticed(bundle):
+    runtime, unmarked = Runtime.load(bundle(**CARDS)), bundle(**CARDS | {"live_lists": []})
+    runtime.add_to_list("stolen", "a")
+    with pytest.raises(BundleError, match="has live entries, which this bundle would ignore"):
+        runtime.reload(unmarked)
+    assert blocked(runtime) == "a"
+    runtime.remove_from_list("stolen", "a")
+    runtime.reload(unmarked)
+
+
+def test_a_change_that_is_interrupted_is_applied_by_the_next_step(bundle, redis, monkeypatch):
+    """A fork in the middle of a change leaves its child in the same state."""
+    with Runtime.load(bundle(**CARDS), **redis.settings) as runtime:
+        with monkeypatch.context() as patch:
+            patch.setattr(runtime._current().live, "use", lambda *_: 1 / 0)
+            with pytest.raises(ZeroDivisionError):
+                runtime.add_to_list("stolen", "a")
+        assert blocked(poll(runtime)) == "a"
+
+
 def test_entries_bind_the_candidate_too(bundle):
     runtime = Runtime.load(bundle(**CARDS), candidate=bundle(version="v2", **CARDS))
     runtime._registry._poll_task.stop()
@@ -132,6 +152,7 @@ def test_the_operator_is_told_of_entries_that_a_candidate_lacks(bundle, caplog):
         (lambda r: r.add_to_list("stolen", ["a", "b\u200b"]), "no line break or invisible"),
         (lambda r: r.add_to_list("stolen", ["a", " "]), "1 to 1,000 characters"),
         (lambda r: r.add_to_list("stolen", ["a", None]), "neither text nor a number"),
+        (lambda r: r.add_to_list("stolen", "a  # fraud"), "give that as the reason"),
         (lambda r: r.add_to_list("stolen", "a", expires_in=0), "more than 0"),
         (
             lambda r: r.add_to_list("nets", ["10.0.0.1", "10.0.0.300"]),

@@ -42,6 +42,15 @@ def test_chosen_columns_are_carried_into_each_format(bundle, tmp_path):
     assert table["decision_error"][2] == as_json[2]["error"]
 
 
+@pytest.mark.parametrize("text", ["amount,Country\n1,KP\n", '{"amount": 1, "Country": "KP"}'])
+def test_keeping_a_column_does_not_hide_it_from_the_rules(bundle, tmp_path, text):
+    rules = 'rule r { when: country == "KP" if_missing: skip then: force block }'
+    folder = bundle(features=[AMOUNT, rule_only("country", "category", optional=True)], rules=rules)
+    (file := tmp_path / "orders").write_text(text)
+    decision = json.loads(run("decide", folder, file, "--keep", "Country").stdout)
+    assert (decision["action"], decision["record"]) == ("block", {"Country": "KP"})
+
+
 def test_parquet_keeps_a_parquet_columns_type(bundle, tmp_path, monkeypatch):
     monkeypatch.setattr("laya_plugins.io.outputs.ROW_GROUP_ROWS", 3000)
     times = pd.date_range("2026-01-01", periods=5000, freq="s", tz="UTC")

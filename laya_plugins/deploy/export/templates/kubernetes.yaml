@@ -30,7 +30,7 @@ spec:
           $start
           env:
             - { name: NUMBA_CACHE_DIR, value: /tmp/numba }$variables
-          # For LAYA_PLUGINS_API_KEY, LAYA_PLUGINS_REDIS_URL and the like.
+          # Any other settings, such as LAYA_PLUGINS_API_KEY.
           envFrom: [{ secretRef: { name: $name-settings, optional: true } }]
           securityContext: $container_security
           resources:
