@@ -24,6 +24,7 @@ log = logging.getLogger("laya_plugins")
 
 FILE = "student.npz"
 CHUNK_ROWS = 256
+FEW_EXAMPLES = 1000
 
 
 def teach(bundle: Path, data: Any, reading: ReadOptions, **settings: Any) -> None:
@@ -58,6 +59,12 @@ def teach(bundle: Path, data: Any, reading: ReadOptions, **settings: Any) -> Non
         cause = f" ({invalid[0]})" if invalid else ""
         raise UsageError(
             f"--teach has no record that the model reads whole{cause}; give a sample of traffic"
+        )
+    if student.count < FEW_EXAMPLES:
+        log.warning(
+            "--teach has only %d usable records, so expect few learned hits until the cache has "
+            "seen some thousands of requests",
+            student.count,
         )
     if invalid:
         log.warning("--teach skipped %d invalid records; the first: %s", len(invalid), invalid[0])

@@ -20,7 +20,9 @@ def backfill(
     ],
     out: Annotated[
         Path | None,
-        typer.Option(help="Write the records with their windows: .parquet, .csv or .jsonl."),
+        typer.Option(
+            help="Write the records with their windows: .csv, .jsonl or, from one, .parquet."
+        ),
     ] = None,
     fill: Annotated[
         bool,

@@ -50,4 +50,6 @@ def explain(
             "the windows count only this record; to explain a past decision with its real counts, "
             "use `audit find --explain`"
         )
+    if pipeline.live:
+        progress("live lists have only their files' entries here; `lists show` has the others")
     print(json.dumps(explanation.to_dict()) if as_json else explanation)

@@ -132,9 +132,16 @@ def _describe(bundle: Path) -> None:
         "The model reads": [feature.name for feature in features if feature.in_model],
         "Features for rules only": [feature.name for feature in features if not feature.in_model],
     }
+    if windows := manifest.windowed_features:
+        lines["Windows that the bundle computes"] = [window.name for window in windows]
     for title, names in lines.items():
         more = f" and {len(names) - NAMES_SHOWN} more" * (len(names) > NAMES_SHOWN)
         shown = ", ".join(
             name if name.isprintable() else repr(name) for name in names[:NAMES_SHOWN]
         )
         progress(f"{title}: {shown or 'none'}{more}")
+    if any(window.is_required for window in windows) and not manifest.fallback_actions:
+        progress(
+            "The model cannot do without its windows. Set fallback_actions in the manifest, or "
+            "requests will fail while Redis is down."
+        )

@@ -6,29 +6,36 @@ ships it.
 
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-
+from laya_plugins.build.pack.pack import pack
 from shared_core.api.extras import require
 
 TRAINING_ROWS = 750
 
 
-def build(folder: Path) -> list[tuple[dict[str, Any], str]]:
-    """Write the bundle to `folder`, and return the held-out records, each with its label."""
-    require("demo", "river", "sklearn", "skl2onnx")
+class Trained(NamedTuple):
+    model: Any
+    features: Any
+    held_out: list[tuple[dict[str, Any], str]]
+    """Records, each with its label."""
+
+
+def train_model() -> Trained:
+    require("demo", "river", "sklearn", "pandas")
+    import pandas as pd
     from river.datasets import Phishing
-    from skl2onnx import to_onnx
     from sklearn.ensemble import GradientBoostingClassifier
 
     rows = [(record, "block" if is_phishing else "allow") for record, is_phishing in Phishing()]
-    features = np.array([list(record.values()) for record, _ in rows[:TRAINING_ROWS]], np.float32)
+    features = pd.DataFrame([record for record, _ in rows[:TRAINING_ROWS]], dtype=float)
     labels = [label for _, label in rows[:TRAINING_ROWS]]
-    model = GradientBoostingClassifier(random_state=0).fit(features, labels)
+    model = GradientBoostingClassifier(random_state=0).fit(features.to_numpy(), labels)
+    return Trained(model, features, rows[TRAINING_ROWS:])
 
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "model.onnx").write_bytes(to_onnx(model, features[:1]).SerializeToString())
+
+def write_bundle(trained: Trained, folder: Path) -> None:
+    """Pack the model, and then edit the manifest and add rules, as a user would."""
+    pack(trained.model, data=trained.features, out=folder)
     for name in ("laya.toml", "rules.laya"):
         (folder / name).write_bytes(resources.files(__package__).joinpath(name).read_bytes())
-    return rows[TRAINING_ROWS:]

@@ -127,4 +127,6 @@ def _why_not(parser: Parser) -> str:
     hint = f"the features are {', '.join(list(vocabulary.terms)[:8])}, ..."
     if nearest := vocabulary.nearest(source.lower, furthest):
         hint = f"the nearest names are {', '.join(map(repr, nearest))}"
-    return f"not understood from {rest[:40]!r}; {hint}"
+    actions, lists = (", ".join(vocabulary.names[kind][:8]) for kind in ("action", "list"))
+    others = f"the manifest's actions are {actions}, and the files in lists/ are {lists or 'none'}"
+    return f"not understood from {rest[:40]!r}; {hint}; {others}"

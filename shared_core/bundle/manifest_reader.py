@@ -54,6 +54,8 @@ def _check_keys_and_choices(value: Any, type_info: inspect.Type, key: str) -> No
             for name, item in value.items():
                 if name in fields:
                     _check_keys_and_choices(item, fields[name], f"{key}.{name}".lstrip("."))
+                elif key and name in Manifest.__struct_fields__:
+                    raise _error(key, f"unknown key {name!r} here; move it above the first table")
                 elif name != type_info.tag_field:
                     raise _error(key, f"unknown key {name!r}; {suggest(name, fields)}")
         case inspect.VarTupleType(), list():

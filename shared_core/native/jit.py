@@ -2,8 +2,9 @@
 
 import contextlib
 import inspect
+import sys
 from collections.abc import Callable
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, TypeVar, cast, get_args
 
 import numba
@@ -42,6 +43,29 @@ def atomic_kernel(function: Function) -> Function:
     return _compile(function, nogil=False)
 
 
+def linked_kernel(function: Function) -> Function:
+    """Compile a kernel only when `link` first needs it. Most bundles need few of these."""
+    return cast(Function, _Deferred(function))
+
+
+class _Deferred:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    @cached_property
+    def compiled(self) -> Callable[..., Any]:
+        return kernel(self._function)
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.compiled(*arguments)
+
+
+@cache
+def _announce_compiling() -> None:
+    if sys.stderr and sys.stderr.isatty():
+        print("Compiling native code for this processor, which is done once ...", file=sys.stderr)
+
+
 def _compile(function: Function, nogil: bool) -> Function:
     signature = signature_of(function)
     jit = numba.njit(nogil=nogil, error_model="numpy", _nrt=False)
@@ -54,6 +78,8 @@ def _compile(function: Function, nogil: bool) -> Function:
     except OSError:  # Numba's cache cannot be read or written, as on a full disk
         dispatcher = jit(function)
         entry_point = dispatcher.compile(signature)
+    if dispatcher.stats.cache_misses:
+        _announce_compiling()
     dispatcher.disable_compile()
     compiled = dispatcher if numba.config.BOUNDSCHECK else entry_point
     _DISPATCHERS[compiled] = dispatcher
@@ -65,6 +91,7 @@ _DISPATCHERS: dict[object, Any] = {}  # an entry point does not keep its own mac
 
 def native_function(compiled: Callable[..., Any]) -> tuple[int, tuple[Any, ...]]:
     """Return the address of a kernel's machine code, and the Numba types of its arguments."""
+    compiled = compiled.compiled if isinstance(compiled, _Deferred) else compiled
     ((types, result),) = _DISPATCHERS[compiled].overloads.items()
     return result.library.get_pointer_to_function(result.fndesc.llvm_func_name), types
 

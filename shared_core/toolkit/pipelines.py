@@ -6,7 +6,7 @@ from shared_core.monitor.prometheus import PrometheusSink
 from shared_core.monitor.samples import DriftWindow
 from shared_core.pipeline import profiles
 from shared_core.pipeline.builder import batch_shape, build_pipeline
-from shared_core.pipeline.executor import run_stages
+from shared_core.pipeline.executor import execute_one, run_stages
 from shared_core.pipeline.pipeline import Pipeline
 from shared_core.pipeline.profiles import Machine, Trial
 from shared_core.pipeline.resources import SharedResources
@@ -33,6 +33,7 @@ __all__ = [
     "batch_shape",
     "build_pipeline",
     "decisions_differ",
+    "execute_one",
     "explainer",
     "inputs_of",
     "outputs_of",

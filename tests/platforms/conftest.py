@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from laya_plugins.demo.bundle import build
+from laya_plugins.demo.bundle import train_model, write_bundle
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -30,7 +30,8 @@ def pytest_runtest_makereport(item):
 def phishing(tmp_path_factory):
     """The demo's bundle, and its held-out records."""
     folder = tmp_path_factory.mktemp("examples") / "phishing"
-    return folder, [record for record, _ in build(folder)]
+    write_bundle(trained := train_model(), folder)
+    return folder, [record for record, _ in trained.held_out]
 
 
 @pytest.fixture(scope="session")

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import tomllib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ import numpy as np
 from laya_plugins.analysis.evaluation.labels import class_index
 from laya_plugins.analysis.evaluation.sources import Decided
 from laya_plugins.errors import UsageError
+from laya_plugins.io.toml import read_toml
 from shared_core.api.errors import show, suggest
 from shared_core.toolkit.batches import Matrix
 from shared_core.toolkit.pipelines import Pipeline
@@ -37,13 +37,7 @@ class Costs:
         numbers = (f for f in pipeline.all_fields if f.type in ("number", "bool") or f.is_window)
         self._slots = {field.name: field.slot for field in numbers}
         self._cells: dict[tuple[int, int], Expression] = {}
-        try:
-            tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        except OSError as error:
-            raise UsageError(f"{path} cannot be read: {error.strerror}") from None
-        except ValueError as error:
-            raise UsageError(f"{path} is not TOML in UTF-8: {error}") from None
-        for action, table in tables.items():
+        for action, table in read_toml(path).items():
             if action not in actions:
                 raise UsageError(f"{path}: {action!r} is not an action; {suggest(action, actions)}")
             if not isinstance(table, dict):

@@ -8,6 +8,7 @@ from typing import Any
 from laya_plugins.errors import UsageError
 from shared_core.api.errors import show, suggest
 from shared_core.toolkit.bundles import ModelSection
+from shared_core.toolkit.records import fold
 
 
 def label_size(classes: Sequence[str]) -> int:
@@ -26,15 +27,15 @@ def class_index(cell: Any, place: str, model: ModelSection) -> int:
     text = str(cell).removesuffix(".0") if isinstance(cell, float) else str(cell)
     if text in names:
         return names.index(text) % len(model.classes)
-    folded = list(map(_folded, names))
-    if _folded(text) not in folded:
+    folded = list(map(label_key, names))
+    if label_key(text) not in folded:
         raise UsageError(f"{place}: the label {show(cell)} is not a class; {suggest(text, names)}")
-    return folded.index(_folded(text)) % len(model.classes)
+    return folded.index(label_key(text)) % len(model.classes)
 
 
-def _folded(name: str) -> str:
-    """Return the same text for "TRUE", "1" and "1.0"."""
-    text = name.strip().casefold().removesuffix(".0")
+def label_key(label: Any) -> str:
+    """Return the same text for "TRUE", True, "1" and 1.0."""
+    text = fold(str(label)).removesuffix(".0")
     return {"false": "0", "true": "1"}.get(text, text)
 
 

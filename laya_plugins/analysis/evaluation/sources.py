@@ -91,9 +91,13 @@ class Source:
         model = pipelines[0].manifest.model
         column = {outcomes.on: "id"} if outcomes else {self.label: label_type(model)}
         fields = [field for pipeline in reversed(pipelines) for field in pipeline.fields]
-        schema = chunks.with_schema(fields, self.options, column, [p.policy for p in pipelines])
+        windows = self._window_columns()
+        policies = [pipeline.policy for pipeline in pipelines]
+        all_rows = read_rows(
+            self.path, chunks.with_schema(fields, self.options, column | windows, policies)
+        )
         timed = next((p for p in pipelines if p.windows and p.windows.times), pipelines[0])
-        for rows in chunks.chunks(chunks.in_time_order(timed, read_rows(self.path, schema))):
+        for rows in chunks.chunks(all_rows if windows else chunks.in_time_order(timed, all_rows)):
             records, places = chunks.records_of(rows), [f"line {row.line}" for row in rows]
             cells = [value_in(record, *column) for record in records]
             if model.kind == "labels" and not outcomes:  # an empty cell means no labels
@@ -104,7 +108,26 @@ class Source:
             ]
             problems = {index: row.problem for index, row in enumerate(rows) if row.problem}
             labels = outcomes.look_up(cells) if outcomes else labels
-            yield _Part(pipelines, [records] * len(pipelines), places, problems, labels)
+            deciders = (
+                [_with_columns(p, records, problems) for p in pipelines] if windows else pipelines
+            )
+            yield _Part(deciders, [records] * len(pipelines), places, problems, labels)
+
+    def _window_columns(self) -> dict[str, str]:
+        """Return the windows' names and type, if `backfill` has added them all to the file."""
+        names = {span.name: "number" for p in self.pipelines for span in p.policy.spans}
+        if not names:
+            return {}
+        rows = read_rows(self.path, self.options) if self.path.is_file() else ()
+        first = next((row.record for row in rows if isinstance(row.record, dict)), {})
+        if names.keys() <= first.keys():
+            self.notes.append("the windows' values are read from the file's columns of those names")
+            return names
+        self.notes.append(
+            "the windows are counted from the file's first record, so the early ones are too low; "
+            "to avoid that, run `backfill` on the whole history, and split it afterwards"
+        )
+        return {}
 
     def _read_trace(self) -> Iterator[_Part]:
         if not (outcomes := self.outcomes):
@@ -187,6 +210,19 @@ class Source:
             np.array(truth, np.intp),
             times[valid],
         )
+
+
+def _with_columns(pipeline: Pipeline, records: Sequence[Any], problems: dict[int, str]) -> Pipeline:
+    """Return a pipeline whose windows are the records' own values. A bad one joins `problems`."""
+    counts = np.full((len(records), len(spans := pipeline.policy.spans)), np.nan)
+    for row, record in enumerate(records):
+        for column, span in enumerate(spans):
+            try:
+                if not scalars.is_missing(value := value_in(record, span.name)):
+                    counts[row, column] = scalars.to_number(value)
+            except (TypeError, ValueError):
+                problems.setdefault(row, f"the window {span.name} is not a number")
+    return pipeline.with_counts(counts)
 
 
 def _time_field(pipeline: Pipeline) -> Any:

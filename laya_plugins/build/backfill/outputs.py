@@ -41,7 +41,8 @@ def writer_for(out: Path, source: Source) -> Callable[[Path, list[str], Chunks],
     if isinstance(source, TableSource):
         writers[".parquet"] = partial(_write_parquet, source)
     if out.suffix.lower() not in writers:
-        raise UsageError(f"{out}: for this history, end the name with {' or '.join(writers)}")
+        why = "Parquet is written only from Parquet, so " * (out.suffix.lower() == ".parquet")
+        raise UsageError(f"{out}: {why}end the name with {' or '.join(writers)}")
     return writers[out.suffix.lower()]  # type: ignore[no-any-return]
 
 

@@ -79,6 +79,7 @@ class TextSource:
         self._path, self._options, self._spool = path, options, scratch / "records"
         self.names: list[str] = []
         """The columns of the records that have been read."""
+        self._numbers: list[str] = []
         self._chunk_count: int | None = None
 
     def types(self, names: list[str]) -> dict[str, str]:
@@ -90,6 +91,7 @@ class TextSource:
         kinds = ["number" if dtype.kind in "fiu" else "text" for dtype in self._cells.dtypes]
         types = dict(zip(self._sample, kinds, strict=True)) | dict(options.types)
         self._options = dataclasses.replace(options, types=types)
+        self._numbers = [name for name, kind in types.items() if kind == "number"]
 
     def chunks(self) -> Iterator[Chunk]:
         if self._chunk_count is not None:
@@ -111,6 +113,13 @@ class TextSource:
                 problem = row.problem or "expected an object"
                 raise UsageError(f"{self._path}: line {row.line}: {problem}")
             names |= row.record
+            for name in self._numbers:  # a label such as 0 is not to be written as 0.0
+                if (
+                    type(value := row.record.get(name)) is float
+                    and value.is_integer()
+                    and abs(value) < 2**53
+                ):
+                    row.record[name] = int(value)
         self.names = list(names)
         return Chunk([row.record for row in rows], [row.line for row in rows])
 

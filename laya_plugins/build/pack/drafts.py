@@ -28,7 +28,7 @@ from laya_plugins.build.pack.source import Predictions, SourceModel
 from laya_plugins.build.pack.text_columns import TextColumns
 from laya_plugins.build.pack.text_models import TextModel
 from laya_plugins.build.pack.verification import Verification
-from laya_plugins.build.windows.definitions import Definitions
+from laya_plugins.build.windows.definitions import EMPTY_WITHOUT_RECORDS, Definitions
 from laya_plugins.errors import UsageError
 from shared_core.api.errors import BundleError, LayaError
 from shared_core.toolkit.bundles import Kind, Manifest
@@ -78,9 +78,8 @@ def _write(
             sample = sample.with_rows(sample.frame.sample(MAX_TEXTS, random_state=0).sort_index())
     section = dict(source.write(draft, sample, inputs))
     predictions = _predict_sample(source, sample, inputs)
-    windows = {feature.name for feature in previous.windowed_features} if previous else set()
-    windows |= Definitions(options.windows).tables.keys() if options.windows else set()
-    for column in (column for column in inputs if column.name in windows):
+    optional_windows = _windows_that_may_be_missing(options, previous)
+    for column in (column for column in inputs if column.name in optional_windows):
         column.optional = column.optional or _takes_gaps(source, sample, inputs, column)
 
     classes, kind = options.classes, options.kind
@@ -152,6 +151,17 @@ def _predict_sample(
         raise UsageError(
             f"the original model fails on the data's columns ({names}): {reason}"
         ) from error
+
+
+def _windows_that_may_be_missing(options: PackOptions, previous: Manifest | None) -> set[str]:
+    """Name the windows that may be given to the model as missing, though the sample has no gap.
+
+    A count is missing only while Redis is down, and a model that never met that would only guess.
+    """
+    allowed = {w.name: w.optional for w in previous.windowed_features} if previous else {}
+    for name, table in Definitions(options.windows).tables.items() if options.windows else ():
+        allowed[name] = table.get("optional", table["type"] in EMPTY_WITHOUT_RECORDS)
+    return {name for name, is_allowed in allowed.items() if is_allowed}
 
 
 def _takes_gaps(

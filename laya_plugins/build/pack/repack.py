@@ -97,7 +97,8 @@ def inherit(draft: Path, old: Path, for_windows: Collection[str] = ()) -> None:
         if "window" in feature:
             features.append(_update_table(table, feature, set(table) - {"match", "sensitive"}))
         elif feature["name"] in old_windows and feature["type"] == "number":
-            keys = {"type": table["type"], "optional": feature.get("optional", False)}
+            takes_gaps = feature.get("optional", False) and table.get("optional", True)
+            keys = {"type": table["type"], "optional": bool(takes_gaps)}
             features.append(_update_table(table, feature | keys, _MODEL_INPUT_KEYS))
         elif table.get("type") == feature["type"]:
             user_keys = {"default": table["default"]} if "default" in table else {}

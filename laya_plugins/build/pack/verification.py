@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from laya_plugins import offline
+from laya_plugins.analysis.evaluation.labels import label_key
 from laya_plugins.build.pack import parity, probes, synthetic
 from laya_plugins.build.pack.columns import InferredColumn
 from laya_plugins.build.pack.sample import DataSample
@@ -18,7 +19,6 @@ from shared_core.api.rungs import RUNGS
 from shared_core.toolkit.batches import best_classes
 from shared_core.toolkit.bundles import Folder, ModelSection, read_manifest
 from shared_core.toolkit.pipelines import Pipeline
-from shared_core.toolkit.records import fold, scalars
 
 log = logging.getLogger("laya_plugins")
 
@@ -171,16 +171,13 @@ def _accuracy(model: ModelSection, scores: Any, labels: Any) -> float | None:
 
     That reveals what the parity test cannot: the model's inputs differ from those in training.
     """
-
-    def key(name: Any) -> str:
-        text = fold(str(name) if isinstance(name, bool | np.bool_ | str) else scalars.to_name(name))
-        return {"false": "0", "true": "1"}.get(text, text)
-
     names = [*enumerate(model.classes), *enumerate(model.trained_as)]
-    positions = {key(name): index for index, name in names}
+    positions = {label_key(name): index for index, name in names}
     is_labelled = labels.map(lambda cell: isinstance(cell, str | int | float | np.generic))
     is_labelled = (is_labelled & labels.notna()).to_numpy(bool)
-    truth = np.array([positions.get(key(cell), -1) for cell in labels[is_labelled].tolist()], int)
+    truth = np.array(
+        [positions.get(label_key(cell), -1) for cell in labels[is_labelled].tolist()], int
+    )
     if not len(truth) or (truth < 0).mean() > 0.5:
         log.warning(
             "the accuracy is unknown, since the values of %r are not the model's classes; "

@@ -3,7 +3,6 @@
 import contextlib
 import shutil
 import tempfile
-import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import tomli_w
 
 from laya_plugins.errors import UsageError
+from laya_plugins.io.toml import read_toml
 from shared_core.api.errors import BundleError, suggest
 from shared_core.api.settings import Settings
 from shared_core.toolkit.batches import Shape
@@ -33,6 +33,7 @@ Table = dict[str, Any]
 """One `[[features]]` table of a manifest."""
 
 LISTS = "lists"
+EMPTY_WITHOUT_RECORDS = ("mean", "min", "max", "since_last")
 _NO_MODEL = {"format": 1, "name": "windows", "version": "v1"}
 _NO_MODEL |= {"model": {"path": "model.onnx", "classes": ["no", "yes"]}}
 
@@ -147,12 +148,7 @@ class Definitions:
             shutil.copytree(lists, bundle / LISTS, dirs_exist_ok=True)
 
     def _read_tables(self) -> list[Table]:
-        try:
-            document = tomllib.loads(self.path.read_text(encoding="utf-8-sig"))
-        except OSError as error:
-            raise UsageError(f"{self.path} cannot be read: {error.strerror}") from None
-        except ValueError as error:
-            raise UsageError(f"{self.path} is not TOML in UTF-8: {error}") from None
+        document = read_toml(self.path)
         if not self.is_bundle and (others := sorted(document.keys() - {"features"})):
             raise UsageError(f"{self.path} holds only [[features]]; remove {others[0]!r}")
         return document.get("features", [])  # type: ignore[no-any-return]

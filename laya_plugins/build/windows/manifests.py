@@ -6,14 +6,12 @@ from typing import Any
 
 import tomlkit
 
-from laya_plugins.build.windows.definitions import Definitions, Table
+from laya_plugins.build.windows.definitions import EMPTY_WITHOUT_RECORDS, Definitions, Table
 from laya_plugins.errors import UsageError
 from shared_core.toolkit.bundles import MANIFEST, Folder, read_manifest
 from shared_core.toolkit.windows import ACTION
 
 log = logging.getLogger("laya_plugins")
-
-_EMPTY_WITHOUT_RECORDS = ("mean", "min", "max", "since_last")
 
 
 def declare_windows(draft: Path, definitions: Definitions) -> None:
@@ -84,7 +82,7 @@ def _as_input(window: Table, column: Table) -> Table:
             f"the model takes the window {name!r} as a {column['type']}; give a number"
         )
     takes_gaps = window.get("optional", True) and column.get("optional", False)
-    if not takes_gaps and window["type"] in _EMPTY_WITHOUT_RECORDS and "default" not in window:
+    if not takes_gaps and window["type"] in EMPTY_WITHOUT_RECORDS and "default" not in window:
         log.warning(
             "the model takes no missing value for %r, so a record whose window is empty goes to "
             "the fallback; if you filled such gaps for training, give the window that `default`",

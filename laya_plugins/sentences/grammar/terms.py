@@ -61,7 +61,15 @@ def over_period(node: Node, period: str, vocabulary: Vocabulary) -> Node:
     lengths = [windows[name].window for name in node.names() if name in windows]
     if not names and seconds_in(period) not in map(seconds_in, filter(None, lengths)):
         subject = next(node.names(), "that")
-        raise Refusal(f"{subject} is not counted over {period}; name a windowed feature that is")
+        fitting = [
+            n for n, w in windows.items() if seconds_in(w.window or period) == seconds_in(period)
+        ]
+        remedy = (
+            f"name a window that is, such as {fitting[0]}"
+            if fitting
+            else "add such a window to the manifest"
+        )
+        raise Refusal(f"{subject} is not counted over {period}; {remedy}")
 
     def rebuilt(part: Node) -> Node:
         if part.op == "name" and part.value in names:

@@ -14,7 +14,7 @@ from shared_core.models.compiled.layers import Layer
 from shared_core.native import vectors
 from shared_core.native.arrays import Floats, Floats32, Ints, Matrix, Matrix32, Rows, aligned
 from shared_core.native.calls import Call, Scratch, View, round_up
-from shared_core.native.jit import inline, kernel
+from shared_core.native.jit import inline, linked_kernel
 from shared_core.native.vectors import LANES, load, multiply_add, splat
 from shared_core.stages.encode.encoder import Placement
 
@@ -162,42 +162,42 @@ def _scatter(first_output: int, outputs: int, x: Any, registers: Matrix) -> None
             target[row] = x[row, column]
 
 
-@kernel
+@linked_kernel
 def take32(matrix: Matrix, first_column: int, rows: Rows, x: Matrix32) -> None:
     _take(matrix, first_column, rows, x)
 
 
-@kernel
+@linked_kernel
 def take64(matrix: Matrix, first_column: int, rows: Rows, x: Matrix) -> None:
     _take(matrix, first_column, rows, x)
 
 
-@kernel
+@linked_kernel
 def gather32(inputs: Ints, registers: Matrix, x: Matrix32) -> None:
     _gather(inputs, registers, x)
 
 
-@kernel
+@linked_kernel
 def gather64(inputs: Ints, registers: Matrix, x: Matrix) -> None:
     _gather(inputs, registers, x)
 
 
-@kernel
+@linked_kernel
 def dense32(panels: Panels32, bias: Floats32, rectifies: bool, x: Matrix32, out: Matrix32) -> None:
     _dense(panels, bias, rectifies, x, out)
 
 
-@kernel
+@linked_kernel
 def dense64(panels: Panels64, bias: Floats, rectifies: bool, x: Matrix, out: Matrix) -> None:
     _dense(panels, bias, rectifies, x, out)
 
 
-@kernel
+@linked_kernel
 def scatter32(first_output: int, outputs: int, x: Matrix32, registers: Matrix) -> None:
     _scatter(first_output, outputs, x, registers)
 
 
-@kernel
+@linked_kernel
 def scatter64(first_output: int, outputs: int, x: Matrix, registers: Matrix) -> None:
     _scatter(first_output, outputs, x, registers)
 

@@ -260,3 +260,11 @@ def test_filling_and_deciding_leave_served_counts_right(tmp_path, monkeypatch):
     assert commands.run("decide", folder, commands.lines(file, records[2:3])).exit_code == 0
     with Runtime.load(folder) as runtime:
         assert served_values(runtime, records[3:]) == [{"n": 3}]
+
+
+def test_whole_numbers_are_written_as_they_were_read(tmp_path):
+    (file := tmp_path / "history.csv").write_text("payment,card,at,label\np1,c,1700000000,0\n")
+    toml = definitions(tmp_path, [window("recent")])
+    assert commands.run("backfill", file, toml, "--out", tmp_path / "out.csv").exit_code == 0
+    [row] = csv.DictReader((tmp_path / "out.csv").read_text("utf-8-sig").splitlines())
+    assert (row["label"], float(row["recent"])) == ("0", 1)

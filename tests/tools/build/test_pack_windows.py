@@ -48,7 +48,7 @@ def test_a_packed_model_scores_raw_records_as_it_scored_their_backfill(tmp_path,
     expected = model.predict_proba(filled[columns])
     np.testing.assert_allclose(decide(first, filled).probabilities, expected, atol=1e-5)
     assert "action" not in features(first)
-    assert decide(first, filled[:1].assign(card=None)).sources == ["model"], "it takes gaps"
+    assert [features(first)[name].get("optional") for name in ("usual", "recent")] == [None, False]
 
     file = tmp_path / "history.parquet"
     filled[::-1].to_parquet(file)
@@ -64,6 +64,30 @@ def test_a_packed_model_scores_raw_records_as_it_scored_their_backfill(tmp_path,
         False,
         False,
     )
+
+
+def test_a_count_may_be_missing_only_if_the_user_says_so(tmp_path, filled):
+    model = HistGradientBoostingClassifier(max_iter=2).fit(filled[["recent"]], filled["label"])
+    required = pack(model, data=filled, windows=tmp_path / "windows.toml", out=tmp_path / "a")
+    toml = definitions(tmp_path, [TABLES[0] | {"optional": True}])
+    optional = pack(model, data=filled, windows=toml, out=tmp_path / "b")
+    assert decide(optional, filled[:1].assign(card=None)).sources == ["model"]
+    for old, is_optional in [(required, False), (optional, True)]:
+        new = pack(model, data=filled, from_bundle=old, out=f"{old}-next")
+        assert features(new)["recent"]["optional"] == is_optional
+
+
+def test_a_backtest_reads_the_windows_that_backfill_wrote(tmp_path, filled):
+    inputs, held_out = ["recent", "amount"], filled[::50]
+    model = HistGradientBoostingClassifier(max_iter=30).fit(filled[inputs], filled["label"])
+    bundle = pack(model, data=filled, windows=tmp_path / "windows.toml", out=tmp_path / "bundle")
+    reports = []
+    for frame in (held_out, held_out.drop(columns="recent")):
+        frame.to_csv(file := tmp_path / "held_out.csv", index=False)
+        reports.append(commands.report("evaluate", bundle, file, "--label", "label"))
+    accuracy = model.score(held_out[inputs], held_out["label"])
+    assert reports[0]["model_accuracy"] == pytest.approx(accuracy) != reports[1]["model_accuracy"]
+    assert "counted from the file's first record" in reports[1]["notes"][0]["what"]
 
 
 def test_the_next_version_can_add_a_window_and_its_key(tmp_path, filled):

@@ -16,7 +16,7 @@ from shared_core.models.compiled.trees.bins import goes_right
 from shared_core.native import vectors
 from shared_core.native.arrays import ByteArray, Bytes, IntMatrix, Ints, Records, aligned
 from shared_core.native.intrinsics import keep_scalar
-from shared_core.native.jit import inline, kernel
+from shared_core.native.jit import inline, linked_kernel
 from shared_core.native.vectors import LANES, load, splat, where
 
 LAST_NODE: Final = 255
@@ -119,7 +119,7 @@ def _sum_leaves(group: Any, leaves: ByteArray, values: Ints) -> int:
     return total
 
 
-@kernel
+@linked_kernel
 def across_trees(
     groups: Annotated[Records, GROUP, 1],
     steps: ByteArray,

@@ -18,7 +18,7 @@ from shared_core.models.compiled.trees.pages import ELSEWHERE, PAGE_LEAVES, Page
 from shared_core.native import vectors
 from shared_core.native.arrays import ByteArray, Bytes, IntMatrix, Ints, Records, Words
 from shared_core.native.calls import MAX_ROWS, Call, Integer, Scratch, View
-from shared_core.native.jit import inline, kernel
+from shared_core.native.jit import inline, linked_kernel
 from shared_core.native.vectors import LANES, load, splat, store, where
 
 WORDS: Final = MAX_ROWS // 64
@@ -178,7 +178,7 @@ def _to_indices(planes: Words, rows: int, indices: Bytes, page: int) -> None:
         store(indices, page * MAX_ROWS + word * LANES, index)
 
 
-@kernel
+@linked_kernel
 def bit_sliced(
     groups: Annotated[Records, GROUP, 1],
     trees: Annotated[Records, TREE, 1],

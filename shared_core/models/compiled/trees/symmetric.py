@@ -15,7 +15,7 @@ from shared_core.models.compiled.trees.bins import TEST, goes_right
 from shared_core.models.compiled.trees.pages import ELSEWHERE, PAGE_LEAVES, Pages, Totals
 from shared_core.native.arrays import ByteArray, Bytes, IntMatrix, Ints, Records
 from shared_core.native.calls import MAX_ROWS, Call, Integer, Scratch, View
-from shared_core.native.jit import kernel
+from shared_core.native.jit import linked_kernel
 from shared_core.native.vectors import LANES, load, splat, store, where
 
 GROUP: Final = np.dtype([(name, np.int64) for name in ("output", "first_tree", "trees")])
@@ -49,7 +49,7 @@ def cycles(trees: BinnedTrees, form: SymmetricTrees) -> tuple[float, float]:
     return 0.0, 2 * trees.depths.sum() + paging.cycles_per_vector(trees, form.leaf_counts)
 
 
-@kernel
+@linked_kernel
 def symmetric(
     groups: Annotated[Records, GROUP, 1],
     tests: Annotated[Records, TEST, 2],

@@ -7,7 +7,7 @@ import numpy as np
 
 from shared_core.models.compiled.trees.binned import BinnedTrees
 from shared_core.native.arrays import Bytes, IntMatrix, Records, Words
-from shared_core.native.jit import inline, kernel
+from shared_core.native.jit import inline, linked_kernel
 
 GROUP_TREES: Final = 8
 EARLY_EXIT_DEPTH: Final = 7
@@ -63,7 +63,7 @@ def child(slots: Words, bins: Any, node: np.uint64) -> np.uint64:
     return slots[(node >> np.uint64(32)) + np.uint64(byte > np.uint8(node))]  # type: ignore[no-any-return]
 
 
-@kernel
+@linked_kernel
 def walk(
     groups: Annotated[Records, GROUP, 1],
     slots: Words,
