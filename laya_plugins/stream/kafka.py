@@ -101,7 +101,11 @@ class Topics:
         why = [(ERROR_HEADER, error.encode(errors="replace")), (SOURCE_HEADER, source.encode())]
         copy = {"key": message.key(), "value": message.value()}
         try:
-            self._produce_dead_letter(headers=[*(message.headers() or ()), *why], **copy)
+            headers = message.headers() or ()
+        except (SystemError, UnicodeError):  # the client cannot read a name that is not UTF-8
+            headers = ()
+        try:
+            self._produce_dead_letter(headers=[*headers, *why], **copy)
         except KafkaException as refusal:
             if refusal.args[0].code() != KafkaError.MSG_SIZE_TOO_LARGE:
                 raise UsageError(

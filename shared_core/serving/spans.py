@@ -13,10 +13,11 @@ from typing import Any
 
 from shared_core.api.extras import require
 from shared_core.api.options import TRACE_HEADERS, Caller
+from shared_core.system.tasks import supervisor
 
 ENDPOINTS = "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT"
 PROTOCOLS = "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL"
-FLUSH_MS = 2000
+FLUSH_SECONDS = 2
 
 
 def provider() -> Any:
@@ -30,7 +31,8 @@ def provider() -> Any:
 
 def has_endpoint() -> bool:
     """Return whether the environment names a collector for spans."""
-    return any(map(os.environ.get, ENDPOINTS)) and os.environ.get("OTEL_TRACES_EXPORTER") != "none"
+    exporters = os.environ.get("OTEL_TRACES_EXPORTER") or "otlp"
+    return any(map(os.environ.get, ENDPOINTS)) and "otlp" in exporters
 
 
 @cache
@@ -46,7 +48,9 @@ def _own_provider() -> Any:
 
     is_named = "service.name" in os.environ.get("OTEL_RESOURCE_ATTRIBUTES", "")
     name = {"service.name": os.environ.get("OTEL_SERVICE_NAME") or "laya-plugins"}
-    own = TracerProvider(resource=Resource.create(None if is_named else name))
+    own = TracerProvider(
+        resource=Resource.create(None if is_named else name), shutdown_on_exit=False
+    )
     protocol = next(filter(None, map(os.environ.get, PROTOCOLS)), "")
     exporters: Any = over_grpc if protocol == "grpc" else over_http
     own.add_span_processor(BatchSpanProcessor(exporters.OTLPSpanExporter()))
@@ -74,4 +78,5 @@ def record(caller: Caller, seconds: float, attributes: Mapping[str, Any], error:
 def flush() -> None:
     """Send the spans that are waiting in our own provider, before the process ends."""
     if own := _own_provider():
-        own.force_flush(FLUSH_MS)
+        # The SDK ignores its own timeout, and a silent collector would hold up the stop.
+        supervisor.start_thread("laya-spans", own.force_flush).join(FLUSH_SECONDS)

@@ -10,8 +10,9 @@ from shared_core.system.redis_connection import RedisConnection
 from shared_core.system.redis_locator import RedisServer
 
 _SCRIPT = """
-local update, time = cjson.decode(ARGV[1]), redis.call("TIME")
-local now, is_expected = string.format("%d.%06d", time[1], time[2]), true
+local update, time = cjson.decode(ARGV[1]), redis.pcall("TIME")
+-- An ACL may deny TIME. The caller's clock then serves.
+local now, is_expected = time.err and ARGV[2] or string.format("%d.%06d", time[1], time[2]), true
 for field, value in pairs(update.expect) do
     is_expected = is_expected and (redis.call("HGET", KEYS[1], field) or "") == value
 end
@@ -67,7 +68,8 @@ class RedisHash:
 
     def update(self, update: Update) -> Contents | None:
         def call(server: RedisServer) -> Contents:
-            now, flat = server.client.eval(_SCRIPT, 1, self._key, msgspec.json.encode(update))
+            arguments = self._key, msgspec.json.encode(update), time.time()
+            now, flat = server.client.eval(_SCRIPT, 1, *arguments)
             texts = [item.decode() for item in flat]
             return Contents(float(now), dict(zip(texts[::2], texts[1::2], strict=True)))
 

@@ -176,6 +176,8 @@ def test_the_demo(platform):
     assert summary["sources"].keys() == {"model", "exact", "rule"}
     assert summary["actions"].keys() == {"allow", "block", "review"}
     assert summary["accuracy"] > 0.9
+    assert summary["largest_score_difference"] < 1e-5
+    assert summary["reasons_of_a_block"]
 
 
 @pytest.fixture

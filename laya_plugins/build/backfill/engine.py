@@ -53,7 +53,9 @@ class Engine:
         self._content = sorted({*content, *(name.split(".")[0] for name in content)} - outcome)
         self._ids = definitions.only_ids
         """Their values matter only as a part of the content."""
-        self._id_names = sorted({window.id for window in definitions.windows})
+        ids = {window.id for window in definitions.windows}
+        self._id_names = sorted({*ids, *(name.split(".")[0] for name in ids)})
+        """A nested id is hashed with the rest of its column."""
         self.names = list(definitions.tables)
 
     def chunks(self) -> Iterator[tuple[Chunk, Matrix]]:
@@ -138,15 +140,27 @@ def _hash_records(database: Any, records: Any, names: list[str], id_names: list[
     """Hash each record's values in some columns. The bits of `ID_MASK` depend only on its ids."""
     if isinstance(records, pyarrow.Table):
         names = [name for name in names if name in records.column_names]
-        columns = [records[name] for name in names]
-        columns = [c.cast("float32") if pyarrow.types.is_float16(c.type) else c for c in columns]
+        columns = [_hashable(records[name]) for name in names]
     else:
         columns = [[repr(record.get(name)) for record in records] for name in names]
     table = pyarrow.table(columns, [f"c{number}" for number in range(len(columns))])
     everything = ", ".join(table.column_names)
-    ids = ", ".join(f"c{n}" for n, name in enumerate(names) if name in id_names) or everything
+    ids = ", ".join(f"c{n}" for n, name in enumerate(names) if name in id_names)
     query = f"xor(hash({everything}) >> 32 << 32, hash({ids})) AS hashed"
-    return database.from_arrow(table).select(query).fetchnumpy()["hashed"]
+    try:
+        return database.from_arrow(table).select(query).fetchnumpy()["hashed"]
+    except duckdb.NotImplementedException as error:
+        raise UsageError(f"a column's type cannot be read ({error}); cast or drop it") from None
+
+
+def _hashable(column: Any) -> Any:
+    """Cast a column whose type DuckDB refuses, or hashes without some of its digits."""
+    kind, types = column.type, pyarrow.types
+    if types.is_timestamp(kind) or types.is_duration(kind):
+        return column.cast("int64")
+    if types.is_decimal(kind):
+        return column.cast("string")
+    return column.cast("float32") if types.is_float16(kind) else column
 
 
 def _count(database: Any, table: str, reader: GroupReader, file: Path) -> int:

@@ -60,8 +60,10 @@ def factory_code(path: Path | None) -> tuple[Path, str, str]:
     if file.suffix == ".skops":
         trusted = importlib.import_module("skops.io").get_untrusted_types(file=file)
         return file, "skops.io", f"skops.io.load({path_code}, trusted={trusted})"
-    if file.suffix == ".cbm":
-        return file, "catboost", f"catboost.CatBoostClassifier().load_model({path_code})"
+    if file.suffix == ".cbm" or (file.suffix == ".json" and _is_catboost_json(_head(file))):
+        loader = type(_read_file(file)).__name__
+        arguments = path_code + ', "json"' * (file.suffix == ".json")
+        return file, "catboost", f"catboost.{loader}().load_model({arguments})"
     if file.suffix in (".json", ".ubj"):
         return (
             file,
@@ -71,10 +73,18 @@ def factory_code(path: Path | None) -> tuple[Path, str, str]:
     return Path("model.joblib"), "joblib", 'joblib.load(bundle / "model.joblib")'
 
 
+def _head(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(4096)
+
+
+def _is_catboost_json(head: bytes) -> bool:
+    return b'"features_info"' in head or b'"ctr_data"' in head
+
+
 def _read_file(path: Path) -> Any:
     """Load one file. Unpickling runs code, so only a file with a pickle suffix is unpickled."""
-    with path.open("rb") as file:
-        head = file.read(4096)
+    head = _head(path)
     start = head.removeprefix(b"\xef\xbb\xbf").lstrip()
     if path.suffix in PICKLES:
         import joblib
@@ -97,7 +107,7 @@ def _read_file(path: Path) -> Any:
             f"{path} is LightGBM's dump_model(), which LightGBM cannot load, so the bundle cannot "
             'be compared with it; save the model with booster.save_model("model.txt")'
         )
-    if start.startswith(b"{") and (b'"features_info"' in head or b'"ctr_data"' in head):
+    if start.startswith(b"{") and _is_catboost_json(head):
         return _read_catboost(path, "json")
     if start.startswith(b"{"):
         return _read_xgboost(path.read_bytes().removeprefix(b"\xef\xbb\xbf").lstrip())
@@ -162,5 +172,10 @@ def _read_mlflow(folder: Path) -> Any:
     for name, key in _FLAVOURS.items():
         if name in flavours:
             path = folder / flavours[name][key]
+            if (path / "model.pt2").exists():
+                raise UsageError(
+                    f"{folder} holds an exported PyTorch program, which cannot be packed; save the "
+                    'module with mlflow.pytorch.save_model(..., serialization_format="pickle")'
+                )
             return _read_file(path / "model.pth" if path.is_dir() else path)
     raise Unconvertible(f"an MLflow model of the flavour {', '.join(map(repr, flavours))}")

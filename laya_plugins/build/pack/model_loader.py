@@ -68,6 +68,8 @@ def python_model_advice(model: Any, data: Any, out: Path, label: str | None) -> 
         out=shlex.quote(str(out)),
     )
     save_hint = '\n\nFirst save the model, with joblib.dump(model, "model.joblib").'
+    if module.startswith("mlflow"):
+        text += "\n\nSet MLFLOW_DISABLE_TELEMETRY=true wherever it loads, or MLflow reports usage."
     return text + save_hint * (file.name == "model.joblib" and not (path and path.exists()))
 
 

@@ -303,6 +303,14 @@ def test_a_cluster_holds_the_rollout_and_the_lists(bundle, tmp_path):
         until(lambda: b.decide(TRAFFIC[0]).action == "review")
 
 
+def test_the_acl_in_the_docs_is_enough(start, redis):
+    rules = "~laya:* +@scripting +@read +@write +@connection +info"
+    assert f"`{rules}`" in (SAMPLES.parents[1] / "docs/redis.md").read_text()
+    redis.client.execute_command("ACL", "SETUSER", "laya", "on", ">secret", *rules.split())
+    send(runtime := start(redis_url=redis.url.replace("//", "//laya:secret@")))
+    assert (rollout(runtime)["share"], runtime._registry._loader.redis.failures) == (0.2, 0)
+
+
 def test_the_commands_need_redis(folders):
     assert isinstance(error := run("rollout", "pause", folders[0]).exception, BundleError)
     assert "set LAYA_PLUGINS_REDIS_URL" in str(error)

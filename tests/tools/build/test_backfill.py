@@ -4,6 +4,7 @@ import csv
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
+from decimal import Decimal
 from random import Random
 
 import numpy as np
@@ -268,3 +269,21 @@ def test_whole_numbers_are_written_as_they_were_read(tmp_path):
     assert commands.run("backfill", file, toml, "--out", tmp_path / "out.csv").exit_code == 0
     [row] = csv.DictReader((tmp_path / "out.csv").read_text("utf-8-sig").splitlines())
     assert (row["label"], float(row["recent"])) == ("0", 1)
+
+
+def test_records_with_a_nested_id_are_not_taken_for_retries(tmp_path):
+    """There are enough of them for hashes of only 32 bits to collide."""
+    count, tables = (
+        300_000,
+        [window("all", seconds=10**6, id="p.id"), {"name": "p.id", "type": "id"}],
+    )
+    nested = pa.StructArray.from_arrays([pa.array([f"p{n}" for n in range(count)])], ["id"])
+    history = pa.table({"p": nested, "card": ["c"] * count, "at": 1.7e9 + np.arange(count)})
+    counts = backfill(history, definitions(tmp_path, tables))["all"].to_numpy()
+    assert np.array_equal(counts, np.arange(count) + 1)
+
+
+def test_records_that_differ_only_in_a_decimal_both_count(tmp_path):
+    fees = pa.array([Decimal("0.00"), Decimal("-0.01")], pa.decimal128(38, 2))
+    history = pa.table({"payment": ["p"] * 2, "card": ["c"] * 2, "at": [1.7e9] * 2, "fee": fees})
+    assert backfill(history, definitions(tmp_path, [window("n")]))["n"].to_pylist() == [1, 2]

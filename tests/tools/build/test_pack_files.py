@@ -38,6 +38,9 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 FRAME, Y, FRESH = table()
 
 
+FOCAL = "Focal:focal_alpha=0.3;focal_gamma=2"
+
+
 @pytest.mark.parametrize(
     ("flavour", "model", "options"),
     [
@@ -46,6 +49,7 @@ FRAME, Y, FRESH = table()
         ("xgboost", xgboost.XGBClassifier(**TREES), {}),
         ("lightgbm", lightgbm.LGBMClassifier(**LIGHTGBM), {"serialization_format": "cloudpickle"}),
         ("catboost", catboost.CatBoostClassifier(**CATBOOST), {}),
+        ("catboost", catboost.CatBoostClassifier(**CATBOOST, loss_function=FOCAL), {}),
     ],
 )
 def test_an_mlflow_folder(tmp_path, monkeypatch, flavour, model, options):

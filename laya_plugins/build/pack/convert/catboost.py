@@ -17,6 +17,7 @@ from shared_core.toolkit.bundles import Kind
 _KINDS: dict[str, Kind] = {
     "Logloss": "classes",
     "CrossEntropy": "classes",
+    "Focal": "classes",
     "MultiClass": "classes",
     "MultiClassOneVsAll": "classes",
     "MultiLogloss": "labels",
@@ -47,6 +48,8 @@ def convert(model: Any, features: Features) -> GraphOutputs:
     """Add a CatBoost model to the graph."""
     if model.get_text_feature_indices() or model.get_embedding_feature_indices():
         raise Unconvertible("CatBoost with text_features or embedding_features")
+    if _loss(model) == "RMSEWithUncertainty":
+        raise Unconvertible("CatBoost with the loss RMSEWithUncertainty")
     with tempfile.TemporaryDirectory() as scratch:
         model.save_model(str(file := Path(scratch, "model.json")), format="json")
         dump = json.loads(file.read_bytes())
