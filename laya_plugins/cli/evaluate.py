@@ -123,7 +123,18 @@ def evaluate(
     if as_json:
         tables.show(results, as_json)
     else:
-        _print(results)
+        has_positive = positive or len(manifest.model.classes) <= 2
+        _print(results if has_positive else _without_positive(results))
+
+
+def _without_positive(results: dict[str, Any]) -> dict[str, Any]:
+    """With many classes, none is the one to catch, and the mistakes matter more than the rest."""
+    shown = {key: value for key, value in results.items() if key != "positive"}
+    if gate := results.get("suggested_gate"):
+        shown["suggested_gate"] = {key: gate[key] for key in ("when", "review_share", "error_rate")}
+    if "confusion" in results:
+        shown["confusion"] = [row for row in results["confusion"] if row["label"] != row["action"]]
+    return shown
 
 
 def _print(results: dict[str, Any]) -> None:

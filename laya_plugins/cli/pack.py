@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from laya_plugins.cli.bundles import describe
 from laya_plugins.cli.options import (
     Decimal,
     Delimiter,
@@ -20,8 +21,6 @@ from laya_plugins.cli.options import (
     read_options,
 )
 from shared_core.toolkit.bundles import Kind
-
-NAMES_SHOWN = 20
 
 
 def pack(
@@ -106,7 +105,7 @@ def pack(
     evidence = write_bundle(request, name, version, from_bundle, overwrite)
     figures = evidence._asdict() if evidence else {}
     print(json.dumps({"bundle": str(out), **figures}) if as_json else out)
-    _describe(out)
+    describe(out)
     if evidence:
         progress(
             f"It agrees with the original on {evidence.records:,} records of the sample, and on "
@@ -115,33 +114,3 @@ def pack(
     if evidence and evidence.accuracy is not None:
         progress(f"Its accuracy on the sample is {evidence.accuracy:.1%}.")
     progress("You can now edit its manifest and rules.")
-
-
-def _describe(bundle: Path) -> None:
-    """Print the outputs and features that were inferred, since only the user can confirm them."""
-    from shared_core.toolkit.bundles import Folder, read_manifest
-
-    manifest = read_manifest(Folder(bundle))
-    model, features = manifest.model, manifest.features
-    renamed = [
-        f"{old_name} -> {new_name}"
-        for old_name, new_name in zip(model.trained_as, model.classes, strict=False)
-    ]
-    lines = {
-        f"{manifest.name} {manifest.version} gives": renamed or list(model.classes),
-        "The model reads": [feature.name for feature in features if feature.in_model],
-        "Features for rules only": [feature.name for feature in features if not feature.in_model],
-    }
-    if windows := manifest.windowed_features:
-        lines["Windows that the bundle computes"] = [window.name for window in windows]
-    for title, names in lines.items():
-        more = f" and {len(names) - NAMES_SHOWN} more" * (len(names) > NAMES_SHOWN)
-        shown = ", ".join(
-            name if name.isprintable() else repr(name) for name in names[:NAMES_SHOWN]
-        )
-        progress(f"{title}: {shown or 'none'}{more}")
-    if any(window.is_required for window in windows) and not manifest.fallback_actions:
-        progress(
-            "The model cannot do without its windows. Set fallback_actions in the manifest, or "
-            "requests will fail while Redis is down."
-        )

@@ -8,6 +8,9 @@ import typer
 
 from laya_plugins.cli import tables
 from laya_plugins.cli.options import Json
+from shared_core.api.errors import Unauthorized, Unavailable
+
+_CACHE_COUNTS = ("entries", "hits", "misses", "similar_hits", "learned_hits", "examples")
 
 
 def status(
@@ -34,12 +37,19 @@ def status(
     from laya_plugins import Client
     from laya_plugins.client import status as query
 
-    if address.startswith(("http://", "https://")):
-        found = query.over_http(address, model or ())
-    else:
-        tls = grpc.ssl_channel_credentials(tls_cert.read_bytes()) if tls_cert else False
-        with Client(address, retries=1, tls=tls) as client:
-            found = query.over_grpc(client, model or ())
+    is_http = address.startswith(("http://", "https://"))
+    try:
+        if is_http:
+            found = query.over_http(address, model or ())
+        else:
+            tls = grpc.ssl_channel_credentials(tls_cert.read_bytes()) if tls_cert else False
+            with Client(address, retries=1, tls=tls) as client:
+                found = query.over_grpc(client, model or ())
+    except Unauthorized:
+        raise Unauthorized("the API key is absent or wrong; set LAYA_PLUGINS_API_KEY") from None
+    except Unavailable as error:
+        hint = "" if is_http else f"; if that is the HTTP port, write http://{address}"
+        raise Unavailable(error.message + hint) from None
     if as_json:
         tables.show({"models": found}, True)
         return
@@ -50,7 +60,11 @@ def status(
 
 def _rows(bundle: dict[str, Any]) -> dict[str, Any]:
     cache, rollout, refusal = bundle["cache"], bundle["rollout"], bundle["last_refused_reload"]
-    counts = (f"{cache[key]:,} {key}" for key in ("entries", "hits", "misses") if key in cache)
+    counts = (
+        f"{cache[key]:,} {key.replace('_', ' ')}"
+        for key in _CACHE_COUNTS
+        if cache.get(key) is not None
+    )
     if rollout:
         rollout = (
             f"{rollout['version']}: {rollout['state']}, {rollout['share']:.0%} of traffic, "

@@ -8,6 +8,7 @@ import typer
 
 from laya_plugins.build.train.config import Head
 from laya_plugins.cli import tables
+from laya_plugins.cli.bundles import describe
 from laya_plugins.cli.options import (
     Decimal,
     Delimiter,
@@ -174,4 +175,5 @@ def train(
         key: value for key, value in summary.items() if as_json or not isinstance(value, list)
     }
     tables.show(figures, as_json)
+    describe(out)
     progress(f"The bundle is in {out}. You can now edit its manifest and rules.")

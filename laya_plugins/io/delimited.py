@@ -169,8 +169,9 @@ def check_columns(names: list[str], options: ReadOptions) -> None:
     absent = [n for n in options.types if n not in names and n.split(".")[0] not in names]
     for name in absent:
         if name in options.required or len(absent) == len(options.types):
+            hint = suggest(name, names).replace("expected one of:", "add it to the columns")
             raise UsageError(
-                f"the file has no column {name!r}; {suggest(name, names)} "
+                f"the file has no column {name!r}; {hint} "
                 "(if the columns look wrong, see --delimiter and --encoding)"
             )
     if absent:

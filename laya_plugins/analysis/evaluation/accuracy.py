@@ -1,12 +1,14 @@
 """A model's accuracy, for each kind of model, added up a part at a time."""
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from laya_plugins.analysis.evaluation import confidence
 from laya_plugins.analysis.evaluation.labels import class_index, items, label_size
+from laya_plugins.analysis.evaluation.scope import OUT_OF_SCOPE
 from laya_plugins.analysis.evaluation.sources import Decided
 from laya_plugins.errors import UsageError
 from shared_core.toolkit.batches import Scores, best_classes
@@ -48,17 +50,47 @@ class ClassAccuracy:
         sample = np.concatenate(self._parts)
         scores, truth = sample[:, :-1], sample[:, -1].astype(np.intp)
         predicted = best_classes(self._model, scores)
-        gate = confidence.suggest_gate(scores, predicted, truth, classes, *self._gate_options)
+        gate = self._suggest_gate(scores, predicted, truth)
         for key in ("false_rejects", "false_rejects_by_threshold") if gate else ():
             gate[key] = round(gate[key] * count / len(sample))  # type: ignore[index]
         return {
             "model_accuracy": self._correct / count,
             "accuracy": sum(n for t, a, n in pairs if t == a) / answered if answered else None,
             "set_aside": 1 - answered / count,
+            "classes": _by_class(pairs),
             "confusion": [{"label": t, "action": a, "records": n} for t, a, n in pairs],
             **confidence.calibration(scores[np.arange(len(scores)), predicted], predicted == truth),
             "suggested_gate": gate,
         }
+
+    def _suggest_gate(self, scores: Any, predicted: Any, truth: Any) -> dict[str, Any] | None:
+        """A router's class for out-of-scope requests is no answer, so its gate must catch that."""
+        classes, options = self._model.classes, self._gate_options
+        if OUT_OF_SCOPE not in classes:
+            return confidence.suggest_gate(scores, predicted, truth, classes, *options)
+        in_scope = scores * (predicted != classes.index(OUT_OF_SCOPE))[:, None]
+        if gate := confidence.suggest_gate(in_scope, predicted, truth, classes, *options):
+            gate["when"] += f" || p.{OUT_OF_SCOPE} >= {float(gate['when'].split()[-1]) or 0.5:g}"
+        return gate
+
+
+def _by_class(pairs: Sequence[tuple[str, str | None, int]]) -> list[dict[str, Any]]:
+    """Return each true class's precision and recall, given the counts by label and action."""
+    true: Counter[str] = Counter()
+    given: Counter[str | None] = Counter()
+    for label, action, count in pairs:
+        true[label] += count
+        given[action] += count
+    right = Counter({label: count for label, action, count in pairs if label == action})
+    return [
+        {
+            "class": name,
+            "records": count,
+            "precision": right[name] / given[name] if given[name] else None,
+            "recall": right[name] / count,
+        }
+        for name, count in true.most_common()
+    ]
 
 
 class LabelAccuracy:

@@ -24,7 +24,7 @@ def out_of_scope_report(
     A record is *routed* if its action is a class, and no gate chose that action.
     """
     classes = np.array(pipeline.manifest.model.classes)
-    threshold = float(gate["when"].split()[-1]) if gate else 0.0
+    threshold = float(gate["when"].split()[2]) if gate else 0.0
     routed: Counter[str] = Counter()
     records = unsure = skipped = 0
     for batch in decide_batches(pipeline, rows_for(pipeline, path, options)):

@@ -260,7 +260,8 @@ def _download(name: str) -> Path:
     except Exception as error:
         reason = str(error).partition("\n")[0]
         raise UsageError(
-            f"{name} is not a local file or folder, and downloading it from the hub failed: "
+            f"{name} is not a local file or folder, and downloading it from the hub, where names "
+            "are OWNER/MODEL, failed: "
             f"{reason}"
         ) from None
     return folder

@@ -186,4 +186,5 @@ def _gate(
     if not is_known.all():
         figures["out_of_scope_sent_to_review"] = float(is_reviewed[~is_known].mean())
     action = next((name for name in classes if fold(name) == REVIEW), REVIEW)
-    return {"when": figures["suggested_gate"], "action": action} if conditions else None, figures
+    gate = {"when": figures["suggested_gate"], "action": action, "flag": "unsure"}
+    return gate if conditions else None, figures

@@ -1,5 +1,6 @@
 """The public `train` function."""
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,8 +12,13 @@ from laya_plugins.build.train.config import Head, TrainingConfig, with_overrides
 from laya_plugins.deploy.export.files import check_free, new_folder
 from laya_plugins.errors import UsageError
 from shared_core.api.extras import require
+from shared_core.toolkit.bundles import Folder, read_manifest
 
 StrPath = str | os.PathLike[str]
+
+log = logging.getLogger("laya_plugins")
+
+CHANCE_AUC = 0.55
 
 
 def train(
@@ -132,6 +138,7 @@ def train(
     page = Page(f"Training {name or Path(out).resolve().name}") if report else None
 
     if encoder:
+        from laya_plugins.analysis.evaluation.scope import OUT_OF_SCOPE
         from laya_plugins.build.pack.pack import write_bundle
         from laya_plugins.build.train.router import train_router
 
@@ -139,6 +146,12 @@ def train(
         _refuse(shape | routing | tuning | {"head": None if head == "classes" else head}, "with")
         if data is None:
             raise UsageError("a router learns from labelled records; give them, and their label")
+        old_actions = read_manifest(Folder(from_bundle)).all_actions if from_bundle else None
+        if out_of_scope is not None and old_actions and OUT_OF_SCOPE not in old_actions:
+            raise UsageError(
+                "--from keeps the old gate, which would not catch the new out-of-scope class; "
+                "train without --from, and copy your rules into the new bundle"
+            )
         has_target = any(goal is not None for goal in goals.values())
         check_free(Path(out), replace_bundle=overwrite)
         request = PackOptions(None, data, Path(out), label, None, None, encoder, None, None)
@@ -178,6 +191,8 @@ def train(
             if definitions:
                 declare_windows(draft, definitions)
                 repack.check_loads(draft, definitions.path)
+    if (auc := summary.get("auc")) is not None and auc < CHANCE_AUC:
+        log.warning("the model is no better than guessing; check which columns it reads")
     if page and report:
         html_report.write(page, summary, Path(report))
     return summary
@@ -185,4 +200,7 @@ def train(
 
 def _refuse(options: Mapping[str, Any], relation: str) -> None:
     for option in (option for option, value in options.items() if value is not None):
-        raise UsageError(f"{option} does not apply {relation} an encoder; leave it out")
+        remedy = "leave it out" if relation == "with" else "give --encoder too, even with --from"
+        raise UsageError(
+            f"--{option.replace('_', '-')} does not apply {relation} an encoder; {remedy}"
+        )

@@ -75,7 +75,14 @@ def test_one_command_makes_a_calibrated_router_that_sets_unknown_requests_aside(
     scope = report(*arguments)["out_of_scope"]
     assert scope["set_aside"] == pytest.approx(set_aside)
     assert min(set_aside, scope["set_aside_by_suggested_gate"]) > 0.75
-    assert "out of scope set aside" in run(*arguments).stdout
+    printed = run(*arguments).stdout
+    assert ("out of scope set aside" in printed, "catch rate" in printed) == (True, False)
+    actions = pd.Series(decisions.actions)
+    for row in report(*arguments)["classes"]:
+        is_true, is_given = test["team"] == row["class"], actions == row["class"]
+        assert (row["precision"], row["recall"]) == pytest.approx(
+            (is_true[is_given].mean(), is_given[is_true].mean())
+        )
 
 
 def test_out_of_scope_examples_go_to_review_even_if_they_look_familiar(encoder, tmp_path):
@@ -92,6 +99,20 @@ def test_out_of_scope_examples_go_to_review_even_if_they_look_familiar(encoder, 
     assert plain.count("review") < told.count("review") > 285
     assert "out_of_scope" not in told
     assert summary["out_of_scope_sent_to_review"] >= 0.95
+
+    known.to_csv(file := tmp_path / "known.csv", index=False)
+    gate = report("evaluate", tmp_path / "told", file, "--label", "team")["suggested_gate"]
+    manifest = tmp_path / "told/laya.toml"
+    manifest.write_text(manifest.read_text().replace(summary["suggested_gate"], gate["when"]))
+    assert "out_of_scope" not in decide(tmp_path / "told", fresh).actions
+    with pytest.raises(LayaError, match="train without --from"):
+        train(
+            known,
+            out=tmp_path / "next",
+            from_bundle=tmp_path / "plain",
+            out_of_scope=excluded,
+            **options,
+        )
 
 
 def test_a_target_error_is_kept_on_new_records(encoder, tmp_path):
@@ -142,7 +163,7 @@ def test_two_classes_and_the_next_version_with_a_new_student(encoder, tmp_path):
     ("options", "message"),
     [
         ({"text": "subjct+body"}, "no column 'subjct'"),
-        ({"epochs": 3}, "epochs does not apply with an encoder"),
+        ({"epochs": 3}, "--epochs does not apply with an encoder"),
         ({"target_error": 0.1, "review_share": 0.1}, "not both"),
         ({"out_of_scope": ["one", "two"]}, "too few rows"),
         ({"out_of_scope": [{"a": "b", "c": "d"}] * 9}, "has no column 'body'"),
