@@ -15,7 +15,7 @@ from tests import bundles, sentences
 from tests.platforms.servers import ROOT, serve
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
-STANDALONE = [page for page in PAGES if page.name != "tutorial.md"]  # see test_tutorial.py
+STANDALONE = [page for page in PAGES if "tutorial" not in page.name]  # see test_tutorial*.py
 
 
 def blocks(language, *pages):
@@ -50,7 +50,7 @@ COMMANDS = re.findall(r"laya-plugins ([a-z][^#\n]*)", "".join(blocks("sh")))
 
 @pytest.mark.parametrize("line", COMMANDS)
 def test_commands_parse(line):
-    command, words = typer.main.get_command(app), shlex.split(line.partition(">")[0])
+    command, words = typer.main.get_command(app), shlex.split(re.split("[>|]", line)[0])
     while hasattr(command, "commands"):
         command = command.commands[words.pop(0)]
     _, left_over, _ = command.make_parser(typer.Context(command)).parse_args(words)

@@ -26,9 +26,9 @@ class Step(NamedTuple):
         return [*([sys.executable, "-c"] if self.language == "python" else shell), self.code]
 
 
-def read_steps():
+def read_steps(name="tutorial.md"):
     """Each block of code, with the `text` block after it as its output."""
-    page, steps = (ROOT / "docs/tutorial.md").read_text(), []
+    page, steps = (ROOT / "docs" / name).read_text(), []
     for language, text in re.findall(r"^```(\w+)\n(.*?)^```", page, re.M | re.S):
         if language == "text":
             steps[-1] = steps[-1]._replace(output=text)
