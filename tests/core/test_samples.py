@@ -5,6 +5,7 @@ import pickle
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from laya_plugins import Decision, Explanation, InvalidInput, LayaClassifier, Runtime
@@ -55,6 +56,17 @@ def test_encrypted_values_of_format_1_still_open(monkeypatch):
     monkeypatch.setenv("LAYA_PLUGINS_TRACE_ENCRYPTION_KEY", "the encryption key of the sample")
     report = commands.report("audit", "verify", SAMPLES / "trace-keys-format-1")
     assert (report["passed"], report["erased"], report["decided_again"]["same"]) == (True, 1, 1)
+
+
+def test_a_trace_with_live_entries_and_a_shadow_still_verifies_and_exports(monkeypatch, tmp_path):
+    monkeypatch.setenv("LAYA_PLUGINS_TRACE_KEY", "the key of the sample")
+    report = commands.report("audit", "verify", trace := SAMPLES / "trace-fleet-format-1")
+    assert report["passed"]
+    assert (report["list_changes"], report["decided_again"]["same"]) == (2, 4)
+    assert commands.run("audit", "export", trace, "--out", tmp_path / "out.csv").exit_code == 0
+    table = pd.read_csv(tmp_path / "out.csv")
+    assert table.shadow_version.tolist() == ["v2", "v2"]
+    assert table.decision_score_1.tolist() == pytest.approx([0.570922, 0.660136])
 
 
 def test_reasons_of_format_1_are_those_that_xgboost_gave():
