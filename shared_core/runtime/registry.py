@@ -11,11 +11,11 @@ from typing import Any
 
 from shared_core.api.errors import BundleError
 from shared_core.api.settings import Settings
-from shared_core.bundle.folder import MANIFEST, BundlePath, Folder
-from shared_core.bundle.manifest_reader import read_manifest
+from shared_core.bundle.folder import MANIFEST, BundlePath
 from shared_core.monitor.catalogue import Readings
 from shared_core.pipeline.pipeline import Pipeline
 from shared_core.runtime import metrics
+from shared_core.runtime.folder_checks import check_safe_to_reload, holds_candidate
 from shared_core.runtime.folder_watch import POLL_SECONDS, FolderWatch
 from shared_core.runtime.lists.editor import ListEditor
 from shared_core.runtime.loader import BundleLoader
@@ -245,7 +245,8 @@ class BundleRegistry:
                 if watch.is_unchanged():
                     self._set_candidate(candidate)
             elif (new := self._load(watch.folder)) and watch.is_unchanged():
-                self._check_safe_to_reload(new, watch.folder)
+                if self.current:
+                    check_safe_to_reload(self.current, new, watch.folder)
                 if (new.bundle.digest, new.bundle.statistics) != self._folder_contents:
                     self._swap(new)
         except Exception as error:
@@ -262,41 +263,10 @@ class BundleRegistry:
         self.last_refusal = {"time": now, "error": str(error)[:2000]}
 
     def _load_candidate(self, folder: BundlePath) -> Pipeline | None:
-        """Load the candidate in a folder, or return None if it holds none for this bundle.
-
-        A watched folder may still be empty. All of a server's bundles share the setting
-        `candidate`, so the folder may also be meant for a bundle of another name.
-        """
-        if not self.current or (self._settings.watch and not Path(folder, MANIFEST).exists()):
-            return None
-        serving_name, candidate_name = (
-            self.current.manifest.name,
-            read_manifest(Folder(folder)).name,
-        )
-        if candidate_name != serving_name:
-            log.warning(
-                "%s: the candidate is named %r, so it is not tried here",
-                serving_name,
-                candidate_name,
-            )
-        return self._loader.load(folder) if candidate_name == serving_name else None
-
-    def _check_safe_to_reload(self, new: Pipeline, folder: Path) -> None:
-        """Refuse a bundle that loads but is probably a mistake: renamed, or without its rules.
-
-        Only automatic reloads are checked, because nobody asked for that particular change.
-        """
-        old = self.current.manifest if self.current else new.manifest
-        if new.manifest.name != old.name:
-            raise BundleError(f"it is no longer named {old.name!r}; restart to change the name")
-        had_rules = self.current and any(
-            rule.name for rule in [*self.current.policy.rules, *self.current.policy.gates]
-        )
-        rules = new.manifest.rules
-        if had_rules and not (rules and Folder(folder).text(rules.path).strip()):
-            raise BundleError(
-                "it no longer has any rules; if that is intended, leave a comment in the rules file"
-            )
+        """Load the candidate in a folder, or return None if it holds none for this bundle."""
+        if self.current and holds_candidate(folder, self.current, self._settings.watch):
+            return self._loader.load(folder)
+        return None
 
     def _load(self, bundle: BundlePath) -> Pipeline:
         return self._loader.load(bundle, self.current.cache_state if self.current else None)
