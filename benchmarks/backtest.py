@@ -39,7 +39,7 @@ def measure(bundle: Path, folder: Path, count: int) -> None:
     outcomes = frame[["order"]].assign(truth=np.where(is_bad, "block", "allow"))
     outcomes.sample(frac=0.8, random_state=0).to_csv(folder / "outcomes.csv", index=False)
     (folder / "costs.toml").write_text(COSTS)
-    options = "--label truth --outcomes outcomes.csv --on order --costs costs.toml --json"
+    options = "--label truth --outcomes outcomes.csv --id order --costs costs.toml --json"
     command = [sys.executable, "-c", _EVALUATE, "evaluate", bundle, "trace", *options.split()]
     start = time.perf_counter()
     result = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)

@@ -13,8 +13,8 @@ from laya_plugins.cli.options import (
     DefaultLabel,
     Delimiter,
     Encoding,
+    IdColumn,
     Json,
-    On,
     OutcomesFile,
     check_report_path,
     open_outcomes,
@@ -150,7 +150,7 @@ def export(
         str | None, typer.Option(help="The bundle's name, if the trace has several.")
     ] = None,
     outcomes: OutcomesFile = None,
-    on: On = None,
+    id_column: IdColumn = None,
     label: Annotated[str | None, typer.Option(help="The column to add from --outcomes.")] = None,
     default_label: DefaultLabel = None,
     encoding: Encoding = None,
@@ -168,7 +168,7 @@ def export(
     check_report_path(out, outcomes or trace)
     reader = TraceReader(trace, Settings.resolve())
     options = read_options(encoding, delimiter, decimal, date_order)
-    joined = open_outcomes(outcomes, on, (label or "", "text"), options)
+    joined = open_outcomes(outcomes, id_column, (label or "", "text"), options)
     column = LabelColumn(label, joined, default_label) if label and joined else None
     count, notes = export(reader, out, model, column)
     for note in notes:

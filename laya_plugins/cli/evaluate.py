@@ -13,8 +13,8 @@ from laya_plugins.cli.options import (
     DefaultLabel,
     Delimiter,
     Encoding,
+    IdColumn,
     Json,
-    On,
     OutcomesFile,
     OutOfScope,
     check_report_path,
@@ -37,7 +37,7 @@ def evaluate(
     ],
     label: Annotated[str, typer.Option(help="The column with the correct answers.")],
     outcomes: OutcomesFile = None,
-    on: On = None,
+    id_column: IdColumn = None,
     default_label: DefaultLabel = None,
     costs: Annotated[
         Path | None, typer.Option(help="A TOML file of what each action costs, by true class.")
@@ -107,7 +107,7 @@ def evaluate(
         )
     page = Page(f"What {manifest.name} {manifest.version} costs") if report else None
     prices = Costs(costs, pipelines[0], actions_of(pipelines)) if costs else None
-    joined = open_outcomes(outcomes, on, (label, label_type(manifest.model)), options)
+    joined = open_outcomes(outcomes, id_column, (label, label_type(manifest.model)), options)
     source = Source(
         pipelines, file, options, label, joined, default_label, prices.names if prices else ()
     )

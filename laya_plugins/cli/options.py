@@ -108,11 +108,16 @@ Windows = Annotated[
 ]
 OutcomesFile = Annotated[
     Path | None,
-    typer.Option("--outcomes", help="A file that has the --label of some records, by --on."),
+    typer.Option("--outcomes", help="A file that has the --label of some records, by --id."),
 ]
 DefaultLabel = Annotated[str | None, typer.Option(help="The label of the records that have none.")]
-On = Annotated[
-    str | None, typer.Option(help="The column that names a record, in the data and in --outcomes.")
+IdColumn = Annotated[
+    str | None,
+    typer.Option(
+        "--id",
+        metavar="COLUMN",
+        help="The column that names a record, in the data and in --outcomes.",
+    ),
 ]
 Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Replace an existing bundle at --out.")
@@ -163,15 +168,17 @@ def check_report_path(report: Path | None, input_file: Path) -> None:
 
 
 def open_outcomes(
-    path: Path | None, on: str | None, label: tuple[str, str], options: ReadOptions
+    path: Path | None, id_column: str | None, label: tuple[str, str], options: ReadOptions
 ) -> "Outcomes | None":
     """Index the file of `--outcomes`, if there is one. `label` is a column's name and type."""
     from laya_plugins.io.outcomes import Outcomes
     from shared_core.api.settings import Settings
 
-    if bool(path) != bool(on):
-        raise typer.BadParameter("--outcomes and --on need each other; give both")
-    return Outcomes(path, on, label, options, Settings.resolve().trace_key) if path and on else None
+    if bool(path) != bool(id_column):
+        raise typer.BadParameter("--outcomes and --id need each other; give both")
+    if not (path and id_column):
+        return None
+    return Outcomes(path, id_column, label, options, Settings.resolve().trace_key)
 
 
 def progress(text: str) -> None:

@@ -47,9 +47,9 @@ def promote(bundle: ServedBundle, reason: Reason = "", as_json: Json = False) ->
 
 
 @app.command()
-def roll_back(bundle: ServedBundle, reason: Reason = "", as_json: Json = False) -> None:
+def rollback(bundle: ServedBundle, reason: Reason = "", as_json: Json = False) -> None:
     """Take all traffic from the candidate for good, even if it has been promoted."""
-    _run(bundle, "roll-back", as_json, reason)
+    _run(bundle, "rollback", as_json, reason)
 
 
 def _run(bundle: Path, command: "Command | None", as_json: bool, reason: str = "") -> None:
@@ -77,4 +77,4 @@ def _run(bundle: Path, command: "Command | None", as_json: bool, reason: str = "
             f"WARNING: {', '.join(stranded)} cannot leave the version that was rolled back, as "
             "it is now in the served folder; put the old bundle there"
         )
-        raise typer.Exit(command == "roll-back")
+        raise typer.Exit(command == "rollback")

@@ -29,7 +29,7 @@ def _key(value: Any) -> bytes | None:
 
 
 class Outcomes:
-    """The labels in a file, by the value of the column `on`. For one id, the last row counts.
+    """The labels in a file, by the value of `id_column`. For one id, the last row counts.
 
     `hash_key` is the `trace_key` with which a trace may have hashed its ids.
     """
@@ -37,16 +37,16 @@ class Outcomes:
     def __init__(
         self,
         path: Path,
-        on: str,
+        id_column: str,
         label: tuple[str, str],
         options: ReadOptions,
         hash_key: str | None,
     ) -> None:
         """`label` is the name and the type of the column that has the outcome."""
-        self.on, self._name, self._hash_key = on, path.name, hash_key
+        self.id_column, self._name, self._hash_key = id_column, path.name, hash_key
         self._database = database = sqlite3.connect("")  # a temporary file
         database.execute("CREATE TABLE outcomes (id PRIMARY KEY, hash, label, line, uses)")
-        types = {on: "id", label[0]: label[1]}
+        types = {id_column: "id", label[0]: label[1]}
         options = dataclasses.replace(options, types=types, required=frozenset(types))
         self._rows = self._incomplete = 0
         self._first_id: Any = None
@@ -58,7 +58,7 @@ class Outcomes:
         for row in read_rows(path, options):
             if row.problem:
                 raise UsageError(f"{path}: line {row.line}: {row.problem}")
-            key, truth = _key(value_in(row.record, self.on)), value_in(row.record, label)
+            key, truth = _key(value_in(row.record, self.id_column)), value_in(row.record, label)
             if key is None or scalars.is_missing(truth):
                 self._incomplete += 1
                 continue
@@ -72,11 +72,11 @@ class Outcomes:
         return (pickle.loads(label) for (label,) in rows)
 
     def id_of(self, entry: Entry) -> Any:
-        """Return a traced decision's value for `on`, which may also be its own id."""
+        """Return a traced decision's value for `id_column`, which may also be its own id."""
         for part in (entry.ids, entry.inputs):
-            if self.on in part:
-                return part[self.on]
-        return entry.id if self.on in ("id", "decision_id") else None
+            if self.id_column in part:
+                return part[self.id_column]
+        return entry.id if self.id_column in ("id", "decision_id") else None
 
     def look_up(self, ids: Sequence[Any]) -> list[tuple[Any, str] | None]:
         """Return for each id its label and the place of that label, or None if it has none."""
@@ -98,13 +98,13 @@ class Outcomes:
         self._database.close()
         if unused == kept > 0 and self._first_id is not None:
             raise UsageError(
-                f"{self._name}: no row's {self.on} matches a record's, which look like "
-                f"{show(self._first_id)}; check --on, and how the ids are written"
+                f"{self._name}: no row's {self.id_column} matches a record's, which look like "
+                f"{show(self._first_id)}; check --id, and how the ids are written"
             )
         counts = {
             "lack an id or a label, and are left out": self._incomplete,
             "are replaced by a later row with the same id": self._rows - kept,
-            f"match no record's {self.on}": unused,
+            f"match no record's {self.id_column}": unused,
             "match several records, and count for each of them": shared,
         }
         return [f"{self._name}: {n:,.0f} row(s) {text}" for text, n in counts.items() if n]

@@ -189,7 +189,7 @@ class Runtime:
         """Pause, resume, promote or roll back the rollout. With `redis_url`, every replica follows.
 
         Args:
-            command: "pause", "resume", "promote" or "roll-back". The last also undoes a promotion.
+            command: "pause", "resume", "promote" or "rollback". The last also undoes a promotion.
             reason: Why it is promoted or rolled back, for the log and `stats`.
 
         Raises:

@@ -154,6 +154,6 @@ def run_scenario(fleet):
     fleet.end_hold()
     fleet.wait_for_all("promotion", lambda r: not fleet.cards(r, version="v1"))
     with contextlib.closing(Operator(fleet.served, Settings.resolve())) as operator:
-        apply_command(operator.fleet, "roll-back")  # the command line would wait for the replicas
+        apply_command(operator.fleet, "rollback")  # the command line would wait for the replicas
     fleet.wait_for_all("an operator's rollback", lambda r: not fleet.cards(r, version="v2"))
     fleet.stop_load()

@@ -89,7 +89,7 @@ class Source:
     def _read_file(self) -> Iterator[_Part]:
         pipelines, outcomes = self.pipelines, self.outcomes
         model = pipelines[0].manifest.model
-        column = {outcomes.on: "id"} if outcomes else {self.label: label_type(model)}
+        column = {outcomes.id_column: "id"} if outcomes else {self.label: label_type(model)}
         fields = [field for pipeline in reversed(pipelines) for field in pipeline.fields]
         windows = self._window_columns()
         policies = [pipeline.policy for pipeline in pipelines]
@@ -131,7 +131,7 @@ class Source:
 
     def _read_trace(self) -> Iterator[_Part]:
         if not (outcomes := self.outcomes):
-            raise UsageError("a trace has no labels; give them with --outcomes and --on")
+            raise UsageError("a trace has no labels; give them with --outcomes and --id")
         reader = traced.TraceReader(self.path, Settings.resolve())
         names, seen = {pipeline.manifest.name for pipeline in self.pipelines}, set()
 

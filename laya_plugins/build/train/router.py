@@ -178,13 +178,13 @@ def _gate(
         is_reviewed |= scores[:, unknown] >= threshold
     figures: dict[str, Any] = {
         "suggested_gate": " || ".join(conditions) or None,
-        "known_sent_to_review": float(is_reviewed[is_known].mean()),
+        "set_aside": float(is_reviewed[is_known].mean()),
         "error_rate_when_routed": float(
             ((best != truth) & ~is_reviewed).sum() / max((~is_reviewed).sum(), 1)
         ),
     }
     if not is_known.all():
-        figures["out_of_scope_sent_to_review"] = float(is_reviewed[~is_known].mean())
+        figures["out_of_scope_set_aside"] = float(is_reviewed[~is_known].mean())
     action = next((name for name in classes if fold(name) == REVIEW), REVIEW)
     gate = {"when": figures["suggested_gate"], "action": action, "flag": "unsure"}
     return gate if conditions else None, figures

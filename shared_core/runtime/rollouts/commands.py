@@ -6,7 +6,7 @@ from shared_core.api.errors import InvalidInput, Unavailable, show, suggest
 from shared_core.runtime.rollouts.fleet import Fleet, FleetState, Progress
 from shared_core.runtime.rollouts.results import measurements
 
-Command = Literal["pause", "resume", "promote", "roll-back"]
+Command = Literal["pause", "resume", "promote", "rollback"]
 
 
 def apply_command(fleet: Fleet, command: Command, reason: str = "") -> None:
@@ -83,7 +83,7 @@ def _held_rollouts(state: FleetState) -> list[str]:
 def _changed(state: FleetState, rollout: str, command: Command, reason: str) -> Progress:
     progress = state.progress[rollout]
     reason = f"by an operator: {reason}" if reason else "by an operator"
-    if command == "roll-back" and progress.outcome != "rolled back":
+    if command == "rollback" and progress.outcome != "rolled back":
         return progress.revised(outcome="rolled back", share=0.0, reason=reason)
     if progress.outcome:
         raise InvalidInput(f"version {progress.version} is already {progress.outcome}")

@@ -158,7 +158,7 @@ def test_an_operator_pauses_promotes_and_rolls_back(start, folders):
     report("rollout", "promote", folders[0])
     sync(a, b)
     assert (a.version, b.version) == ("v2", "v2")
-    report("rollout", "roll-back", folders[0], "--reason", "complaints")
+    report("rollout", "rollback", folders[0], "--reason", "complaints")
     sync(a, b, a, b)
     assert (on_candidate(a), on_candidate(b), start().version) == (set(), set(), "v1")
     assert rollout(b)["reason"] == "by an operator: complaints"
@@ -172,7 +172,7 @@ def test_an_operator_pauses_promotes_and_rolls_back(start, folders):
 def test_an_operator_is_told_of_replicas_that_cannot_go_back(start, folders):
     start().control_rollout("promote")
     start(None, folders[1])
-    result = run("rollout", "roll-back", folders[0])
+    result = run("rollout", "rollback", folders[0])
     assert (result.exit_code, "put the old bundle there" in result.stderr) == (1, True)
 
 
@@ -190,7 +190,7 @@ def test_a_replica_with_another_bundle_cannot_undo_the_others_rollout(start, bun
 def test_a_rollback_that_a_failover_loses_is_written_again(start, redis):
     a, b = start(), start()
     before = redis.client.hgetall(key := "laya:rollout:1:payments")
-    a.control_rollout("roll-back")
+    a.control_rollout("rollback")
     redis.client.hset(key, mapping=before)
     send(b)
     assert rollout(b)["share"] == 0.2
@@ -282,7 +282,7 @@ def test_one_process_can_roll_back_a_promotion_with_whole_windows(bundle):
     with Runtime.load(bundle(**old), candidate=bundle(version="v2", **PARTS)) as runtime:
         runtime.control_rollout("promote")
         assert runtime.decide(login(amount=77)).version == "v2"
-        runtime.control_rollout("roll-back")
+        runtime.control_rollout("rollback")
         explanation = runtime.explain(login(amount=1))
     assert (explanation.version, explanation.inputs["top"]) == ("v1", 77)
 

@@ -173,7 +173,7 @@ def test_a_trace_with_late_outcomes_against_the_old_policy(history):
         ]
     )
     rows[["truth", "order_id"]].to_csv(folder / "late.csv", index=False)
-    joined = "--outcomes", folder / "late.csv", "--on", "order_id", "--against", folder / "old"
+    joined = "--outcomes", folder / "late.csv", "--id", "order_id", "--against", folder / "old"
     result = backtest(folder, *joined, "--report", folder / "page.html", source="trace")
 
     assert [result[key] for key in ("records", "skipped", "no_outcome")] == [
@@ -224,7 +224,7 @@ def test_a_trace_gives_the_windows_that_it_recorded(bundle, tmp_path):
     with Runtime.load(folder, trace_dir=tmp_path / "trace") as runtime:
         decisions = runtime.decide_many([{"amount": 1, "card": "c", "n": n} for n in range(4)])
     pd.DataFrame({"id": [decisions[3].id], "truth": "block"}).to_csv(tmp_path / "late.csv")
-    options = "--label", "truth", "--outcomes", tmp_path / "late.csv", "--on", "id"
+    options = "--label", "truth", "--outcomes", tmp_path / "late.csv", "--id", "id"
     [burst] = report("evaluate", folder, tmp_path / "trace", *options)["rules_and_gates"]
     assert (burst["matched"], burst["no_outcome"]) == (1, decisions.actions.count("block") - 1)
     (folder / "rules.laya").write_text(
@@ -308,7 +308,7 @@ def test_inputs_that_would_give_wrong_figures_are_refused(tmp_path):
 
     def evaluate(outcomes, *options):
         (tmp_path / "late.csv").write_text(f"order,bad\n{outcomes}")
-        joined = "--outcomes", tmp_path / "late.csv", "--on", "order", "--default-label", "allow"
+        joined = "--outcomes", tmp_path / "late.csv", "--id", "order", "--default-label", "allow"
         return run("evaluate", folder, tmp_path / "trace", "--label", "bad", *joined, *options)
 
     assert json.loads(evaluate("1,TRUE\n2.0,1.0", "--json").stdout)["accuracy"] == 1

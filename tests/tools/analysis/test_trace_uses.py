@@ -72,7 +72,7 @@ def test_an_export_has_features_outcomes_and_the_scores_of_forced_records(bundle
         runtime.decide_many([*frame.to_dict("records"), {}], errors="keep")
     (trace.parent / "late.csv").write_text("order,fraud\nb,yes\n")
     table = exported(
-        trace, name, "--outcomes", trace.parent / "late.csv", "--on", "order", "--label", "fraud"
+        trace, name, "--outcomes", trace.parent / "late.csv", "--id", "order", "--label", "fraud"
     )
     assert table[["amount", "order", "new"]].to_dict("list") == frame.drop(columns="note").to_dict(
         "list"
@@ -199,6 +199,6 @@ def test_exported_labels_keep_their_type(bundle, trace, label, default, dtype):
     with Runtime.load(bundle(), trace_dir=trace) as runtime:
         first, _ = runtime.decide_many([{"amount": 1}] * 2)
     (late := trace.parent / "late.csv").write_text(f"id,bad\n{first.id},{label}\n")
-    options = "--outcomes", late, "--on", "id", "--label", "bad", "--default-label", default
+    options = "--outcomes", late, "--id", "id", "--label", "bad", "--default-label", default
     labels = exported(trace, "out.parquet", *options).bad
     assert (labels.tolist(), labels.dtype) == ([1, 0], dtype)

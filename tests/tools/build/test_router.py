@@ -98,7 +98,7 @@ def test_out_of_scope_examples_go_to_review_even_if_they_look_familiar(encoder, 
     plain, told = (decide(tmp_path / name, fresh).actions for name in ("plain", "told"))
     assert plain.count("review") < told.count("review") > 285
     assert "out_of_scope" not in told
-    assert summary["out_of_scope_sent_to_review"] >= 0.95
+    assert summary["out_of_scope_set_aside"] >= 0.95
 
     known.to_csv(file := tmp_path / "known.csv", index=False)
     gate = report("evaluate", tmp_path / "told", file, "--label", "team")["suggested_gate"]
