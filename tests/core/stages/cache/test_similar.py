@@ -85,7 +85,8 @@ def test_an_evicted_entry_is_not_found(load_tabular):
     for chunk in np.random.default_rng(0).normal(size=(20, 10_000, 3)):
         runtime.decide_many(chunk)
         memory.append(psutil.Process().memory_info().rss)
-    assert memory[-1] - memory[4] < 4_000_000
+    # A leak shows in both spans. Another thread's single allocation shows in only one.
+    assert min(memory[9] - memory[4], memory[19] - memory[9]) < 1_300_000
     assert runtime.stats()["cache"]["entries"] == 2
 
 
