@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.programs import need_program
+
 HERE = Path(__file__).parent
 GPUS = os.environ.get("GPUS_FOR_TESTS")
 
@@ -27,6 +29,7 @@ def test_on_the_simulator():
 
 
 def test_on_the_emulated_driver():
+    need_program("cc")
     run_tests("-p", "tests.gpu.emulator", HERE / "on_device.py", HERE / "on_emulator.py")
 
 
