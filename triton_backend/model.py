@@ -16,7 +16,7 @@ from shared_core.api.options import Caller, RequestOptions
 from shared_core.api.settings import Settings
 from shared_core.pipeline.request import Request
 from shared_core.protocol import open_inference, tensors
-from shared_core.serving import outcomes
+from shared_core.serving import instrumentation
 from shared_core.serving.api_keys import bearer_token
 from shared_core.serving.dispatch import answer_by_lane
 from shared_core.serving.service import Service
@@ -116,7 +116,7 @@ class TritonPythonModel:
 
     def _refuse(self, request: Any, entry: Request | LayaError, error: LayaError) -> None:
         if isinstance(entry, Request):
-            outcomes.note(entry, error)
+            instrumentation.record(entry, error)
         self._send_now(request, error)
 
     def _send_now(self, request: Any, answer: Decisions | LayaError) -> None:

@@ -14,7 +14,7 @@ from shared_core.api.decision import Decisions
 from shared_core.api.errors import LayaError, Overloaded, overloaded
 from shared_core.api.settings import Settings
 from shared_core.pipeline.request import Request
-from shared_core.serving import outcomes
+from shared_core.serving import instrumentation
 from shared_core.serving.dispatch import answer_all
 from shared_core.serving.lanes import LANES, lane_of
 from shared_core.serving.limits import ByteBudget
@@ -73,7 +73,7 @@ class Batcher:
                 raise overloaded(limit)
             self._held_bytes.acquire(request.size)
         except Overloaded as error:
-            outcomes.note(request, error)
+            instrumentation.record(request, error)
             raise
         loop = asyncio.get_running_loop()
         future: asyncio.Future[Decisions | LayaError] = loop.create_future()

@@ -9,18 +9,18 @@ from shared_core.api.errors import LayaError, Unavailable
 from shared_core.explain.explainer import explain_request
 from shared_core.pipeline.executor import execute
 from shared_core.pipeline.request import Request
-from shared_core.serving import outcomes
+from shared_core.serving import instrumentation
 from shared_core.serving.lanes import QUICK, lane_of
 
 log = logging.getLogger("laya_plugins")
 
 
 def answer_all(requests: Sequence[Request]) -> list[Decisions | LayaError]:
-    """Return each request's decisions or error, and note it in the metrics. Never raises."""
+    """Return each request's decisions or error, and record it in the metrics. Never raises."""
     started_at = perf_counter()
     answers = _answer_safely(requests)
     for request, answer in zip(requests, answers, strict=True):
-        outcomes.note(request, answer, started_at)
+        instrumentation.record(request, answer, started_at)
     return answers
 
 
@@ -54,12 +54,26 @@ def _answer_safely(requests: Sequence[Request]) -> list[Decisions | LayaError]:
             else:
                 to_decide.append(request)
         execute(to_decide)
-        return [request.answer() for request in requests]
     except Exception as error:
         if len(requests) > 1:  # find the request at fault by trying each alone
             return [_answer_safely([request])[0] for request in requests]
-        if isinstance(error, LayaError):
-            return [error]
-        fields = {"request_id": requests[0].caller.request_id}
-        log.exception("request %r could not be decided", *fields.values(), extra={"fields": fields})
-        return [Unavailable("the request could not be decided; the server's log has the cause")]
+        return [_error_for_caller(requests[0], error)]
+    return list(map(_read_answer, requests))
+
+
+def _read_answer(request: Request) -> Decisions | LayaError:
+    """The batch has been traced and counted by now, so a failure here must not repeat it."""
+    try:
+        return request.answer()
+    except Exception as error:
+        return _error_for_caller(request, error)
+
+
+def _error_for_caller(request: Request, error: Exception) -> LayaError:
+    """Log an unexpected exception, and keep its message from the caller."""
+    if isinstance(error, LayaError):
+        return error
+    request_id = request.caller.request_id
+    extra = {"fields": {"request_id": request_id}}
+    log.error("request %r could not be decided", request_id, exc_info=error, extra=extra)
+    return Unavailable("the request could not be decided; the server's log has the cause")

@@ -23,10 +23,10 @@ FLUSH_SECONDS = 2
 def provider() -> Any:
     """Return the host's tracer provider, or else one for the standard variables, or else None."""
     if api := sys.modules.get("opentelemetry.trace"):
-        hosts = api.get_tracer_provider()
-        if not isinstance(hosts, api.ProxyTracerProvider | api.NoOpTracerProvider):
-            return hosts
-    return _own_provider()
+        host_provider = api.get_tracer_provider()
+        if not isinstance(host_provider, api.ProxyTracerProvider | api.NoOpTracerProvider):
+            return host_provider
+    return _provider_from_environment()
 
 
 def has_endpoint() -> bool:
@@ -36,7 +36,7 @@ def has_endpoint() -> bool:
 
 
 @cache
-def _own_provider() -> Any:
+def _provider_from_environment() -> Any:
     if not has_endpoint():
         return None
     require("otel", "opentelemetry.sdk", "opentelemetry.exporter.otlp")
@@ -48,13 +48,13 @@ def _own_provider() -> Any:
 
     is_named = "service.name" in os.environ.get("OTEL_RESOURCE_ATTRIBUTES", "")
     name = {"service.name": os.environ.get("OTEL_SERVICE_NAME") or "laya-plugins"}
-    own = TracerProvider(
+    created = TracerProvider(
         resource=Resource.create(None if is_named else name), shutdown_on_exit=False
     )
     protocol = next(filter(None, map(os.environ.get, PROTOCOLS)), "")
     exporters: Any = over_grpc if protocol == "grpc" else over_http
-    own.add_span_processor(BatchSpanProcessor(exporters.OTLPSpanExporter()))
-    return own
+    created.add_span_processor(BatchSpanProcessor(exporters.OTLPSpanExporter()))
+    return created
 
 
 def record(caller: Caller, seconds: float, attributes: Mapping[str, Any], error: str) -> None:
@@ -77,6 +77,6 @@ def record(caller: Caller, seconds: float, attributes: Mapping[str, Any], error:
 
 def flush() -> None:
     """Send the spans that are waiting in our own provider, before the process ends."""
-    if own := _own_provider():
+    if created := _provider_from_environment():
         # The SDK ignores its own timeout, and a silent collector would hold up the stop.
-        supervisor.start_thread("laya-spans", own.force_flush).join(FLUSH_SECONDS)
+        supervisor.start_thread("laya-spans", created.force_flush).join(FLUSH_SECONDS)

@@ -2,11 +2,14 @@ import asyncio
 import threading
 
 import pytest
+from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 from tritonclient.grpc.service_pb2 import ServerReadyResponse
 
 from laya_plugins import InvalidInput, Overloaded, Unavailable
-from shared_core.api.options import RequestOptions
+from shared_core.api.options import Caller, RequestOptions
 from shared_core.protocol.endpoint import Endpoint
+from shared_core.serving import spans
+from shared_core.serving.dispatch import answer_all
 from shared_core.serving.service import Service
 from tests.bundles import spy
 from tests.platforms import faulty
@@ -86,6 +89,30 @@ def test_an_unexpected_exception_fails_only_its_own_request(load):
     assert good.actions == ["allow"]
     assert isinstance(bad, Unavailable)
     assert "secret" not in str(bad)
+
+
+def test_a_report_that_raises_does_not_have_its_batch_decided_again(load):
+    runtime = load(cache={"mode": "off"})
+    calls, service = spy(runtime), Service([runtime])
+    requests = [service.admit(None, request(n), {}, RequestOptions()) for n in (1, 2)]
+    requests[1].report = lambda _: 1 / 0
+    good, bad = answer_all(requests)
+    assert (good.actions, type(bad), calls) == (["allow"], Unavailable, [2])
+
+
+def test_a_span_processor_that_raises_costs_no_request_its_answer(load, monkeypatch, caplog):
+    class Broken(SpanProcessor):
+        def on_end(self, span):
+            raise RuntimeError("the host's exporter is broken")
+
+    provider = TracerProvider(shutdown_on_exit=False)
+    provider.add_span_processor(Broken())
+    monkeypatch.setattr(spans, "provider", lambda: provider)
+    service = Service([load()])
+    requests = [service.admit(None, request(n), {}, RequestOptions()) for n in (1, 2)]
+    requests[0].caller = Caller.of("", {"traceparent": f"00-{'1' * 32}-{'2' * 16}-01"})
+    assert [answer.actions for answer in answer_all(requests)] == [["allow"]] * 2
+    assert "exporter is broken" in caplog.text
 
 
 def test_explanations_are_off_by_default_and_limited_to_four_records(load):

@@ -1,4 +1,4 @@
-"""What is noted of each finished request: its metrics, a line in the log, and a span.
+"""Records each finished request: its metrics, a line in the log, and a span.
 
 The last two hold no value from a record, and so not an error's message either.
 """
@@ -16,8 +16,10 @@ from shared_core.stages.arbiter.decisions import BatchDecisions
 log = logging.getLogger("laya_plugins")
 
 
-def note(request: Request, answer: Decisions | LayaError, started_at: float | None = None) -> None:
-    """Note a request's answer. `started_at` is when it left the queue, or None if it never did."""
+def record(
+    request: Request, answer: Decisions | LayaError, started_at: float | None = None
+) -> None:
+    """Record a request's answer. `started_at` is when it left the queue, if it ever did."""
     error = answer if isinstance(answer, LayaError) else None
     request.count(error, started_at)
     level, caller = logging.INFO if error else logging.DEBUG, request.caller
@@ -39,7 +41,10 @@ def note(request: Request, answer: Decisions | LayaError, started_at: float | No
     if caller.traceparent and spans.provider():
         fields["queue_ms"] = 1e3 * ((started_at or now) - request.admitted_at)
         fields |= {"version": manifest.version} if error else _describe(request)
-        spans.record(caller, seconds, {f"laya.{k}": v for k, v in fields.items()}, error_name)
+        try:
+            spans.record(caller, seconds, {f"laya.{k}": v for k, v in fields.items()}, error_name)
+        except Exception:  # the SDK lets a host's sampler or span processor raise
+            log.exception("the span of request %r could not be recorded", caller.request_id)
 
 
 def _describe(request: Request) -> dict[str, Any]:
