@@ -18,9 +18,8 @@ from shared_core.toolkit.pipelines import Pipeline, run_stages
 from shared_core.toolkit.records import Field
 
 EFFECT_SAMPLE_ROWS = 200
-QUANTILE_LEVELS = np.linspace(
-    0.01, 0.99, 99
-)  # no minimum or maximum, which would each reveal one record's value
+QUANTILE_LEVELS = np.linspace(0.01, 0.99, 99)
+"""There is no minimum or maximum, which would each reveal one record's value."""
 
 
 def write(folder: Path, pipeline: Pipeline, records: Any, with_rules: bool) -> int:

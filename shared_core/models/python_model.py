@@ -107,9 +107,8 @@ class PythonModel:
             [spec, str(fingerprint() if callable(fingerprint) else fingerprint)],
             [section.kind, section.classes, section.scores],
             [(field.feature, field.digest) for field in inputs],
-            *filter(
-                None, [files, section.dtypes and [section.dtypes, section.input]]
-            ),  # a bundle without these keeps its digest
+            # A bundle without these keeps its digest.
+            *filter(None, [files, section.dtypes and [section.dtypes, section.input]]),
         )
 
     def rungs(self, settings: Settings) -> Mapping[str, Callable[[], Scorer]]:

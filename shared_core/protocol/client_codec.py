@@ -13,7 +13,7 @@ from shared_core.api import errors
 from shared_core.api.decision import Decision, Decisions
 from shared_core.api.explanation import Explanation
 from shared_core.api.options import reason_count
-from shared_core.protocol import open_inference, own_messages
+from shared_core.protocol import client_messages, open_inference
 from shared_core.stages.parse import forms, scalars
 
 _TRITON_UNLOADED = re.compile("has no available versions|is not at ready state")
@@ -65,7 +65,7 @@ def encode_request(
         reasons: How many reasons to ask for.
         request_id: The request's `id`.
     """
-    message = own_messages.InferRequest(model_name=model, id=request_id)
+    message = client_messages.InferRequest(model_name=model, id=request_id)
     if isinstance(rows, np.ndarray):
         message.inputs.add(name="features", datatype="FP64", shape=rows.shape)
         message.raw_input_contents.append(rows.astype("<f8", copy=False).tobytes())
@@ -85,7 +85,7 @@ def encode_request(
 
 def encode_status_request(model: str) -> bytes:
     """Return a `ModelInferRequest` for a bundle's description. Triton needs it to have an input."""
-    message = own_messages.InferRequest.FromString(encode_request(model, [{}], ["details"]))
+    message = client_messages.InferRequest.FromString(encode_request(model, [{}], ["details"]))
     message.parameters.add(key="report", value={"string_param": "status"})
     return message.SerializeToString()  # type: ignore[no-any-return]
 
@@ -97,7 +97,7 @@ def parse_status(payload: bytes) -> dict[str, Any]:
 
 def parse_model_names(payload: bytes) -> list[str]:
     """Return the models that are ready, from the response to `RepositoryIndex`."""
-    models = own_messages.RepositoryIndex.FromString(payload).models
+    models = client_messages.RepositoryIndex.FromString(payload).models
     return list(dict.fromkeys(model.name for model in models if model.state == "READY"))
 
 
@@ -112,12 +112,12 @@ def parse_explanation(payload: bytes) -> Explanation:
 
 
 def _details(payload: bytes) -> bytes:
-    return own_messages.InferResponse.FromString(payload).raw_output_contents[0][4:]  # type: ignore[no-any-return]
+    return client_messages.InferResponse.FromString(payload).raw_output_contents[0][4:]  # type: ignore[no-any-return]
 
 
 def parse_decisions(payload: bytes) -> Decisions:
     """Decode a response that has the outputs `details` and `probabilities`."""
-    response = own_messages.InferResponse.FromString(payload)
+    response = client_messages.InferResponse.FromString(payload)
     pairs = zip(response.outputs, response.raw_output_contents, strict=True)
     outputs = {tensor.name: (open_inference.TensorHeader.of(tensor), raw) for tensor, raw in pairs}
     details = open_inference.TensorHeader.strings(*outputs["details"])

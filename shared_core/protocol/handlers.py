@@ -36,7 +36,7 @@ def unary(
 ) -> Callable[[bytes, Any], Awaitable[bytes]]:
     """Wrap `handler` as a `grpc.aio` handler for one method.
 
-    Reading a call's metadata is slow, so it is read it only if `reads_headers` is true.
+    Reading a call's metadata is slow, so it is read only if `reads_headers` is true.
     """
 
     async def handle(request: bytes, context: Any) -> bytes:

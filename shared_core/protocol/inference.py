@@ -7,7 +7,7 @@ from tritonclient.grpc import service_pb2
 
 from shared_core.api.errors import Unauthorized
 from shared_core.api.options import Caller
-from shared_core.protocol import messages, metadata, own_messages, tensors
+from shared_core.protocol import client_messages, messages, metadata, tensors
 from shared_core.protocol.bundles import Submit
 from shared_core.protocol.handlers import Headers
 from shared_core.serving.service import Service
@@ -41,7 +41,7 @@ class InferenceHandler:
         if method == "ModelMetadata" and self._is_authorized(api_key):
             schemas = metadata.schemas_of(self._service, request.name)
             pairs = [{"key": key, "value": text} for key, text in schemas.items()]
-            response += own_messages.ModelProperties(properties=pairs).SerializeToString()
+            response += client_messages.ModelProperties(properties=pairs).SerializeToString()
         return response
 
     async def _infer(self, payload: bytes, headers: Headers | None) -> bytes:

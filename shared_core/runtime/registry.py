@@ -83,9 +83,8 @@ class BundleRegistry:
             except BundleError as error:
                 raise BundleError(f"the candidate, {settings.candidate}: {error.message}") from None
         self._poll_if_needed()
-        if (
-            self._loader.redis
-        ):  # even without a candidate, so that the other replicas wait for this one
+        # Even without a candidate, so that the other replicas wait for this one.
+        if self._loader.redis:
             self.sync()
             self._sync_task.start()
         if settings.metrics and settings.recheck_share:

@@ -266,12 +266,12 @@ class Runtime:
 
     def _admit(self, records: Any, options: RequestOptions) -> Request:
         pipeline, rollout, start = self._current(), self._registry.active_rollout, perf_counter()
-        other = rollout and (
+        counterpart = rollout and (
             rollout.baseline if pipeline is rollout.candidate else rollout.candidate
         )
         try:
             rows = forms.rows(
-                records, pipeline.parser.columns, other.parser.columns if other else ()
+                records, pipeline.parser.columns, counterpart.parser.columns if counterpart else ()
             )
             if isinstance(rows, np.ndarray):
                 pipeline.parser.check_array(rows.shape)

@@ -36,9 +36,7 @@ def usable_cpus() -> int:
         process_cgroup = Path(MEMBERSHIP.read_text().split("0::/")[1].partition("\n")[0])
     limits = [[CGROUP / group / "cpu.max"] for group in (process_cgroup, *process_cgroup.parents)]
     for files in [*limits, [CGROUP / f"cpu/cpu.cfs_{name}_us" for name in ("quota", "period")]]:
-        with contextlib.suppress(
-            OSError, ValueError
-        ):  # another cgroup version, or no limit ("max")
+        with contextlib.suppress(OSError, ValueError):  # another cgroup version, or no limit
             quota, period = map(int, " ".join(file.read_text() for file in files).split())
             cpus = min(cpus, quota // period) if quota > 0 else cpus
     return max(1, cpus)

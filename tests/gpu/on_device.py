@@ -21,9 +21,7 @@ from shared_core.models.compiled.translation import translate
 from tests import bundles
 from tests.trees import RandomTrees, classifier_bundle, open_graph
 
-IS_SIMULATED = (
-    os.environ.get("NUMBA_ENABLE_CUDASIM") == "1"
-)  # it starts a Python thread for each row
+IS_SIMULATED = os.environ.get("NUMBA_ENABLE_CUDASIM") == "1"  # it starts a thread for each row
 ROWS = 30 if IS_SIMULATED else 700
 SETTINGS = {"hang_ms": 1e6, "budget_ms": 1e6, "recheck_share": 0}
 SPECIAL = [0, -0.0, 1, -1, 0.5, -2.5, 3, 710, -750, 1e300, 2.0**63, np.inf, -np.inf, np.nan]

@@ -77,16 +77,16 @@ class ClassAccuracy:
 def _by_class(pairs: Sequence[tuple[str, str | None, int]]) -> list[dict[str, Any]]:
     """Return each true class's precision and recall, given the counts by label and action."""
     true: Counter[str] = Counter()
-    given: Counter[str | None] = Counter()
+    predicted: Counter[str | None] = Counter()
     for label, action, count in pairs:
         true[label] += count
-        given[action] += count
+        predicted[action] += count
     right = Counter({label: count for label, action, count in pairs if label == action})
     return [
         {
             "class": name,
             "records": count,
-            "precision": right[name] / given[name] if given[name] else None,
+            "precision": right[name] / predicted[name] if predicted[name] else None,
             "recall": right[name] / count,
         }
         for name, count in true.most_common()
@@ -114,8 +114,8 @@ class LabelAccuracy:
         return {
             "model_accuracy": self._exact / self._count,
             "labels": [
-                {"label": name, "precision": both / max(1, given), "recall": both / max(1, true)}
-                for name, both, given, true in sums
+                {"label": name, "precision": both / max(1, chosen), "recall": both / max(1, true)}
+                for name, both, chosen, true in sums
             ],
         }
 

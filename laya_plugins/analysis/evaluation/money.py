@@ -30,10 +30,10 @@ class Totals:
         self._weeks: dict[int, Floats] = defaultdict(lambda: np.zeros(3))
 
     def add(self, part: Decided, actions: NDArray[np.intp], costs: Matrix | None) -> None:
-        given, is_known = self.positions[actions], part.truth >= 0
-        paid = np.zeros(len(given)) if costs is None else costs[np.arange(len(given)), given]
+        chosen, is_known = self.positions[actions], part.truth >= 0
+        paid = np.zeros(len(chosen)) if costs is None else costs[np.arange(len(chosen)), chosen]
         columns = np.column_stack([is_known, ~is_known, paid])
-        np.add.at(self._sums, given, columns)
+        np.add.at(self._sums, chosen, columns)
         weeks = (part.times - 4 * 86_400) // _WEEK_SECONDS
         for week in np.unique(weeks[~np.isnan(weeks)]).tolist():
             self._weeks[int(week)] += columns[weeks == week].sum(axis=0)
@@ -79,12 +79,12 @@ class Comparison:
         assert part.old_actions is not None
         rows = np.flatnonzero(part.truth >= 0)
         pairs = zip(self._positions, (part.actions, part.old_actions), strict=True)
-        given = np.column_stack([positions[actions[rows]] for positions, actions in pairs])
+        chosen = np.column_stack([positions[actions[rows]] for positions, actions in pairs])
         self._count += len(rows)
-        self._changed += int((given[:, 0] != given[:, 1]).sum())
-        measures = {} if costs is None else {"cost": costs[rows[:, None], given]}
-        measures["share correct"] = given == self._class_actions[part.truth[rows], None]
-        measures |= {f"share {name}": given == n for n, name in enumerate(self._actions)}
+        self._changed += int((chosen[:, 0] != chosen[:, 1]).sum())
+        measures = {} if costs is None else {"cost": costs[rows[:, None], chosen]}
+        measures["share correct"] = chosen == self._class_actions[part.truth[rows], None]
+        measures |= {f"share {name}": chosen == n for n, name in enumerate(self._actions)}
         for name, both in measures.items():
             values = np.column_stack([both, both[:, 0].astype(float) - both[:, 1]])
             self._moments[name] += [values.sum(axis=0), (values**2).sum(axis=0)]

@@ -200,7 +200,7 @@ class Source:
         ]
         times = np.full(len(batch), np.nan) if part.times is None else part.times
         if clock := _time_field(pipeline):
-            times = np.where(np.isnan(own := batch.values[:, clock.slot]), times, own)
+            times = np.where(np.isnan(in_record := batch.values[:, clock.slot]), times, in_record)
         return Decided(
             batch.copy(valid),
             actions[0],

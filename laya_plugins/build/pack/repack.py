@@ -138,9 +138,8 @@ def _replace_model(table: Any, new: dict[str, Any], old: Folder) -> None:
     if list(table.get("classes", ())) != new["classes"]:
         stale.add("trained_as")
     known_answers, threshold = self_test.read_known_answers(old), table.get("threshold")
-    if threshold is not None and threshold != (
-        known_answers and known_answers.threshold
-    ):  # the user set it
+    packed_threshold = known_answers and known_answers.threshold
+    if threshold is not None and threshold != packed_threshold:  # the user set it
         if threshold != new.get("threshold"):
             log.warning(
                 "your threshold of %s is kept, although the new model's threshold is %.4g",

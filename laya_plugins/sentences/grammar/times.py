@@ -199,8 +199,8 @@ def _at_the_time(x: Predicate, vocabulary: Vocabulary) -> Node | None:
 def _the_time(vocabulary: Vocabulary) -> Term:
     times = [name for name, field in vocabulary.fields.items() if field.type == "time"]
     of_records = {*_RECORD_TIMES, *(window.time for window in vocabulary.windows.values())}
-    if len(own := [name for name in times if name in of_records]) == 1:
-        times = own
+    if len(record_times := [name for name in times if name in of_records]) == 1:
+        times = record_times
     if len(times) != 1:
         raise Refusal(f"say which time is meant: {', '.join(times) or 'the bundle has none'}")
     return vocabulary.terms[times[0]]

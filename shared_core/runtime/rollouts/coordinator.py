@@ -120,9 +120,8 @@ class RolloutCoordinator:
         elif is_settled and rollout.results.totals["timed"] < _timed_before(progress):
             proposed = progress.revised(tally_before_step={})  # Redis has lost results
         if proposed is not stored and (saved := self.fleet.save(state, rollout.id, proposed)):
-            progress = saved.progress.get(
-                rollout.id, progress
-            )  # another replica's, if it was first
+            # This is another replica's progress, if that one saved first.
+            progress = saved.progress.get(rollout.id, progress)
         self._known[rollout.id] = progress
         rollout.replicas = len(state.replicas) - len(state.lacking(rollout.id))
         rollout.follow(progress, obstacle)
@@ -166,10 +165,12 @@ class RolloutCoordinator:
         )
 
     def _warn_of_missed_promotion(
-        self, serving: Pipeline, own: str | None, state: FleetState
+        self, serving: Pipeline, local_rollout_id: str | None, state: FleetState
     ) -> None:
         for rollout_id, progress in state.served_promotions().items():
-            is_behind = rollout_id.startswith(serving.bundle.digest) and rollout_id != own
+            is_behind = (
+                rollout_id.startswith(serving.bundle.digest) and rollout_id != local_rollout_id
+            )
             if is_behind and rollout_id != self._missed_promotion:
                 self._missed_promotion = rollout_id
                 log.error(

@@ -29,9 +29,7 @@ def to_number(value: object) -> float:
     """Convert a real number, a `Decimal` or a numeric string to a float. A bool is refused."""
     if isinstance(value, bool) or not isinstance(value, str | numbers.Real | Decimal):
         raise TypeError
-    if (
-        isinstance(value, str) and "_" in value
-    ):  # `float` would accept "1_000", which is Python syntax
+    if isinstance(value, str) and "_" in value:  # `float` would accept "1_000"
         raise ValueError
     try:
         return float(value)

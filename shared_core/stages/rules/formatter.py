@@ -63,9 +63,8 @@ def effects(rule: Rule) -> str:
 
     parts = [f"forbid {labels(rule.forbid)}"] if rule.forbid else []
     parts += [f"only {labels(names)}" for names in rule.only]
-    verb = (
-        "action" if rule.is_gate and rule.name else "force"
-    )  # as digests have the manifest's gates
+    # The manifest's gates have no name. Digests include this text, and have them with "force".
+    verb = "action" if rule.is_gate and rule.name else "force"
     parts += [f"{verb} {label(rule.force)}"] if rule.force is not None else []
     parts += [f"at_least {label(rule.at_least)}"] if rule.at_least is not None else []
     parts += [f"set {name(key)} = {constant(value)}" for key, value in rule.sets]

@@ -92,9 +92,7 @@ def test_a_line_has_the_decision_and_its_inputs(bundle, trace):
         decision = runtime.decide(record | {"unknown": "x"})
         failed = runtime.decide_many([{"amount": 1}, {"amount": "x"}], "keep")
         failed.probabilities[:] = 0
-        decide_concurrently(
-            runtime, [request(0, 2), [{"amount": 1}, {}]]
-        )  # the second request is rejected
+        decide_concurrently(runtime, [request(0, 2), [{"amount": 1}, {}]])  # the second is refused
     first, _, invalid, *rest = entries(trace)
     assert json.loads(json.dumps(decision.to_dict())).items() <= first.items()
     assert first["ids"] == {"order": "7"}

@@ -24,7 +24,8 @@ def test_a_small_cache_stays_correct_and_its_memory_does_not_grow(load):
             runtime.decide_many(chunk).probabilities, uncached.decide_many(chunk).probabilities
         )
         memory.append(psutil.Process().memory_info().rss)
-    assert memory[-1] - memory[10] < 4_000_000
+    # A leak shows in both spans. Another thread's single allocation shows in only one.
+    assert min(memory[54] - memory[10], memory[99] - memory[54]) < 2_000_000
     entries, buckets = runtime._current().cache.entries, runtime._current().cache.buckets
     links = [link for link in [*buckets, *entries["next"]] if link]
     assert sorted(links) == [1, 2], "each entry is in the index exactly once"
