@@ -67,6 +67,7 @@ def test_a_trace_with_live_entries_and_a_shadow_still_verifies_and_exports(monke
     table = pd.read_csv(tmp_path / "out.csv")
     assert table.shadow_version.tolist() == ["v2", "v2"]
     assert table.decision_score_1.tolist() == pytest.approx([0.570922, 0.660136])
+    assert len(commands.run("audit", "find", trace, "checkout-7").stdout.splitlines()) == 2
 
 
 def test_reasons_of_format_1_are_those_that_xgboost_gave():
