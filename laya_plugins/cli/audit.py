@@ -89,7 +89,7 @@ def find(
         ),
     ] = False,
 ) -> None:
-    """Print each decision that has this id or request id, as a line of JSON.
+    """Print each decision that has this id or request id, as a line of JSON, oldest first.
 
     Changes to a live list's entry of that name are printed too.
     """
@@ -103,7 +103,7 @@ def find(
 
     settings, count = Settings.resolve(), 0
     bundles, reader = TraceBundles(trace, [], settings), TraceReader(trace, settings)
-    for place, stored in lookup.find(reader, wanted):
+    for place, stored in sorted(lookup.find(reader, wanted), key=lambda found: found[1].time):
         count, entry = count + 1, reader.decrypted(stored)
         print(json.dumps({**msgspec.to_builtins(entry), "place": str(place)}))
         if not explain:
@@ -123,7 +123,8 @@ def find(
             explanation = explainer.explain(as_recorded(pipeline, [entry]), batch)
             inputs = explanation.inputs | dict.fromkeys(entry.redacted, "(redacted)")
             print(f"\n{msgspec.structs.replace(explanation, inputs=inputs, flags=entry.flags)}\n")
-    for place, change in lookup.find_list_changes(reader, wanted):
+    changes = lookup.find_list_changes(reader, wanted)
+    for place, change in sorted(changes, key=lambda found: found[1].time):
         count += 1
         print(json.dumps({**msgspec.to_builtins(change), "place": str(place)}))
     for problem in reader.problems:

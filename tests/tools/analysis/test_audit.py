@@ -275,6 +275,15 @@ def test_find_prints_and_explains_a_decision(trace_file, trace):
     assert "no decision" in str(run("audit", "find", trace, "allow").exception)
 
 
+def test_find_merges_the_files_of_two_replicas_by_time(bundle, trace):
+    folder = bundle(features=[{"name": "amount", "type": "number"}, {"name": "card", "type": "id"}])
+    with Runtime.load(folder, trace_dir=trace) as a, Runtime.load(folder, trace_dir=trace) as b:
+        for amount, replica in enumerate([a, b, a, b]):
+            replica.decide({"amount": amount, "card": "c1"})
+    lines = run("audit", "find", trace, "c1").stdout.splitlines()
+    assert [json.loads(line)["inputs"]["amount"] for line in lines] == [0, 1, 2, 3]
+
+
 DECIDE_UNTIL_KILLED = """
 import sys
 from laya_plugins import Runtime
