@@ -1,6 +1,8 @@
 import dataclasses
+import importlib.util
 import os
 import sysconfig
+import venv
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,7 +11,9 @@ import tritonclient.grpc as triton
 
 from laya_plugins import Client
 from laya_plugins.deploy.export.triton import export
+from laya_plugins.deploy.export.wheel import write_wheel
 from laya_plugins.deploy.serve import triton as launcher
+from laya_plugins.deploy.serve import triton_wheel
 from laya_plugins.deploy.serve.plan import Plan
 from laya_plugins.deploy.serve.server import launch
 from laya_plugins.errors import LaunchError
@@ -125,3 +129,11 @@ def test_it_refuses_to_load_where_the_stub_corrupts_tensors(bundle):
         launch(with_our_numpy, Plan.on_loopback(bundle())),
     ):
         pass
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("ensurepip"), reason="Python has no ensurepip")
+def test_an_environment_that_uv_set_up_is_upgraded_without_uv(tmp_path, monkeypatch):
+    venv.create(tmp_path / "env", with_pip=False, symlinks=True)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    triton_wheel._install(tmp_path, "--no-index", "--no-deps", str(write_wheel(tmp_path)))
+    assert list(tmp_path.glob("env/lib/*/site-packages/triton_backend/model.py"))

@@ -80,8 +80,7 @@ def _set_up(install_folder: Path, packages: list[str], has_gpu: bool) -> None:
     print(f"Setting up Triton in {install_folder}; this is done once ...", file=sys.stderr)
     shutil.rmtree(install_folder / "wheel", ignore_errors=True)
     (install_folder / "installed").unlink(missing_ok=True)
-    pip = ["--without-pip"] if shutil.which("uv") else []
-    _run(sys.executable, "-m", "venv", "--clear", *pip, str(install_folder / "env"))
+    _run(sys.executable, "-m", "venv", "--clear", "--without-pip", str(install_folder / "env"))
     _install(install_folder, *packages)
     if has_gpu:
         _install(install_folder, *gpu_libraries.REINSTALL.split())
@@ -113,6 +112,8 @@ def _install(install_folder: Path, *arguments: str) -> None:
     if shutil.which("uv"):
         _run("uv", "pip", "install", "--quiet", "--python", python, *arguments)
     else:
+        if not (install_folder / "env/bin/pip3").exists():  # uv may have done the earlier installs
+            _run(python, "-m", "ensurepip")
         _run(python, "-m", "pip", "install", "--quiet", *arguments)
 
 
