@@ -1,4 +1,7 @@
-"""Measures every figure in docs/performance.md and draws the README's chart, in an hour or two."""
+"""Measures the figures in docs/performance.md and draws the README's chart, in about two hours.
+
+`gpu` and `packing` take other arguments, and are run by themselves.
+"""
 
 import importlib
 from pathlib import Path
