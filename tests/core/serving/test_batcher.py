@@ -2,7 +2,6 @@ import asyncio
 import threading
 
 import pytest
-from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 from tritonclient.grpc.service_pb2 import ServerReadyResponse
 
 from laya_plugins import InvalidInput, Overloaded, Unavailable
@@ -101,11 +100,13 @@ def test_a_report_that_raises_does_not_have_its_batch_decided_again(load):
 
 
 def test_a_span_processor_that_raises_costs_no_request_its_answer(load, monkeypatch, caplog):
-    class Broken(SpanProcessor):
+    sdk = pytest.importorskip("opentelemetry.sdk.trace", reason="needs the extra otel")
+
+    class Broken(sdk.SpanProcessor):
         def on_end(self, span):
             raise RuntimeError("the host's exporter is broken")
 
-    provider = TracerProvider(shutdown_on_exit=False)
+    provider = sdk.TracerProvider(shutdown_on_exit=False)
     provider.add_span_processor(Broken())
     monkeypatch.setattr(spans, "provider", lambda: provider)
     service = Service([load()])
